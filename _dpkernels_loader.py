@@ -1,0 +1,135 @@
+"""Makes the pip-installed SYCL stack import, find the CPU and use its vector unit.
+
+A .pth file imports this at every interpreter start, so that `import dpnp` works before
+`import dpkernels`. It is a top-level module, and imports late, to keep that start cheap.
+"""
+
+import os
+import sys
+
+_PINNED_RUNTIME = "libsycl.so.7"
+_PINNED_LIBRARIES = [
+    _PINNED_RUNTIME,
+    "libmkl_intel_ilp64.so.2",
+    "libmkl_tbb_thread.so.2",
+    "libmkl_core.so.2",
+    "libimf.so",
+    *(f"libmkl_sycl_{part}.so.4" for part in ("blas", "lapack", "dft", "rng", "stats", "vm")),
+]
+_ADDED_DRIVER = "_DPKERNELS_ADDED_DRIVER"
+
+_prepared = False
+failure: OSError | None = None
+
+
+class _DpctlWatcher:
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> None:
+        if name in ("dpctl", "dpnp"):
+            prepare()
+
+
+def watch_for_dpctl() -> None:
+    sys.meta_path.insert(0, _DpctlWatcher)
+
+
+def prepare() -> None:
+    """Set the process up, once. A library that fails to load is kept in `failure`."""
+    global _prepared, failure
+    if _prepared:
+        return
+    _prepared = True
+    from importlib.machinery import PathFinder
+
+    spec = PathFinder.find_spec("dpctl")
+    if spec is None or spec.origin is None:
+        return
+    # Wheels put shared libraries beside the Python tree: <prefix>/lib or <prefix>\Library\bin.
+    above = os.path.abspath(os.path.join(spec.origin, *[os.pardir] * 4))
+    _restore_system_drivers()
+    try:
+        if sys.platform == "win32":
+            _prepare_windows(os.path.join(above, "Library", "bin"))
+        elif sys.platform == "linux":
+            _prepare_linux(above)
+    except OSError as error:
+        failure = error
+
+
+def _prepare_windows(folder: str) -> None:
+    os.add_dll_directory(folder)  # type: ignore[attr-defined]
+    os.environ["PATH"] = folder + os.pathsep + os.environ.get("PATH", "")
+    _add_driver(os.path.join(folder, "intelocl64.dll"))
+
+
+def _prepare_linux(folder: str) -> None:
+    _add_driver(os.path.join(folder, "libintelocl.so"))
+    _name_vector_unit()
+    if os.path.exists(os.path.join(folder, _PINNED_RUNTIME)):
+        _load_as_one_group(folder, _PINNED_LIBRARIES)
+
+
+def _restore_system_drivers() -> None:
+    """Undo the wheel's conda activation script, which hides the system's vendor folder."""
+    if os.environ.pop("OCL_ICD_VENDORS_RESET", None):
+        os.environ.pop("OCL_ICD_VENDORS", None)
+    elif saved := os.environ.pop("OCL_ICD_VENDORS_SAVED", None):
+        os.environ["OCL_ICD_VENDORS"] = saved
+
+
+def _add_driver(library: str) -> None:
+    """List the CPU driver after the user's own, in place of a parent process's."""
+    if os.path.exists(library):
+        stale = ("", library, os.environ.get(_ADDED_DRIVER))
+        listed = os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep)
+        kept = [name for name in listed if name not in stale]
+        os.environ["OCL_ICD_FILENAMES"] = os.pathsep.join([*kept, library])
+        os.environ[_ADDED_DRIVER] = library
+
+
+def _name_vector_unit() -> None:
+    """On a CPU that it does not know, the driver emits SSE code and aborts on floor()."""
+    with open("/proc/cpuinfo") as info:
+        flags = next((line for line in info if line.startswith("flags")), "").split()
+    for flag, architecture in (("avx512vl", "skx"), ("avx2", "core-avx2"), ("sse4_2", "corei7")):
+        if flag in flags:
+            os.environ.setdefault("CL_CONFIG_CPU_TARGET_ARCH", architecture)
+            return
+
+
+def _load_as_one_group(folder: str, libraries: list[str]) -> None:
+    """Load libraries that need each other's symbols, without exporting those symbols.
+
+    Exported, MKL's 64-bit-integer BLAS would replace SciPy's and crash it.
+    """
+    import ctypes
+
+    descriptor = ctypes.CDLL(None).memfd_create(b"sycl-runtime", 1)  # conda's os module lacks it
+    os.write(descriptor, _library_that_only_needs(folder, libraries))
+    ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+
+
+def _library_that_only_needs(folder: str, libraries: list[str]) -> bytes:
+    """An x86-64 ELF shared object with no code: a search path and a list of dependencies."""
+    from struct import pack
+
+    needed, string_table, symbol_table, string_size, symbol_size, search_path = 1, 5, 6, 10, 11, 15
+    symbols_at, strings_at = 64 + 3 * 56, 64 + 3 * 56 + 24
+    strings, entries = b"\0", b""
+    for tag, text in [(search_path, folder), *((needed, name) for name in libraries)]:
+        entries += pack("<2Q", tag, len(strings))
+        strings += os.fsencode(text) + b"\0"
+    entries += pack("<4Q", symbol_table, symbols_at, symbol_size, 24)
+    entries += pack("<6Q", string_table, strings_at, string_size, len(strings), 0, 0)
+    strings += bytes(-len(strings) % 8)
+    entries_at = strings_at + len(strings)
+    load, dynamic, stack = 1, 2, 0x6474E551
+    segments = [
+        (load, 0, entries_at + len(entries), 4096),
+        (dynamic, entries_at, len(entries), 8),
+        (stack, 0, 0, 16),
+    ]
+    image = pack("<16s2HI3QI6H", b"\x7fELF\2\1\1", 3, 62, 1, 0, 64, 0, 0, 64, 56, 3, 0, 0, 0)
+    for kind, start, size, alignment in segments:
+        image += pack("<2I6Q", kind, 6, start, start, start, size, size, alignment)
+    return image + bytes(24) + strings + entries

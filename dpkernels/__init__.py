@@ -1,0 +1,4 @@
+from dpkernels.jit.kernel import kernel
+from dpkernels.jit.launch import launch
+from dpkernels.runtime.arrays import *
+from dpkernels.runtime.devices import *

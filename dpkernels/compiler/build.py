@@ -1,0 +1,134 @@
+"""One compile: a request of plain data in, a binary and its facts per target out."""
+
+import contextlib
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from llvmlite import binding
+from numba import types
+from numba.core import cgutils
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.errors import NumbaError
+from numba.core.registry import cpu_target
+from numba.core.target_extension import target_override
+from numba_dpex.core import config
+from numba_dpex.core.descriptor import dpex_kernel_target
+
+from dpkernels.compiler import entry, linking, memory, ptx, rebuild, spirv
+from dpkernels.compiler.kernel_types import Item
+from dpkernels.errors import CompileError
+
+_COOPERATION = re.compile(r"__spirv_(ControlBarrier|Group|Subgroup|BuiltIn\w*Subgroup)|addrspace\(3\)")
+_NOISE = re.compile(r"Failed in|Internal error|During:|File \"|There are \d|With argument|- Of which")
+
+
+@contextlib.contextmanager
+def _own_settings() -> Iterator[None]:
+    """Our addressing, and no optimisation before linking, for this compile alone."""
+    stock = cgutils.get_item_pointer2, config.DPEX_OPT
+    cgutils.get_item_pointer2, config.DPEX_OPT = memory.item_pointer, 0
+    try:
+        with target_override("spirv"), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            cpu_target.target_context.refresh()
+            dpex_kernel_target.target_context.refresh()
+            yield
+    finally:
+        cgutils.get_item_pointer2, config.DPEX_OPT = stock
+
+
+def _explain(error: Exception, places: list[list]) -> CompileError:
+    """numba nests the cause deep in its report; put it and the user's line first."""
+    report = re.sub(r"\x1b\[[0-9;]*m", "", str(error))
+    report = re.sub(r"USMNdArray\(dtype=([\w ]+), ndim=(\d+).*?sycl_queue=[^)]*\)", r"\2-D \1 array", report)
+    lines = [line.strip() for line in report.splitlines()]
+    told = [line for line in lines if line and not _NOISE.match(line)]
+    specific = [line for line in told if re.match(r"\w+Error: ", line) and "Failed in" not in line]
+    causes = specific or [line for line in told if not line.startswith("No implementation")] or told
+    cause = causes[0] if causes else type(error).__name__
+    if cause.startswith(">>>"):
+        cause = f"no operation matches {cause.removeprefix('>>> ')}"
+    files = {filename for filename, _ in places}
+    sites = re.findall(r"During: .* at (.+) \((\d+)\)", report)
+    if location := getattr(error, "loc", None):
+        sites.append((location.filename, location.line))
+    filename, line = next((site for site in sites if site[0] in files), places[0])
+    return rebuild.located_error(cause, filename, int(line))
+
+
+def _typed(request: dict[str, Any]) -> Any:
+    default_float = types.float64 if request["float64"] else types.float32
+    kinds = (Item(request["rank"]), *map(entry.numba_type, request["arguments"]))
+    try:
+        kernel = rebuild.Rebuilt(request["program"], request["places"], default_float).kernel
+        kernel.compile(kinds)
+    except CompileError:
+        raise
+    except (NumbaError, NotImplementedError, TypeError, OverflowError) as error:
+        raise _explain(error, request["places"]) from None
+    compiled = kernel.overloads[kinds]
+    if compiled.signature.return_type != types.none:
+        cause = "a kernel cannot return a value; write it to an array"
+        raise rebuild.located_error(cause, *request["places"][0])
+    return compiled
+
+
+def _facts(plain: binding.ModuleRef, arrays: int) -> dict[str, Any]:
+    """What a launch must know, read from the optimised module."""
+    parameters = list(plain.get_function("entry").arguments)[:arrays]
+    untouched = {b"readonly", b"readnone"}
+    sizes = binding.create_target_data(plain.data_layout)
+    return {
+        "written": [n for n, p in enumerate(parameters) if not untouched & set(p.attributes)],
+        "local_bytes": sum(
+            sizes.get_pointee_abi_size(variable.type)
+            for variable in plain.global_variables
+            if "addrspace(3)" in str(variable.type)
+        ),
+        "uses_float64": re.search(r"(?<![%\w.])double\b", str(plain)) is not None,
+    }
+
+
+def _refuse_host_calls(plain: binding.ModuleRef, places: list[list]) -> None:
+    for function in linking.declarations(plain):
+        if not function.symbol.startswith(("_Z", "llvm.")):
+            cause = f"the kernel needs {function.name}, which a device does not have"
+            raise rebuild.located_error(cause, *places[0])
+
+
+def compile_request(request: dict[str, Any]) -> list[tuple[bytes, dict[str, Any]]]:
+    with global_compiler_lock, _own_settings():
+        compiled = _typed(request)
+        body = compiled.library.final_module
+        text = str(body)
+        rank, arguments = request["rank"], request["arguments"]
+        local = any(argument[0] == "local" for argument in arguments)
+        cooperative = local or _COOPERATION.search(text) is not None
+
+        def linked(position: entry.Position, checked: bool) -> binding.ModuleRef:
+            start = entry.entry_module(compiled, rank, arguments, position, checked, not cooperative)
+            module = binding.parse_assembly(str(start))
+            module.link_in(body, preserve=True)
+            linking.define_checks(module, checked)
+            return module
+
+        plain = spirv.finish(linked(spirv.position, False), for_host=False)
+        _refuse_host_calls(plain, request["places"])
+        facts = _facts(plain, sum(argument[0] == "array" for argument in arguments))
+        facts.update(cooperative=cooperative, formats=entry.value_formats(rank, arguments))
+        # The driver's vectoriser only takes explicit vectors apart, and sub-groups are its lanes.
+        explicit = not request["vectorise"] or re.search(r"<\d+ x ", text) is not None
+        vectorise = not explicit or re.search("__spirv_(Group|Subgroup|BuiltIn)", text) is not None
+        checked, results = request["checked"], []
+        for target in request["targets"]:
+            if target == "ptx":
+                code = ptx.translate(linked(ptx.position, checked))
+            else:
+                hints = target == "spirv-host" and re.search(r"dpk\.(stream|prefetch)", text)
+                again = checked or hints
+                final = spirv.finish(linked(spirv.position, checked), bool(hints)) if again else plain
+                code = spirv.translate(final, vectorise)
+            results.append((code, facts))
+        return results

@@ -1,0 +1,197 @@
+"""The small toolkit with which the language's functions emit LLVM IR."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.errors import TypingError
+
+from dpkernels.compiler.kernel_types import I32, Narrow, Vector, piece_sizes, shaped_like
+
+RULES: dict[str, Callable[..., Any]] = {}
+
+
+def rule(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Register what a call of the language's function of this name emits."""
+    RULES[function.__name__.rstrip("_")] = function
+    return function
+
+
+class Value(NamedTuple):
+    type: Any
+    ir: Any
+
+    @property
+    def dtype(self) -> Any:
+        return element_of(self.type)
+
+    @property
+    def lanes(self) -> int:
+        return self.type.lanes if isinstance(self.type, Vector) else 1
+
+
+def element_of(kind: Any) -> Any:
+    kind = kind.dtype if isinstance(kind, Vector) else types.unliteral(kind)
+    return types.float32 if isinstance(kind, Narrow) else kind
+
+
+def is_float(dtype: Any) -> bool:
+    return isinstance(dtype, types.Float)
+
+
+def is_signed(dtype: Any) -> bool:
+    return isinstance(dtype, types.Integer) and dtype.signed
+
+
+def constant_of(value: Value, what: str) -> Any:
+    """The Python value of a compile-time constant: an integer, a flag or a tuple of integers."""
+    if isinstance(value.type, types.BaseTuple):
+        return tuple(constant_of(Value(member, None), what) for member in value.type)
+    if not isinstance(value.type, types.Literal):
+        raise TypingError(f"{what} must be a compile-time constant, got a run-time {value.type}")
+    return value.type.literal_value
+
+
+def dtype_of(value: Value) -> Any:
+    if not isinstance(value.type, types.DTypeSpec):
+        raise TypingError(f"expected a dtype such as dl.float32 or x.dtype, got {value.type}")
+    return element_of(value.type.dtype)
+
+
+def type_code(kind: ir.Type) -> str:
+    """LLVM's suffix for an overloaded function: f32, v16f32, p1i64."""
+    if isinstance(kind, ir.VectorType):
+        return f"v{kind.count}{type_code(kind.element)}"
+    if isinstance(kind, ir.PointerType):
+        return f"p{kind.addrspace}{type_code(kind.pointee)}"
+    return {"float": "f32", "double": "f64"}.get(str(kind), str(kind))
+
+
+def mangled(name: str, kinds: Sequence[ir.Type]) -> str:
+    """The Itanium name by which the SPIR-V translator knows a built-in function."""
+
+    def code(kind: ir.Type) -> str:
+        if isinstance(kind, ir.VectorType):
+            return f"Dv{kind.count}_{code(kind.element)}"
+        if isinstance(kind, ir.PointerType):
+            return f"PU3AS{kind.addrspace}{code(kind.pointee)}"
+        return {"float": "f", "double": "d", "i32": "i", "i64": "l"}[str(kind)]
+
+    codes = [code(kind) for kind in kinds]
+    repeats = ["S_" if text[0] == "D" and text in codes[:n] else text for n, text in enumerate(codes)]
+    return f"_Z{len(name)}{name}{''.join(repeats) or 'v'}"
+
+
+class Emitter:
+    def __init__(self, context: Any, builder: ir.IRBuilder, default_float: Any) -> None:
+        self.context, self.builder, self.default_float = context, builder, default_float
+
+    def constant(self, number: Any, dtype: Any = types.int64) -> Value:
+        return Value(dtype, self.context.get_constant(dtype, number))
+
+    def index(self, value: Value | int) -> ir.Value:
+        if isinstance(value, int):
+            value = self.constant(value)
+        if not isinstance(value.type, types.Integer):
+            raise TypingError(f"an index must be an integer, got {value.type}")
+        return self.cast(value, types.int64).ir
+
+    def call(self, name: str, result: ir.Type, arguments: Sequence[Any], *traits: str) -> Any:
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
+        if not name.startswith("llvm."):
+            function.calling_convention = "spir_func"
+            for trait in ("nounwind", *traits):
+                function.attributes.add(trait)
+        return self.builder.call(function, arguments)
+
+    def call_builtin(self, name: str, result: ir.Type, arguments: Sequence[Any], *traits: str) -> Any:
+        kinds = [argument.type for argument in arguments]
+        return self.call(mangled(name, kinds), result, arguments, *traits)
+
+    def splat(self, scalar: ir.Value, size: int) -> ir.Value:
+        if size == 1:
+            return scalar
+        kind = ir.VectorType(scalar.type, size)
+        single = self.builder.insert_element(ir.Constant(kind, ir.Undefined), scalar, I32(0))
+        return self.builder.shuffle_vector(single, single, ir.Constant(ir.VectorType(I32, size), None))
+
+    def shuffle(self, first: ir.Value, second: ir.Value, order: Sequence[int]) -> ir.Value:
+        mask = ir.Constant(ir.VectorType(I32, len(order)), list(order))
+        return self.builder.shuffle_vector(first, second, mask)
+
+    def split(self, value: Value, lanes: int) -> list[ir.Value]:
+        """The pieces of a vector, or of a scalar repeated in every lane."""
+        sizes = piece_sizes(lanes)
+        if value.lanes == 1:
+            spread = {size: self.splat(value.ir, size) for size in sorted(set(sizes))}
+            return [spread[size] for size in sizes]
+        if value.lanes != lanes:
+            raise TypingError(f"vectors of {value.lanes} and {lanes} lanes cannot be combined")
+        return [self.builder.extract_value(value.ir, n) for n in range(len(sizes))]
+
+    def join(self, pieces: Sequence[ir.Value], dtype: Any, lanes: int) -> Value:
+        if lanes == 1:
+            return Value(dtype, pieces[0])
+        return Value(Vector(dtype, lanes), cgutils.make_anonymous_struct(self.builder, pieces))
+
+    def lanewise(self, function: Callable[..., Any], dtype: Any, *values: Value) -> Value:
+        lanes = max(value.lanes for value in values)
+        pieces = zip(*(self.split(value, lanes) for value in values))
+        return self.join([function(*operands) for operands in pieces], dtype, lanes)
+
+    def members(self, value: Value) -> list[Value]:
+        if not isinstance(value.type, types.BaseTuple):
+            raise TypingError(f"expected a tuple, got {value.type}")
+        return [
+            Value(kind, self.builder.extract_value(value.ir, n)) for n, kind in enumerate(value.type)
+        ]
+
+    def pack(self, values: Sequence[Value]) -> Value:
+        kind = types.Tuple([value.type for value in values])
+        return Value(kind, self.context.make_tuple(self.builder, kind, [v.ir for v in values]))
+
+    def cast(self, value: Value, dtype: Any) -> Value:
+        source, builder = value.dtype, self.builder
+        if not isinstance(source, (types.Number, types.Boolean)):
+            raise TypingError(f"expected a number or a vector, got {value.type}")
+        if value.lanes == 1:
+            return Value(dtype, self.context.cast(builder, value.ir, value.type, dtype))
+
+        def convert(piece: ir.Value) -> ir.Value:
+            kind = shaped_like(self.context.get_value_type(dtype), piece.type)
+            if dtype == types.boolean:
+                compare = builder.fcmp_unordered if is_float(source) else builder.icmp_signed
+                return compare("!=", piece, ir.Constant(piece.type, None))
+            if is_float(source) and not is_float(dtype):
+                return (builder.fptosi if dtype.signed else builder.fptoui)(piece, kind)
+            if is_float(source):
+                wider = dtype.bitwidth > source.bitwidth
+                return (builder.fpext if wider else builder.fptrunc)(piece, kind)
+            if is_float(dtype):
+                return (builder.sitofp if is_signed(source) else builder.uitofp)(piece, kind)
+            if dtype.bitwidth < getattr(source, "bitwidth", 1):
+                return builder.trunc(piece, kind)
+            return (builder.sext if is_signed(source) else builder.zext)(piece, kind)
+
+        return value if source == dtype else self.lanewise(convert, dtype, value)
+
+    def promote(self, *values: Value, to_float: bool = False) -> list[Value]:
+        """Cast to one type. An integer never widens a float, nor a scalar a vector."""
+        dtypes = [value.dtype for value in values]
+        vectors = {value.dtype for value in values if value.lanes > 1}
+        floats = [dtype for dtype in dtypes if is_float(dtype)]
+        if len(vectors) > 1 or (vectors and (floats or to_float) and not is_float(*vectors)):
+            listed = ", ".join(str(value.type) for value in values)
+            raise TypingError(f"cannot compute with ({listed}); convert with dl.cast first")
+        if vectors:
+            (dtype,) = vectors
+        elif floats and not any(isinstance(dtype, types.Complex) for dtype in dtypes):
+            dtype = max(floats, key=lambda dtype: dtype.bitwidth)
+        elif to_float:
+            dtype = self.default_float
+        else:
+            dtype = self.context.typing_context.unify_types(*dtypes)
+        return [self.cast(value, dtype) for value in values]

@@ -1,0 +1,163 @@
+"""What both targets do to a kernel's LLVM module: define what it calls, inline, optimise."""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from llvmlite import binding
+
+_ANY_SIZE = 100_000_000
+_UNCHECKED = """
+define spir_func i1 @dpk.in_bounds(i64 %index, i64 %extent, i64 %site) { ret i1 true }
+define spir_func i8 addrspace(1)* @dpk.spare() { ret i8 addrspace(1)* undef }
+"""
+# Racing work-items may mix their records' fields, so the first to fail claims the record.
+_CHECKED = """
+declare spir_func i64 addrspace(1)* @dpk.faults()
+declare spir_func i32 @_Z18__spirv_AtomicIAddPU3AS1iiii(i32 addrspace(1)*, i32, i32, i32)
+define spir_func i1 @dpk.in_bounds(i64 %index, i64 %extent, i64 %site) {
+  %inside = icmp ult i64 %index, %extent
+  br i1 %inside, label %done, label %claim
+claim:
+  %record = call spir_func i64 addrspace(1)* @dpk.faults()
+  %flag = bitcast i64 addrspace(1)* %record to i32 addrspace(1)*
+  %earlier = call spir_func i32 @_Z18__spirv_AtomicIAddPU3AS1iiii(i32 addrspace(1)* %flag, i32 1, i32 0, i32 1)
+  %first = icmp eq i32 %earlier, 0
+  br i1 %first, label %write, label %done
+write:
+  %to.site = getelementptr i64, i64 addrspace(1)* %record, i64 1
+  %to.index = getelementptr i64, i64 addrspace(1)* %record, i64 2
+  %to.extent = getelementptr i64, i64 addrspace(1)* %record, i64 3
+  %to.tripped = getelementptr i64, i64 addrspace(1)* %record, i64 4
+  store i64 %site, i64 addrspace(1)* %to.site
+  store i64 %index, i64 addrspace(1)* %to.index
+  store i64 %extent, i64 addrspace(1)* %to.extent
+  store i64 1, i64 addrspace(1)* %to.tripped
+  br label %done
+done:
+  ret i1 %inside
+}
+define spir_func i8 addrspace(1)* @dpk.spare() {
+  %record = call spir_func i64 addrspace(1)* @dpk.faults()
+  %spare = getelementptr i64, i64 addrspace(1)* %record, i64 8
+  %raw = bitcast i64 addrspace(1)* %spare to i8 addrspace(1)*
+  ret i8 addrspace(1)* %raw
+}
+"""  # noqa: E501
+
+
+class Declared(NamedTuple):
+    """A function that a module calls and does not define, with its types as LLVM text."""
+
+    symbol: str
+    result: str
+    parameters: list[str]
+
+    @property
+    def name(self) -> str:
+        """The symbol without Itanium's mangling."""
+        length = re.match(r"_Z(\d+)", self.symbol)
+        return self.symbol[length.end() :][: int(length[1])] if length else self.symbol
+
+    def define(self, body: str) -> str:
+        """The definition with this body, in which the parameters are %a0, %a1, ..."""
+        listed = ", ".join(f"{kind} %a{n}" for n, kind in enumerate(self.parameters))
+        return f'define spir_func {self.result} @"{self.symbol}"({listed}) {{\n{body}\n}}\n'
+
+
+def declarations(module: binding.ModuleRef) -> list[Declared]:
+    return [
+        Declared(
+            function.name,
+            str(function.type).split(" (")[0],
+            [str(argument.type) for argument in function.arguments],
+        )
+        for function in module.functions
+        if function.is_declaration
+    ]
+
+
+def link_text(module: binding.ModuleRef, text: str) -> None:
+    addition = binding.parse_assembly(text)
+    addition.triple, addition.data_layout = module.triple, module.data_layout
+    module.link_in(addition)
+
+
+def define_checks(module: binding.ModuleRef, checked: bool) -> None:
+    link_text(module, _CHECKED if checked else _UNCHECKED)
+
+
+def vector_bytes(kind: str) -> tuple[int, int]:
+    """The lanes of an LLVM scalar or vector type, and the bytes of each."""
+    found = re.fullmatch(r"(?:<(\d+) x )?(\w+)>?", kind)
+    assert found is not None
+    bits = {"float": 32, "double": 64}.get(found[2]) or int(found[2][1:])
+    return int(found[1] or 1), bits // 8
+
+
+def memory_access(function: Declared, alignment: int | None, hint: str = "") -> str:
+    """A body for dpk.load, dpk.store or dpk.stream, with a faster form for aligned addresses."""
+    loads = function.result != "void"
+    kind = function.result if loads else function.parameters[1]
+    pointer = f"{function.parameters[0]} %a0"
+
+    def access(label: str, align: int, suffix: str) -> str:
+        if loads:
+            return f"%{label} = load {kind}, {pointer}, align {align}\nret {kind} %{label}"
+        return f"store {kind} %a1, {pointer}, align {align}{suffix}\nret void"
+
+    loose = access("loose", vector_bytes(kind)[1], "")
+    if alignment is None:
+        return loose
+    return f"""%address = ptrtoint {pointer} to i64
+        %low = and i64 %address, {alignment - 1}
+        %aligned = icmp eq i64 %low, 0
+        br i1 %aligned, label %fast, label %slow
+        fast:
+        {access("whole", alignment, hint)}
+        slow:
+        {loose}"""
+
+
+def inline_everything(module: binding.ModuleRef) -> binding.ModuleRef:
+    for function in module.functions:
+        if not function.is_declaration and function.name != "entry":
+            function.linkage = "internal"
+    for variable in module.global_variables:
+        if not variable.is_declaration and not variable.name.startswith("llvm."):
+            variable.linkage = "internal"
+    passes = binding.ModulePassManager()
+    passes.add_global_dce_pass()
+    passes.add_sroa_pass()
+    passes.add_function_inlining_pass(_ANY_SIZE)
+    passes.add_global_dce_pass()
+    passes.run(module)
+    if any(function.name == "dpk.faults" for function in module.functions):
+        pointer = "i64 addrspace(1)*"
+        record = f"bitcast {pointer} %faults to {pointer}"
+        return edit(module, lambda text: re.sub(r"call .*@dpk\.faults\(\).*", record, text))
+    return module
+
+
+def edit(module: binding.ModuleRef, change: Callable[[str], str]) -> binding.ModuleRef:
+    return binding.parse_assembly(change(str(module)))
+
+
+def optimised(module: binding.ModuleRef, machine: Any = None) -> binding.ModuleRef:
+    builder, passes = binding.PassManagerBuilder(), binding.ModulePassManager()
+    builder.opt_level = 2
+    builder.loop_vectorize = builder.slp_vectorize = False
+    builder.disable_unroll_loops = machine is None  # a SPIR-V driver unrolls for its own hardware
+    if machine is not None:
+        machine.add_analysis_passes(passes)
+    builder.populate(passes)
+    passes.run(module)
+    # numba names SVML as the process's vector library, so LLVM declares it beside each math call.
+    unused = r'^(@llvm.compiler.used|declare .*@__svml).*$|"vector-function-abi-variant"="[^"]*"'
+    if any(function.name.startswith("__svml") for function in module.functions):
+        return edit(module, lambda text: re.sub(unused, _placeholder, text, flags=re.MULTILINE))
+    return module
+
+
+def _placeholder(found: re.Match) -> str:
+    return "nounwind" if found[0].startswith('"') else ""

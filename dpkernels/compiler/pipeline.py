@@ -1,0 +1,227 @@
+"""numba-dpex's compiler pipeline, with the kernel language's typing and lowering laid over it."""
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import lowering, typed_passes, untyped_passes
+from numba.core.compiler_machinery import PassManager, register_pass
+from numba.core.errors import TypingError
+from numba.core.typing import signature
+from numba_dpex.core.descriptor import dpex_kernel_target
+from numba_dpex.core.passes.passes import NoPythonBackend, QualNameDisambiguationLowering
+from numba_dpex.core.pipelines.kernel_compiler import KernelCompiler
+from numba_dpex.kernel_api_impl.spirv.dispatcher import SPIRVKernelDispatcher
+from numba_dpex.kernel_api_impl.spirv.target import CompilationMode
+
+from dpkernels.compiler import arithmetic, cooperation
+from dpkernels.compiler.emitter import Emitter, Value, element_of, is_float
+from dpkernels.compiler.kernel_types import Item, Method, Narrow, Operation, Vector
+
+Rule = Callable[..., Value | None]
+_REAL = (types.Integer, types.Float, types.Boolean, Vector)
+
+
+@functools.cache
+def _cast_rule(dtype: Any) -> Rule:
+    return lambda e, value: e.cast(value, element_of(dtype))
+
+
+@functools.cache
+def _method_rule(method: Method) -> Rule:
+    return functools.partial(cooperation.call_method, method.method)
+
+
+def _rule_for(function: Any, kinds: tuple[Any, ...]) -> Rule | None:
+    """The language's own rule for a call or an operator. None leaves it to numba."""
+    if isinstance(function, Operation):
+        return function.rule
+    if isinstance(function, Method):
+        return _method_rule(function)
+    if not kinds or not all(isinstance(kind, _REAL) for kind in kinds):
+        return None
+    if isinstance(function, types.NumberClass) and isinstance(function.dtype, _REAL):
+        return _cast_rule(function.dtype) if len(kinds) == 1 else None
+    key = function.typing_key if isinstance(function, types.Function) else function
+    if key is operator.getitem and isinstance(kinds[0], Vector):
+        return arithmetic.lane
+    divides = key in (operator.truediv, operator.itruediv)
+    if divides or any(is_float(kind) or isinstance(kind, Vector) for kind in kinds):
+        return arithmetic.OPERATORS.get(key)
+    return None
+
+
+def _apply(rule: Rule, e: Emitter, values: list[Value], keywords: dict[str, Value]) -> Value:
+    return rule(e, *values, **keywords) or Value(types.none, e.context.get_dummy_value())
+
+
+@functools.lru_cache(maxsize=4096)
+def _result_type(rule: Rule, kinds: tuple, keywords: tuple, default_float: Any) -> Any:
+    """A rule's result type, found by emitting it into a function that is thrown away."""
+    context = dpex_kernel_target.target_context
+    try:
+        inspect.signature(rule).bind(None, *kinds, **dict(keywords))
+    except TypeError as error:
+        raise TypingError(f"wrong arguments: {error}") from None
+    function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), []), "trial")
+    e = Emitter(context, ir.IRBuilder(function.append_basic_block()), default_float)
+
+    def unknown(kind: Any) -> Value:
+        return Value(kind, ir.Constant(context.get_value_type(kind), ir.Undefined))
+
+    named = {name: unknown(kind) for name, kind in keywords}
+    return _apply(rule, e, [unknown(kind) for kind in kinds], named).type
+
+
+def _loaded(kind: Any) -> Any:
+    return types.float32 if isinstance(kind, Narrow) else kind
+
+
+class _Typing:
+    """numba-dpex's typing context, seen through the language's rules."""
+
+    def __init__(self, stock: Any, default_float: Any) -> None:
+        self._stock, self.default_float = stock, default_float
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stock, name)
+
+    def resolve_value_type(self, value: Any) -> Any:
+        if isinstance(value, Operation):
+            return value
+        if type(value) is float:
+            return self.default_float
+        if type(value) is complex and self.default_float == types.float32:
+            return types.complex64
+        if type(value) is tuple and value:
+            return types.Tuple([self.resolve_value_type(member) for member in value])
+        return self._stock.resolve_value_type(value)
+
+    def resolve_getattr(self, kind: Any, name: str) -> Any:
+        if not isinstance(kind, Item):
+            return self._stock.resolve_getattr(kind, name)
+        if name in cooperation.METHODS:
+            return Method(kind, name)
+        return {"dimensions": types.int64, "leader": types.boolean}.get(name)
+
+    def resolve_function_type(self, function: Any, kinds: Any, keywords: Any) -> Any:
+        rule = _rule_for(function, tuple(kinds))
+        if rule is None:
+            return self._stock.resolve_function_type(function, [*map(_loaded, kinds)], keywords)
+        receiver = (function.item,) if isinstance(function, Method) else ()
+        named = tuple(dict(keywords).items())
+        return signature(_result_type(rule, (*receiver, *kinds), named, self.default_float), *kinds)
+
+    def resolve_static_getitem(self, value: Any, index: Any) -> Any:
+        if isinstance(value, Vector):
+            return signature(value.dtype, value, types.intp) if isinstance(index, int) else None
+        return self._stock.resolve_static_getitem(value=value, index=index)
+
+    def unify_pairs(self, first: Any, second: Any) -> Any:
+        """A variable that holds a float32 at one time and an integer at another is a float32."""
+        if first == second:
+            return first
+        first, second = _loaded(first), _loaded(second)
+        for one, other in ((first, second), (second, first)):
+            if one == types.float32 and isinstance(other, types.Integer):
+                return one
+        return self._stock.unify_pairs(first, second)
+
+    def unify_types(self, *kinds: Any) -> Any:
+        return functools.reduce(lambda a, b: a and self.unify_pairs(a, b), kinds)
+
+
+class _Lowering(lowering.Lower):
+    def lower_inst(self, inst: Any) -> None:
+        self.builder.site = self.func_ir.func_id.func.site_base + inst.loc.line
+        super().lower_inst(inst)
+
+    def _value(self, variable: Any) -> Value:
+        return Value(self.typeof(variable.name), self.loadvar(variable.name))
+
+    def _own_result(self, expr: Any) -> Value | None:
+        e = Emitter(self.context, self.builder, self.func_ir.func_id.func.default_float)
+        keywords, receiver = {}, []
+        if expr.op == "call" and expr.vararg is None:
+            function, variables = self.typeof(expr.func.name), expr.args
+            keywords = dict(expr.kws)
+            if isinstance(function, Method):
+                receiver = [Value(function.item, self.loadvar(expr.func.name))]
+        elif expr.op in ("binop", "inplace_binop"):
+            function, variables = expr.fn, [expr.lhs, expr.rhs]
+        elif expr.op == "unary":
+            function, variables = expr.fn, [expr.value]
+        elif expr.op == "static_getitem" and isinstance(self.typeof(expr.value.name), Vector):
+            return arithmetic.lane(e, self._value(expr.value), Value(types.literal(expr.index), None))
+        elif expr.op == "getitem":
+            function, variables = operator.getitem, [expr.value, expr.index]
+        elif expr.op == "getattr" and isinstance(self.typeof(expr.value.name), Item):
+            return _item_attribute(e, self._value(expr.value), expr.attr)
+        else:
+            return None
+        rule = _rule_for(function, tuple(self.typeof(variable.name) for variable in variables))
+        if rule is None:
+            return None
+        named = {name: self._value(variable) for name, variable in keywords.items()}
+        return _apply(rule, e, [*receiver, *map(self._value, variables)], named)
+
+    def lower_expr(self, resty: Any, expr: Any) -> Any:
+        result = self._own_result(expr)
+        if result is None:
+            return super().lower_expr(resty, expr)
+        return self.context.cast(self.builder, result.ir, result.type, resty)
+
+
+def _item_attribute(e: Emitter, item: Value, name: str) -> Value:
+    if name == "dimensions":
+        return e.constant(item.type.rank)
+    if name == "leader":
+        place = cooperation.call_method("get_local_linear_id", e, item)
+        return arithmetic.compare("==", e, place, e.constant(0))
+    return Value(Method(item.type, name), item.ir)
+
+
+@register_pass(mutates_CFG=True, analysis_only=False)
+class _LoweringPass(QualNameDisambiguationLowering):
+    _name = "dpkernels_lowering"
+    lowering_class = _Lowering
+
+
+class _Compiler(KernelCompiler):
+    """Only the passes that kernels need: each pass walks, and re-analyses, the whole function."""
+
+    def define_pipelines(self) -> list[Any]:
+        state = self.state
+        state.typingctx = _Typing(state.typingctx, state.func_id.func.default_float)
+        state.flags.no_cpython_wrapper = state.flags.no_cfunc_wrapper = True
+        state.flags.no_compile = True
+        has_closures = any(inspect.iscode(c) for c in state.func_id.code.co_consts)
+        passes = PassManager("dpkernels")
+        for step in (
+            untyped_passes.TranslateByteCode,
+            untyped_passes.FixupArgs,
+            untyped_passes.IRProcessing,
+            *([untyped_passes.InlineClosureLikes] if has_closures else []),
+            untyped_passes.RewriteSemanticConstants,
+            untyped_passes.DeadBranchPrune,
+            untyped_passes.GenericRewrites,
+            untyped_passes.ReconstructSSA,
+            typed_passes.NopythonTypeInference,
+            typed_passes.PreLowerStripPhis,
+            typed_passes.IRLegalization,
+            _LoweringPass,
+            NoPythonBackend,
+        ):
+            passes.add_pass(step, step.name())
+        passes.finalize()
+        return [passes]
+
+
+def device_function(function: Callable[..., Any]) -> Any:
+    """NumPy's error model: under Python's, a division by zero silently ends the work-item."""
+    options = {"_compilation_mode": CompilationMode.DEVICE_FUNC, "error_model": "numpy"}
+    return SPIRVKernelDispatcher(function, targetoptions=options, pipeline_class=_Compiler)

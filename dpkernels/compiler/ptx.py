@@ -1,0 +1,87 @@
+"""The PTX target: SPIR-V's built-in functions are defined anew, and llvmlite emits the assembly."""
+
+import functools
+import importlib.metadata
+import re
+from typing import Any
+
+from llvmlite import binding
+
+from dpkernels.compiler import linking, ptx_builtins
+from dpkernels.compiler.emitter import Emitter
+from dpkernels.compiler.kernel_types import I32, I64
+from dpkernels.errors import CompileError
+
+_TRIPLE = "nvptx64-nvidia-cuda"
+# LLVM aborts the process on an intrinsic that it cannot select, so others are refused first.
+_SELECTABLE = re.compile(
+    r"llvm\.(nvvm|assume|lifetime|experimental\.noalias|mem(cpy|set|move)|fma|fabs|sqrt|floor|ceil"
+    r"|trunc|rint|round|nearbyint|copysign|(min|max)num|[su](min|max)|abs|ct(lz|tz|pop)|bswap"
+    r"|bitreverse|fsh[lr]|[su](add|sub|mul)\.(with|sat))(\.|$)"
+)
+
+
+def position(e: Emitter, extent: list, size: list, groups: list) -> dict[str, list]:
+    """Unfold the launch: groups lie along the grid's x, and a block's y holds all but one axis."""
+    builder = e.builder
+
+    def register(name: str) -> Any:
+        return e.call(f"llvm.nvvm.read.ptx.sreg.{name}", I32, [])
+
+    def unfold(linear: Any, sizes: list) -> list:
+        inner = []
+        for length in reversed(sizes[1:]):
+            inner.insert(0, builder.urem(linear, length))
+            linear = builder.udiv(linear, length)
+        return [linear, *inner]
+
+    size = [builder.trunc(value, I32) for value in size] or [register("ntid.x")]
+    groups = [builder.trunc(value, I32) for value in groups] or [register("nctaid.x")]
+    group = unfold(register("ctaid.x"), groups)
+    local = [*(unfold(register("tid.y"), size[:-1]) if len(size) > 1 else []), register("tid.x")]
+    fields = {
+        "id": [builder.add(builder.mul(g, n), i) for g, n, i in zip(group, size, local)],
+        "local_id": local,
+        "local_range": size,
+        "group_id": group,
+        "group_range": groups,
+    }
+    return {name: [builder.zext(value, I64) for value in values] for name, values in fields.items()}
+
+
+@functools.cache
+def _machine() -> binding.TargetMachine:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    target = binding.Target.from_triple(_TRIPLE)
+    return target.create_target_machine(cpu="sm_70", features="+ptx63", opt=3)
+
+
+@functools.cache
+def _libdevice() -> bytes:
+    files = importlib.metadata.files("nvidia-cuda-nvcc-cu12") or []
+    return next(file for file in files if file.name == "libdevice.10.bc").read_binary()
+
+
+def _for_nvptx(text: str) -> str:
+    """SPIR's generic address space 4 is NVPTX's 0; global (1) and local (3) agree."""
+    text = text.replace("spir_kernel", "ptx_kernel").replace("spir_func", "")
+    return text.replace(" addrspace(4)", "")
+
+
+def translate(module: binding.ModuleRef) -> bytes:
+    machine = _machine()
+    definitions = [ptx_builtins.definition(function) for function in linking.declarations(module)]
+    linking.link_text(module, ptx_builtins.with_support("".join(definitions)))
+    module = linking.edit(linking.inline_everything(module), _for_nvptx)
+    module.triple, module.data_layout = _TRIPLE, str(machine.target_data)
+    if any(function.name.startswith("__nv_") for function in linking.declarations(module)):
+        library = binding.parse_bitcode(_libdevice())
+        library.triple, library.data_layout = module.triple, module.data_layout
+        module.link_in(library)
+        module = linking.inline_everything(module)
+    module = linking.optimised(module, machine)
+    for function in linking.declarations(module):
+        if function.name != "__nvvm_reflect" and not _SELECTABLE.match(function.name):
+            raise CompileError(f"the kernel uses {function.name}, which has no PTX translation")
+    return machine.emit_assembly(module).encode()

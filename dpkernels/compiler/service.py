@@ -1,0 +1,104 @@
+"""Reaching the compiler: in this process if numba-dpex is installed, else in a worker."""
+
+import atexit
+import base64
+import contextlib
+import functools
+import importlib.util
+import json
+import os
+import subprocess
+import tempfile
+import threading
+import warnings
+from pathlib import Path
+from typing import Any
+
+import _dpkernels_loader
+from dpkernels.compiler import install
+from dpkernels.errors import CompileError
+
+_lock = threading.RLock()
+# The worker needs a CPU device of its own stack, whatever this process was told to use.
+_DEVICE_SELECTORS = ("ONEAPI_DEVICE_SELECTOR", "SYCL_DEVICE_FILTER", "LD_LIBRARY_PATH")
+
+
+@functools.cache
+def in_process() -> bool:
+    return importlib.util.find_spec("numba_dpex") is not None
+
+
+def available() -> bool:
+    return in_process() or install.installed_python() is not None
+
+
+def answer(request: dict[str, Any]) -> dict[str, Any]:
+    _dpkernels_loader.prepare()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        from dpkernels.compiler.build import compile_request
+    try:
+        results = compile_request(request)
+    except CompileError as error:
+        return {"error": str(error)}
+    return {"results": [[base64.b64encode(code).decode(), facts] for code, facts in results]}
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self._parent = os.getpid()
+        self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
+        script = Path(__file__).with_name("worker.py")
+        self._process = subprocess.Popen(
+            [str(install.installed_python()), "-I", str(script), _dpkernels_loader.__file__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            text=True,
+            env={name: value for name, value in os.environ.items() if name not in _DEVICE_SELECTORS},
+        )
+        atexit.register(self.stop)
+
+    def usable(self) -> bool:
+        return self._parent == os.getpid() and self._process.poll() is None
+
+    def stop(self) -> None:
+        if self._parent == os.getpid():
+            self._process.kill()
+            self._process.wait()
+
+    def ask(self, request: dict[str, Any]) -> dict[str, Any]:
+        assert self._process.stdin is not None and self._process.stdout is not None
+        reply = ""
+        try:
+            with contextlib.suppress(BrokenPipeError):
+                print(json.dumps(request), file=self._process.stdin, flush=True)
+                reply = self._process.stdout.readline()
+        finally:
+            if not reply.endswith("\n"):  # after Ctrl-C, a late reply would answer the next request
+                self.stop()
+        if reply.endswith("\n"):
+            return json.loads(reply)
+        self._log.seek(0)
+        raise RuntimeError(
+            f"the compiler process crashed (status {self._process.returncode}); the next call "
+            f"starts a new one. Its last output:\n{self._log.read()[-2000:]}"
+        )
+
+
+_worker: _Worker | None = None
+
+
+def compile_kernel(request: dict[str, Any]) -> list[tuple[bytes, dict[str, Any]]]:
+    """A binary and its facts for each of the request's targets."""
+    global _worker
+    with _lock:
+        if in_process():
+            reply = answer(json.loads(json.dumps(request)))
+        else:
+            if _worker is None or not _worker.usable():
+                _worker = _Worker()
+            reply = _worker.ask(request)
+    if "error" in reply:
+        raise CompileError(reply["error"])
+    return [(base64.b64decode(code), facts) for code, facts in reply["results"]]

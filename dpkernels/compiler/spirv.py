@@ -1,0 +1,82 @@
+"""The SPIR-V target."""
+
+import re
+import subprocess
+from typing import Any
+
+import dpcpp_llvm_spirv
+from llvmlite import binding
+
+from dpkernels.compiler import linking
+from dpkernels.compiler.emitter import Emitter
+from dpkernels.compiler.kernel_types import I32, I64
+from dpkernels.errors import CompileError
+
+_EXTENSIONS = (
+    "SPV_EXT_shader_atomic_float_add",
+    "SPV_EXT_shader_atomic_float_min_max",
+    "SPV_INTEL_arbitrary_precision_integers",
+    "SPV_INTEL_subgroups",
+)
+_BUILTINS = {
+    "id": "GlobalInvocationId",
+    "local_id": "LocalInvocationId",
+    "local_range": "WorkgroupSize",
+    "group_id": "WorkgroupId",
+    "group_range": "NumWorkgroups",
+}
+# OpenCL's own prefetch does not become one instruction. The CPU driver is LLVM, and takes LLVM's.
+_HOST_PREFETCH = "call void @llvm.prefetch.p1i8(i8 addrspace(1)* %a0, i32 0, i32 2, i32 1)\n"
+_HOST_SUPPORT = """
+declare void @llvm.prefetch.p1i8(i8 addrspace(1)*, i32, i32, i32)
+!0 = !{i32 1}
+"""
+
+
+def position(e: Emitter, extent: list, size: list, groups: list) -> dict[str, list]:
+    """SPIR-V counts axes from the fastest; SYCL, and we, from the slowest."""
+
+    def read(builtin: str, axis: int) -> Any:
+        value = e.call_builtin(f"__spirv_BuiltIn{builtin}", I64, [I32(axis)], "readnone")
+        e.builder.assume(e.builder.icmp_unsigned("<", value, I64(2**31)))
+        return value
+
+    axes = range(len(extent))[::-1]
+    return {field: [read(builtin, axis) for axis in axes] for field, builtin in _BUILTINS.items()}
+
+
+def finish(module: binding.ModuleRef, for_host: bool) -> binding.ModuleRef:
+    """Define the dpk.* functions and optimise. `for_host` turns the CPU's cache hints on."""
+    text = _HOST_SUPPORT
+    for function in linking.declarations(module):
+        verb = function.name.split(".")[1] if function.name.startswith("dpk.") else None
+        if verb == "prefetch":
+            text += function.define(_HOST_PREFETCH * for_host + "ret void")
+        elif verb == "stream" and for_host:
+            lanes, itemsize = linking.vector_bytes(function.parameters[1])
+            alignment = min(lanes * itemsize, 64)
+            text += function.define(linking.memory_access(function, alignment, ", !nontemporal !0"))
+        elif verb in ("load", "store", "stream"):
+            text += function.define(linking.memory_access(function, None))
+    linking.link_text(module, text)
+    return linking.optimised(linking.inline_everything(module))
+
+
+def translate(module: binding.ModuleRef, vectorise: bool) -> bytes:
+    """`vectorise` lets the CPU driver run neighbouring work-items in the lanes of a vector."""
+    if not vectorise:
+        hint = "!vec_type_hint !{<16 x float> undef, i32 0}"
+        module = linking.edit(
+            module, lambda text: re.sub(r"(define .*@entry\(.*) \{", rf"\1 {hint} {{", text)
+        )
+    command = [
+        dpcpp_llvm_spirv.get_llvm_spirv_path(),
+        "--spirv-ext=" + ",".join("+" + name for name in _EXTENSIONS),
+        "--spirv-allow-unknown-intrinsics=llvm.prefetch",
+        *("-o", "-", "-"),
+    ]
+    done = subprocess.run(command, input=module.as_bitcode(), capture_output=True, check=False)
+    if done.returncode:
+        reason = done.stderr.decode(errors="replace").strip()
+        raise CompileError(f"the kernel cannot be translated to SPIR-V: {reason}")
+    return done.stdout

@@ -1,0 +1,32 @@
+"""The compiler as a process of its own: a JSON request per line in, a JSON reply per line out.
+
+Run as a script by the private Python, which must see this package and none of its neighbours.
+"""
+
+import importlib.util
+import json
+import os
+import sys
+from pathlib import Path
+
+
+def _load(name: str, path: Path) -> None:
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+
+
+def main() -> None:
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # whatever a library prints must stay out of the replies
+    _load("_dpkernels_loader", Path(sys.argv[1]))
+    _load("dpkernels", Path(__file__).parents[1] / "__init__.py")
+    from dpkernels.compiler.service import answer
+
+    for line in sys.stdin:
+        print(json.dumps(answer(json.loads(line))), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+"""The exceptions and warnings that are particular to dpkernels."""
+
+
+class DeviceNotFoundError(ValueError):
+    """A filter string is malformed, or matches no device."""
+
+
+class CompileError(TypeError):
+    """A kernel uses something that the kernel language or the target does not have."""
+
+
+class KernelUnavailableError(RuntimeError):
+    """A kernel is in no usable bundle or cache, and no compiler can build it."""
+
+
+class OpCheckError(AssertionError):
+    """An op failed one of `opcheck`'s checks, named by `check`."""
+
+    def __init__(self, message: str, check: str = "") -> None:
+        super().__init__(message)
+        self.check = check
+
+
+class OutOfBoundsError(IndexError):
+    """A checked build of a kernel caught an access outside an array."""
+
+
+class PrecisionWarning(UserWarning):
+    """float64 arithmetic appears in a kernel that has no float64 argument."""

@@ -1,0 +1,46 @@
+"""The disk cache. A file is one line of JSON, then the binary; anything amiss is a miss."""
+
+import json
+from pathlib import Path
+
+from dpkernels import settings
+from dpkernels.files import replacing
+from dpkernels.jit.binary import Binary
+
+
+def _path(key: str) -> Path:
+    return settings.cache_folder() / f"{key}.kernel"
+
+
+def read(key: str) -> Binary | None:
+    try:
+        header, _, code = _path(key).read_bytes().partition(b"\n")
+        described = json.loads(header)
+        binary = Binary(code, described["facts"])
+        return binary if binary.checksum(key) == described["checksum"] else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def write(key: str, name: str, binary: Binary) -> None:
+    header = {"kernel": name, "facts": binary.facts, "checksum": binary.checksum(key)}
+    _try_to_write(_path(key), json.dumps(header).encode() + b"\n" + binary.code)
+
+
+def keep_source(name: str, source: str) -> None:
+    _try_to_write(settings.cache_folder() / f"{name}.source.py", source.encode())
+
+
+def _try_to_write(path: Path, content: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as scratch:
+            scratch.write_bytes(content)
+    except OSError as error:
+        settings.log(f"cannot write to the cache: {error}")
+
+
+def files() -> list[Path]:
+    """Only what we wrote: the folder may hold other things."""
+    patterns = ("*.kernel", "*.source.py", ".*.kernel.*.partial")
+    return [path for pattern in patterns for path in settings.cache_folder().glob(pattern)]

@@ -1,0 +1,195 @@
+"""A kernel, its helpers and its constants as plain data: the cache key, and the compiler's input."""
+
+import ast
+import copy
+import enum
+import inspect
+import linecache
+import math
+import operator
+import sys
+import types
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dpkernels.errors import CompileError
+from dpkernels.language import Builtin
+from dpkernels.language.formula import Formula
+from dpkernels.language.source import definition, dotted_name
+
+_STACK_PACKAGES = ("numba", "numba_dpex", "dpnp", "numpy")
+_STOCK_EQUIVALENTS = {"group_barrier": "barrier", "PrivateArray": "private_array"}
+_PLAIN_DATA = (bool, int, float, complex, str, tuple, list, np.generic, np.ndarray, np.dtype)
+_MISSING = object()
+
+
+def source_of(function: types.FunctionType) -> tuple[str, int]:
+    """A function's text and first line, remembered from the first time that they are asked for."""
+    if not hasattr(function, "_kernel_source"):
+        function._kernel_source = _read_source(function)  # type: ignore[attr-defined]
+    return function._kernel_source  # type: ignore[attr-defined]
+
+
+def _read_source(function: types.FunctionType) -> tuple[str, int]:
+    code = function.__code__
+    lines = linecache.getlines(code.co_filename, function.__globals__)
+    if not lines and code.co_filename == "<string>" and sys.argv[:1] == ["-c"]:
+        lines = sys.orig_argv[-len(sys.argv)].splitlines(keepends=True)
+    text = "".join(inspect.getblock(lines[code.co_firstlineno - 1 :])).rstrip() + "\n"
+    if f"def {code.co_name}" not in text:
+        raise CompileError(
+            f"cannot read the source of {function.__qualname__}: kernels and their helpers are "
+            "compiled from text, so write each with `def` in a file or a notebook cell"
+        )
+    return text, code.co_firstlineno
+
+
+def python_function(value: Any) -> types.FunctionType | None:
+    """The function itself, or the one inside a kernel or device function of ours or numba-dpex's."""
+    function = getattr(value, "py_func", value)
+    return function if isinstance(function, types.FunctionType) else None
+
+
+def _package_of(value: Any) -> str:
+    return (getattr(value, "__module__", None) or type(value).__module__).partition(".")[0]
+
+
+def _same(now: Any, then: Any) -> bool:
+    if isinstance(then, np.ndarray):
+        alike = isinstance(now, np.ndarray) and (now.dtype, now.shape) == (then.dtype, then.shape)
+        return alike and now.tobytes() == then.tobytes()
+    if isinstance(then, (list, tuple)):
+        return type(now) is type(then) and len(now) == len(then) and all(map(_same, now, then))
+    return now is then or (type(now) is type(then) and isinstance(then, _PLAIN_DATA) and repr(now) == repr(then))
+
+
+class Capture:
+    """`program` holds one record per function, the kernel first; `places` says where each stands."""
+
+    def __init__(self, kernel: types.FunctionType) -> None:
+        self.program: list[dict[str, Any]] = []
+        self.places: list[tuple[str, int]] = []
+        self._numbers: dict[types.FunctionType, int] = {}
+        self._open: list[types.FunctionType] = []
+        self._watched: list[tuple[Callable[[], Any], Any]] = []
+        self._add(kernel)
+
+    def is_current(self) -> bool:
+        """Whether every helper and constant still is what it was."""
+        for read, then in self._watched:
+            now = read()
+            if now is not then and not _same(now, then):
+                return False
+        return True
+
+    def _add(self, function: types.FunctionType) -> int:
+        if function in self._open:
+            raise CompileError(f"{function.__name__} calls itself, and devices have no recursion")
+        if function in self._numbers:
+            return self._numbers[function]
+        self._numbers[function] = len(self.program)
+        source, first_line = source_of(function)
+        record: dict[str, Any] = {"source": source, "names": {}}
+        self.program.append(record)
+        self.places.append((function.__code__.co_filename, first_line))
+        self._open.append(function)
+        body = definition(source, first_line).body
+        pending: list[ast.AST] = list(reversed(body))
+        while pending:
+            node = pending.pop()
+            if name := dotted_name(node):
+                self._bind(function, name.split("."), record["names"], node.lineno)  # type: ignore[attr-defined]
+            else:
+                pending += reversed(list(ast.iter_child_nodes(node)))
+        record["defaults"] = [self._encode(value) for value in function.__defaults__ or ()]
+        self._open.pop()
+        return self._numbers[function]
+
+    def _bind(self, function: types.FunctionType, parts: list[str], names: dict, line: int) -> None:
+        code, root = function.__code__, parts[0]
+        read: Callable[[], Any]
+        if root in code.co_freevars:
+            cell = (function.__closure__ or ())[code.co_freevars.index(root)]
+            read = partial(operator.attrgetter("cell_contents"), cell)
+        elif root in function.__globals__ and root not in code.co_varnames + code.co_cellvars:
+            read = partial(function.__globals__.get, root)
+        else:
+            return
+        value, used = read(), 1
+        while used < len(parts) and not isinstance(value, (np.ndarray, enum.EnumMeta)):
+            following = getattr(value, parts[used], _MISSING)
+            if following is _MISSING:
+                break
+            read = partial(lambda base, name: getattr(base(), name, None), read, parts[used])
+            value, used = following, used + 1
+        name = ".".join(parts[:used])
+        if name in names:
+            return
+        try:
+            names[name] = self._encode(value)
+        except LookupError as error:
+            raise CompileError(
+                f"a kernel cannot use {'.'.join(parts)}: {error.args[0]}\n"
+                f'  File "{code.co_filename}", line {line}\n'
+                f"    {linecache.getline(code.co_filename, line).strip()}"
+            ) from None
+        own_code = str(function.__globals__.get("__name__")).startswith("dpkernels.")
+        if not own_code and names[name][0] not in ("builtin", "import"):
+            self._watched.append((read, _snapshot(value)))
+
+    def _encode(self, value: Any) -> list:
+        if isinstance(value, (np.generic, np.ndarray)):
+            if value.dtype.kind not in "biuf" + "c" * (value.ndim == 0) or not value.size:
+                raise LookupError("a constant array holds one or more real numbers")
+            stored = np.asarray(value, "f4" if value.dtype == "f2" else value.dtype.newbyteorder("="))
+            return ["numpy", stored.dtype.name, stored.shape, stored.tobytes().hex()]
+        if isinstance(value, enum.Enum) and _package_of(value) in _STACK_PACKAGES:
+            return ["import", value.__module__, type(value).__name__, value.name]
+        if value is None or isinstance(value, (int, str)):
+            return ["literal", value]
+        if isinstance(value, float):
+            return ["float", value.hex()]
+        if isinstance(value, complex):
+            return ["complex", repr(value)]
+        if isinstance(value, (tuple, list)):
+            return ["tuple", *map(self._encode, value)]
+        if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
+            return ["dtype", np.dtype(value).name]
+        if isinstance(value, Builtin):
+            return ["builtin", value.name]
+        if isinstance(value, Formula):
+            return ["formula", vars(value)]
+        return self._encode_callable(value)
+
+    def _encode_callable(self, value: Any) -> list:
+        name, package = getattr(value, "__name__", ""), _package_of(value)
+        if isinstance(value, types.ModuleType):
+            raise LookupError(f"the module {name} has no such name")
+        if isinstance(value, np.ufunc) or getattr(math, name, None) is value:
+            return ["builtin", name]
+        function = python_function(value)
+        if function is not None and _package_of(function) not in _STACK_PACKAGES:
+            return ["function", self._add(function)]
+        if package == "numba_dpex" and name in _STOCK_EQUIVALENTS:
+            return ["builtin", _STOCK_EQUIVALENTS[name]]
+        if package == "numba" and hasattr(value, "bitwidth"):
+            return ["dtype", value.name]
+        if package in ("dpnp", "dpctl") and hasattr(value, "name_"):
+            return ["builtin", value.name_]
+        if package == "numba_dpex" and name:
+            return ["import", value.__module__, name]
+        if package == "builtins" and name in ("max", "min", "abs", "float", "round"):
+            return ["builtin", name]
+        raise LookupError(
+            "it is not a number, a tuple, a NumPy array, a dtype, a Python function or a name from "
+            f"math or dpkernels.language, but a {type(value).__name__}. Pass arrays as arguments"
+        )
+
+
+def _snapshot(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_snapshot, value))
+    return copy.copy(value) if isinstance(value, np.ndarray) else value

@@ -1,0 +1,136 @@
+"""`@kernel`, and the loaded forms of one kernel."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import inspect
+import linecache
+import threading
+import types
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from dpkernels import settings
+from dpkernels.errors import PrecisionWarning
+from dpkernels.jit import cache, store
+from dpkernels.jit.capture import Capture, python_function, source_of
+from dpkernels.runtime.interface import Device, Submit
+
+
+@dataclass(frozen=True, slots=True)
+class Loaded:
+    submit: Submit
+    largest_group: int
+    cooperative: bool
+    written: list[int]
+
+
+class Kernel:
+    """A Python function that `launch` runs once per work-item."""
+
+    def __init__(
+        self, function: types.FunctionType, *, vectorise: bool = True, float64: bool = False
+    ) -> None:
+        self.py_func = function
+        self.__name__, self.__doc__ = function.__name__, function.__doc__
+        self._parameters = list(inspect.signature(function).parameters)[1:]
+        self._vectorise, self._float64 = vectorise, float64
+        self._capture: Capture | None = None
+        self._loaded: dict[tuple, Loaded] = {}
+        self._lock = threading.RLock()
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.__name__}>"
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> None:
+        raise TypeError(f"run a kernel with dk.launch({self.__name__}, shape, *arguments)")
+
+    def _variant(
+        self, device: Device, rank: int, signature: tuple, checked: bool, describe: Callable
+    ) -> Loaded:
+        key = (device._context, device.tuning, rank, signature, checked)
+        loaded = self._loaded.get(key)
+        if loaded is not None and self._capture is not None and self._capture.is_current():
+            return loaded
+        with self._lock:
+            if self._capture is None or not self._capture.is_current():
+                self._loaded = {}
+                self._capture = Capture(self.py_func)
+            if key not in self._loaded:
+                self._loaded[key] = self._load(self._capture, device, rank, describe(signature), checked)
+            return self._loaded[key]
+
+    def _load(
+        self, capture: Capture, device: Device, rank: int, arguments: list, checked: bool
+    ) -> Loaded:
+        name, limits = self.__name__, device._limits
+        float64 = self._float64 or any(wide in str(arguments) for wide in ("float64", "complex128"))
+        request = {
+            "program": capture.program,
+            "rank": rank,
+            "arguments": arguments,
+            "float64": float64,
+            "checked": checked,
+            "vectorise": self._vectorise,
+        }
+        on_host = device._kind == "cpu" and device.tuning == "cpu"
+        code, facts = store.obtain(name, request, capture.places, "spirv-host" if on_host else device._target)
+        if facts["local_bytes"] > limits.local_bytes:
+            raise ValueError(
+                f"{name} needs {facts['local_bytes']:,} bytes of local memory, and "
+                f"{device.filter_string} has {limits.local_bytes:,}"
+            )
+        if facts["uses_float64"] and not limits.float64:
+            raise TypeError(f"{name} computes in float64, which {device.filter_string} lacks")
+        if facts["uses_float64"] and not float64:
+            warnings.warn_explicit(
+                f"{name} has no float64 argument but computes in float64, which is slow or "
+                "missing on GPUs; look for a float64 constant or cast",
+                PrecisionWarning,
+                *capture.places[0],
+            )
+        pointers = sum(argument[0] == "array" for argument in arguments) + checked
+        submit, largest_group = device._load(code, facts["formats"], pointers)
+        return Loaded(submit, largest_group, facts["cooperative"], facts["written"])
+
+
+def kernel(function: Callable[..., None]) -> Kernel:
+    """Mark `function(item, *arguments)` as a kernel. It is compiled at its first launch."""
+    plain = python_function(function)
+    if plain is None:
+        raise TypeError(f"kernel: expected a Python function, got {type(function).__name__}")
+    if not plain.__code__.co_argcount:
+        raise TypeError(f"kernel: {plain.__name__} must take the work-item as its first argument")
+    source_of(plain)  # now, before the file can be edited
+    return Kernel(plain)
+
+
+def serial_kernel(function: Any) -> Kernel:
+    """A built-in kernel whose work-items each do a long job, so the driver need not vectorise."""
+    return Kernel(function, vectorise=False)
+
+
+def generated_kernel(name: str, source: str, names: dict[str, Any], float64: bool = False) -> Kernel:
+    """The kernel `name` that `source` defines, with `names` as its globals."""
+    stem = f"{name}-{hashlib.sha256(source.encode()).hexdigest()[:12]}"
+    filename = f"<{stem}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    if settings.debug():
+        cache.keep_source(stem, source)
+    namespace = {**names, "__name__": "dpkernels.generated"}
+    exec(compile(source, filename, "exec"), namespace)
+    return Kernel(namespace[name], vectorise=False, float64=float64)
+
+
+@functools.lru_cache(maxsize=1024)
+def adopt(foreign: Any) -> Kernel:
+    """Our kernel for one of numba-dpex's."""
+    if not hasattr(foreign, "py_func"):
+        raise TypeError(
+            "launch: expected a function decorated with @dk.kernel or @numba_dpex.kernel, "
+            f"got {type(foreign).__name__}"
+        )
+    return kernel(foreign)

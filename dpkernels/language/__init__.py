@@ -1,0 +1,102 @@
+"""What a kernel body may use. These names are placeholders, which the compiler fills in.
+
+Vectors take Python's arithmetic, comparison and bit operators and the functions of `math`. Beside
+a vector, a scalar counts as that value in every lane. A vector of one lane is a scalar.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy import (
+    bool_,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+
+
+@dataclass(frozen=True)
+class Builtin:
+    name: str
+    summary: str = field(compare=False)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        raise RuntimeError(f"dl.{self.name} works only inside a kernel that dk.launch runs")
+
+
+def _builtin(usage: str, summary: str) -> Builtin:
+    return Builtin(usage.partition("(")[0], f"{usage}: {summary}")
+
+
+local_array = _builtin("local_array(shape, dtype)", "memory that a work-group shares")
+private_array = _builtin("private_array(shape, dtype)", "memory of one work-item")
+barrier = _builtin("barrier(item)", "wait for the whole work-group, and see its writes")
+
+atomic_add = _builtin("atomic_add(array, index, value)", "add, and return the old element")
+atomic_min = _builtin("atomic_min(array, index, value)", "keep the less; return the old element")
+atomic_max = _builtin("atomic_max(array, index, value)", "keep the more; return the old element")
+atomic_exchange = _builtin("atomic_exchange(array, index, value)", "store; return the old element")
+atomic_compare_exchange = _builtin(
+    "atomic_compare_exchange(array, index, expected, value)",
+    "store if the element has the expected bits; return the old element",
+)
+
+group_sum = _builtin("group_sum(item, value)", "the sum over the work-group")
+group_max = _builtin("group_max(item, value)", "the largest in the work-group")
+group_min = _builtin("group_min(item, value)", "the smallest in the work-group")
+
+sub_group_size = _builtin("sub_group_size(item)", "the number of work-items in this sub-group")
+sub_group_id = _builtin("sub_group_id(item)", "this sub-group's number in its work-group")
+sub_group_count = _builtin("sub_group_count(item)", "the number of sub-groups in the work-group")
+sub_group_local_id = _builtin("sub_group_local_id(item)", "this work-item's place in its sub-group")
+sub_group_sum = _builtin("sub_group_sum(item, value)", "the sum over the sub-group")
+sub_group_max = _builtin("sub_group_max(item, value)", "the largest in the sub-group")
+sub_group_min = _builtin("sub_group_min(item, value)", "the smallest in the sub-group")
+sub_group_shuffle = _builtin("sub_group_shuffle(item, value, source)", "another member's value")
+
+load = _builtin(
+    "load(array, start, lanes, step=1, count=lanes, fill=0)",
+    "a vector of elements start, start + step, ...; lanes from `count` on hold `fill`",
+)
+store = _builtin(
+    "store(array, start, value, step=1, count=lanes, stream=False)",
+    "write the first `count` lanes; `stream` hints that they will not be read soon",
+)
+prefetch = _builtin("prefetch(array, start, count=1)", "hint that elements will be read soon")
+full = _builtin("full(lanes, value, dtype=None)", "a vector with one value in every lane")
+cast = _builtin("cast(value, dtype)", "convert, lane by lane")
+bitcast = _builtin("bitcast(value, dtype)", "read the same bits as a type of the same size")
+where = _builtin("where(condition, a, b)", "choose, lane by lane")
+fma = _builtin("fma(a, b, c)", "a * b + c, rounded once")
+lane_sum = _builtin("lane_sum(vector)", "the sum of the lanes")
+lane_max = _builtin("lane_max(vector)", "the largest lane")
+lane_min = _builtin("lane_min(vector)", "the smallest lane")
+from_half_bits = _builtin("from_half_bits(bits)", "the float32 that a float16's bits stand for")
+to_half_bits = _builtin("to_half_bits(value)", "the bits of the nearest float16, as uint16")
+
+# For generated kernels; not public.
+gather = _builtin(
+    "gather(array, start, offsets, lanes, step=1)", "a tuple with a `load` for each constant offset"
+)
+scatter = _builtin(
+    "scatter(array, start, offsets, values, step=1, stream=False)", "a `store` for each offset"
+)
+
+__all__ = [
+    "bool_", "float32", "float64",
+    "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
+    "local_array", "private_array", "barrier",
+    "atomic_add", "atomic_min", "atomic_max", "atomic_exchange", "atomic_compare_exchange",
+    "group_sum", "group_max", "group_min",
+    "sub_group_size", "sub_group_id", "sub_group_count", "sub_group_local_id",
+    "sub_group_sum", "sub_group_max", "sub_group_min", "sub_group_shuffle",
+    "load", "store", "prefetch", "full", "cast", "bitcast", "where", "fma",
+    "lane_sum", "lane_max", "lane_min", "from_half_bits", "to_half_bits",
+]  # fmt: skip

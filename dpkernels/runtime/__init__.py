@@ -1,0 +1,1 @@
+"""Devices, arrays, memory and submission: SYCL and CUDA behind one small interface."""

@@ -1,0 +1,77 @@
+"""Reuse of large allocations: touching fresh pages costs more than most kernels do."""
+
+import sys
+import threading
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+CAP_BYTES = 1 << 30
+SMALLEST_BYTES = 1 << 16
+_STALE_AFTER_REQUESTS = 1024
+
+
+@dataclass(slots=True, eq=False)
+class _Block:
+    memory: Any
+    size: int
+    last_used: int
+
+    def references(self) -> int:
+        return sys.getrefcount(self.memory)
+
+
+_UNSHARED = _Block(object(), 0, 0).references()
+
+
+def size_class(nbytes: int) -> int:
+    """Round up by at most an eighth: dpnp copies a whole buffer to read any view of it."""
+    step = 1 << max(nbytes.bit_length() - 4, 0)
+    return -(-nbytes // step) * step
+
+
+class Pool:
+    """Keeps up to `cap` bytes of allocations, and hands one out again once no array refers to it.
+
+    Every view holds its memory object, so the object's reference count tells when it is free.
+    """
+
+    def __init__(self, cap: int = CAP_BYTES) -> None:
+        self.cap = cap
+        self.held = 0
+        self._requests = 0
+        self._blocks: dict[tuple[Hashable, int], list[_Block]] = {}
+        self._lock = threading.RLock()
+
+    def take(self, owner: Hashable, nbytes: int, allocate: Callable[[int], Any]) -> Any:
+        size = size_class(nbytes)
+        if size > self.cap:
+            return allocate(nbytes)
+        with self._lock:
+            self._requests += 1
+            for block in self._blocks.get((owner, size), ()):
+                if block.references() == _UNSHARED:
+                    block.last_used = self._requests
+                    return block.memory
+            self._make_room(size)
+            memory = allocate(size)
+            self._blocks.setdefault((owner, size), []).append(_Block(memory, size, self._requests))
+            self.held += size
+            return memory
+
+    def clear(self) -> None:
+        with self._lock:
+            self._blocks.clear()
+            self.held = 0
+
+    def _make_room(self, size: int) -> None:
+        """Forget the least recently used blocks. One that is in use is freed by its last array."""
+        listed = [(key, block) for key, blocks in self._blocks.items() for block in blocks]
+        for key, block in sorted(listed, key=lambda entry: entry[1].last_used):
+            stale = self._requests - block.last_used > _STALE_AFTER_REQUESTS
+            if not stale and self.held + size <= self.cap:
+                break
+            self._blocks[key].remove(block)
+            self.held -= block.size
+            if not self._blocks[key]:
+                del self._blocks[key]

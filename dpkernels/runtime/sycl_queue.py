@@ -1,0 +1,89 @@
+"""Submission through dpctl's C interface, which takes a view's pointer and releases the GIL."""
+
+import ctypes
+import struct
+import threading
+from collections.abc import Sequence
+from ctypes import c_int, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any
+
+import dpctl
+
+from dpkernels.runtime.interface import Shape
+
+_ARGUMENT_KINDS = {"q": 6, "Q": 7, "f": 8, "d": 9, "P": 10}  # DPCTLKernelArgType
+
+_library = ctypes.CDLL(str(min(Path(dpctl.__file__).parent.glob("*DPCTLSyclInterface.[sd]*"))))
+
+
+def _function(name: str, result: Any, *arguments: Any) -> Any:
+    return ctypes.CFUNCTYPE(result, *arguments)((name, _library))
+
+
+_submit = _function(
+    "DPCTLQueue_SubmitNDRange",
+    c_void_p,
+    *(c_void_p, c_void_p, c_void_p, c_void_p, c_size_t),
+    *(c_void_p, c_void_p, c_size_t, c_void_p, c_size_t),
+)
+_memcpy = _function("DPCTLQueue_Memcpy", c_void_p, c_void_p, c_void_p, c_void_p, c_size_t)
+_memset = _function("DPCTLQueue_Memset", c_void_p, c_void_p, c_void_p, ctypes.c_uint8, c_size_t)
+_wait = _function("DPCTLEvent_Wait", None, c_void_p)
+_delete = _function("DPCTLEvent_Delete", None, c_void_p)
+
+
+def _finish(event: int | None, action: str) -> None:
+    if not event:
+        raise RuntimeError(
+            f"the SYCL runtime refused {action}; set DPCTL_VERBOSITY=error to see its reason"
+        )
+    _wait(event)
+    _delete(event)
+
+
+def copy_bytes(queue: int, destination: int, source: int, count: int) -> None:
+    if count:
+        _finish(_memcpy(queue, destination, source, count), "a copy")
+
+
+def clear_bytes(queue: int, destination: int, count: int) -> None:
+    if count:
+        _finish(_memset(queue, destination, 0, count), "a fill")
+
+
+class Launcher:
+    """One built kernel with a reusable argument block.
+
+    The block holds the range, the group size, the values and then dpctl's argument list, in which
+    pointers stand as themselves and values by their address. One `pack_into` fills all that varies.
+    """
+
+    def __init__(self, kernel: Any, value_formats: str, pointers: int) -> None:
+        self._kernel = kernel
+        self._handle = kernel.addressof_ref()
+        self._count = pointers + len(value_formats)
+        slots = "".join("f4x" if code == "f" else code for code in value_formats)
+        self._pack = struct.Struct(f"=6Q{slots}{pointers}Q").pack_into
+        self._block = (ctypes.c_uint64 * (6 + len(value_formats) + self._count))()
+        self._start = ctypes.addressof(self._block)
+        self._arguments = self._start + 8 * (6 + len(value_formats))
+        for index in range(len(value_formats)):
+            self._block[6 + self._count + index] = self._start + 8 * (6 + index)
+        codes = "P" * pointers + value_formats
+        self._kinds = (c_int * self._count)(*(_ARGUMENT_KINDS[code] for code in codes))
+        self._lock = threading.Lock()
+
+    def __call__(
+        self, queue: int, values: Sequence[Any], pointers: Sequence[int], groups: Shape, size: Shape
+    ) -> None:
+        rank = len(size)
+        unused = (1,) * (3 - rank)
+        extent = [count * members for count, members in zip(groups, size)]
+        with self._lock:
+            self._pack(self._block, 0, *extent, *unused, *size, *unused, *values, *pointers)
+            event = _submit(
+                self._handle, queue, self._arguments, self._kinds, self._count,
+                self._start, self._start + 24, rank, None, 0,
+            )  # fmt: skip
+        _finish(event, "a launch")

@@ -1,0 +1,50 @@
+"""The DPKERNELS_* environment variables, read when they are needed."""
+
+import os
+import sys
+from pathlib import Path
+
+TUNINGS = ("cpu", "gpu")
+
+
+def debug() -> bool:
+    return os.environ.get("DPKERNELS_DEBUG", "") not in ("", "0")
+
+
+def log(message: str) -> None:
+    if debug():
+        print(f"dpkernels: {message}", file=sys.stderr)
+
+
+def device_filter() -> str | None:
+    return os.environ.get("DPKERNELS_DEVICE") or None
+
+
+def tuning() -> str | None:
+    name = os.environ.get("DPKERNELS_TUNING") or None
+    if name is not None and name not in TUNINGS:
+        raise ValueError(f"DPKERNELS_TUNING must be 'cpu' or 'gpu', got {name!r}")
+    return name
+
+
+def bundle_folder() -> Path | None:
+    return _folder("DPKERNELS_BUNDLE")
+
+
+def cache_folder() -> Path:
+    return _folder("DPKERNELS_CACHE") or _user_folder("user_cache_path")
+
+
+def compiler_folder() -> Path:
+    return _folder("DPKERNELS_COMPILER") or _user_folder("user_data_path") / "compiler"
+
+
+def _folder(variable: str) -> Path | None:
+    name = os.environ.get(variable)
+    return Path(name).expanduser() if name else None
+
+
+def _user_folder(kind: str) -> Path:
+    import platformdirs
+
+    return getattr(platformdirs, kind)("dpkernels", appauthor=False)
