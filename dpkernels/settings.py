@@ -45,6 +45,8 @@ def _folder(variable: str) -> Path | None:
 
 
 def _user_folder(kind: str) -> Path:
-    import platformdirs
-
+    try:
+        import platformdirs
+    except ImportError:  # installed with --no-deps beside CuPy; these are its answers on Linux
+        return Path.home() / (".cache" if "cache" in kind else ".local/share") / "dpkernels"
     return getattr(platformdirs, kind)("dpkernels", appauthor=False)

@@ -33,8 +33,11 @@ def _own_settings() -> Iterator[None]:
         with target_override("spirv"), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             cpu_target.target_context.refresh()
-            dpex_kernel_target.target_context.refresh()
-            yield
+            context = dpex_kernel_target.target_context
+            context.refresh()
+            # numba's casts expect a library to link into, even outside a function's lowering.
+            with context.push_code_library(context.codegen().create_library("outside")):
+                yield
     finally:
         cgutils.get_item_pointer2, config.DPEX_OPT = stock
 
@@ -93,7 +96,7 @@ def _facts(plain: binding.ModuleRef, arrays: int) -> dict[str, Any]:
 
 def _refuse_host_calls(plain: binding.ModuleRef, places: list[list]) -> None:
     for function in linking.declarations(plain):
-        if not function.symbol.startswith(("_Z", "llvm.")):
+        if not re.match(r"_Z\d|llvm\.", function.symbol):
             cause = f"the kernel needs {function.name}, which a device does not have"
             raise rebuild.located_error(cause, *places[0])
 
@@ -101,6 +104,7 @@ def _refuse_host_calls(plain: binding.ModuleRef, places: list[list]) -> None:
 def compile_request(request: dict[str, Any]) -> list[tuple[bytes, dict[str, Any]]]:
     with global_compiler_lock, _own_settings():
         compiled = _typed(request)
+        compiled.library.finalize()
         body = compiled.library.final_module
         text = str(body)
         rank, arguments = request["rank"], request["arguments"]

@@ -158,7 +158,7 @@ class Emitter:
         if not isinstance(source, (types.Number, types.Boolean)):
             raise TypingError(f"expected a number or a vector, got {value.type}")
         if value.lanes == 1:
-            return Value(dtype, self.context.cast(builder, value.ir, value.type, dtype))
+            return Value(dtype, self.context.cast(builder, value.ir, source, dtype))
 
         def convert(piece: ir.Value) -> ir.Value:
             kind = shaped_like(self.context.get_value_type(dtype), piece.type)

@@ -59,6 +59,8 @@ def finish(module: binding.ModuleRef, for_host: bool) -> binding.ModuleRef:
         elif verb in ("load", "store", "stream"):
             text += function.define(linking.memory_access(function, None))
     linking.link_text(module, text)
+    # Unless told which integers are native, LLVM narrows to the likes of i7, which crash drivers.
+    module.data_layout += "-n8:16:32:64"
     return linking.optimised(linking.inline_everything(module))
 
 

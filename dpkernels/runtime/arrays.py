@@ -15,6 +15,7 @@ from dpkernels.runtime.interface import Device, Shape, Strided, c_strides
 _DTYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split()))
 
 _describers: dict[type, Callable[[Any], Strided] | None] = {Strided: lambda found: found}
+_locators: dict[Callable[[Any], Strided], Callable[[Any], Device]] = {}
 _poison: ContextVar[int | None] = ContextVar("poison", default=None)
 
 
@@ -24,10 +25,12 @@ def _find_describer(kind: type) -> Callable[[Any], Strided] | None:
         if package == "cupy" and base.__name__ == "ndarray":
             from dpkernels.runtime import cuda
 
+            _locators[cuda.describe] = cuda.locate
             return cuda.describe
         if package in ("dpnp", "dpctl") and base.__name__ in ("dpnp_array", "usm_ndarray"):
             from dpkernels.runtime import sycl
 
+            _locators[sycl.describe_dpnp] = lambda x: sycl.locate(x.get_array())
             return sycl.describe_dpnp if base.__name__ == "dpnp_array" else sycl.describe_usm
     return None
 
@@ -37,6 +40,16 @@ def describer(kind: type) -> Callable[[Any], Strided] | None:
     if kind not in _describers:
         _describers[kind] = _find_describer(kind)
     return _describers[kind]
+
+
+def place_of(x: Any) -> Device | None:
+    """The device of a device array, sooner than `describe` finds it; None for anything else."""
+    describe = describer(type(x))
+    return None if describe is None else _locators.get(describe, _described_place)(x)
+
+
+def _described_place(x: Any) -> Device:
+    return describe(x).device
 
 
 def is_device_array(x: Any) -> bool:
@@ -120,7 +133,7 @@ def device_of(x: Any) -> Device:
         return devices.default_device()
     if hasattr(x, "_primal"):  # a traced array
         return device_of(x._primal)
-    return describe(x).device
+    return place_of(x) or describe(x).device
 
 
 def upload(host: np.ndarray, device: Device) -> Any:
@@ -134,15 +147,17 @@ def upload(host: np.ndarray, device: Device) -> Any:
 
 def asarray(x: Any, dtype: Any = None, device: Any = None) -> Any:
     """`x` as a dpnp or CuPy array. A device array that already fits is not copied."""
+    if hasattr(x, "_primal") and (device is None or devices.device(device) == device_of(x)):
+        return x if dtype is None else x.astype(dtype)
     if not is_device_array(x):
         dtype = None if dtype is None else checked_dtype(dtype)
         return upload(np.asanyarray(x, dtype=dtype), devices.device(device))
-    home = describe(x).device
+    home = device_of(x)
     place = home if device is None else devices.device(device)
     if place._context is not home._context:
         return asarray(asnumpy(x), dtype, place)
     array = native(x)
-    if place.queue != home.queue:
+    if place is not home and place.queue != home.queue:
         home._await_library()
         array = native(array.get_array().to_device(place.queue))
     if dtype is not None and checked_dtype(dtype) != array.dtype:

@@ -132,6 +132,10 @@ def discover() -> list[Device]:
     return [numbered(number) for number in range(runtime.getDeviceCount())]
 
 
+def locate(array: Any) -> Device:
+    return numbered(array.data.device_id)
+
+
 def describe(array: Any) -> Strided:
     dtype, data = array.dtype, array.data
     itemsize = dtype.itemsize

@@ -184,9 +184,12 @@ def discover() -> list[Device]:
 _USM_TYPES = {memory_class: name for name, memory_class in _MEMORY_CLASSES.items()}
 
 
+def locate(array: Any) -> Device:
+    return on_queue(array.sycl_queue, _USM_TYPES.get(type(array.usm_data)) or array.usm_type)
+
+
 def describe_usm(array: Any) -> Strided:
     flags = array.flags
-    usm_type = _USM_TYPES.get(type(array.usm_data)) or array.usm_type
     return Strided(
         array._pointer,
         array.shape,
@@ -194,7 +197,7 @@ def describe_usm(array: Any) -> Strided:
         array.dtype,
         flags.c_contiguous,
         flags.writable,
-        on_queue(array.sycl_queue, usm_type),
+        locate(array),
         array,
     )
 

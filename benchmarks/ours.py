@@ -1,0 +1,188 @@
+"""dpkernels' side of each workload, and the array libraries that share its environment.
+
+Each function prepares its inputs on the default device, and returns the call to be timed.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import dpkernels as dk
+from benchmarks import workloads
+from dpkernels import o3
+
+Call = Callable[[], Any]
+
+
+def synchronize() -> None:
+    dk.default_device()._synchronize()
+
+
+def to_host(result: Any) -> np.ndarray:
+    return dk.asnumpy(result)
+
+
+def _normal(*shapes: tuple[int, ...]) -> list[Any]:
+    return [workloads.normal(shape, seed, dk.asarray, dk.concatenate) for seed, shape in enumerate(shapes)]
+
+
+def muladd(size: int) -> Call:
+    a, b = _normal((size,), (size,))
+    return lambda: dk.muladd(a, b, 2.0)
+
+
+def library_muladd(size: int) -> Call:
+    a, b = _normal((size,), (size,))
+    return lambda: a * b + 2.0
+
+
+def numpy_muladd(size: int) -> Call:
+    a, b = map(dk.asnumpy, _normal((size,), (size,)))
+    return lambda: a * b + np.float32(2)
+
+
+def recorded_muladd(size: int) -> Call:
+    """The call as it runs inside a gradient, on a tape that stays open."""
+    from dpkernels.operators.tape import Tape
+
+    (a, b), tape = _normal((size,), (size,)), Tape()
+    traced = tape.trace(a)
+
+    def call() -> Any:
+        tape.calls.clear()
+        return dk.stop_gradient(dk.muladd(traced, b, 2.0))
+
+    return call
+
+
+@dk.fuse
+def _swiglu(x: Any, gate: Any) -> Any:
+    return x * gate / (1 + dk.exp(-gate))
+
+
+def swiglu(size: int) -> Call:
+    x, gate = _normal((size,), (size,))
+    return lambda: _swiglu(x, gate)
+
+
+def softmax(size: int) -> Call:
+    (x,) = _normal((size, size))
+    return lambda: dk.softmax(x)
+
+
+def layer_norm(size: int) -> Call:
+    x, weight, bias = _normal((size, size), (size,), (size,))
+    return lambda: dk.layer_norm(x, weight, bias)
+
+
+def total(size: int) -> Call:
+    (x,) = _normal((size,))
+    return lambda: dk.sum(x)
+
+
+def _dense_lookup(rows: int, width: int, bags: int) -> tuple[Callable[[Any], Any], list[Any]]:
+    indices, offsets = map(dk.asarray, workloads.uniform_bags(rows, bags))
+    starts, columns, keys = (dk.asarray(np.array(each)) for each in ([0], [0, width], [0, rows]))
+    look_up = dk.ops.fbgemm.dense_embedding_codegen_lookup_function
+    tables = (starts, columns, width, width, keys, rows.bit_length())
+    return lambda weights: look_up(weights, *tables, indices, offsets, 0, None, None), _normal((rows * width,), (bags, width))
+
+
+def lookup(rows: int, width: int, bags: int) -> Call:
+    look_up, (weights, _) = _dense_lookup(rows, width, bags)
+    return lambda: look_up(weights)
+
+
+def lookup_gradient(rows: int, width: int, bags: int) -> Call:
+    look_up, (weights, grad) = _dense_lookup(rows, width, bags)
+    return lambda: dk.vjp(look_up, weights)[1](grad)[0]
+
+
+def bag(rows: int, width: int, bags: int) -> Call:
+    (weight,), (indices, offsets) = _normal((rows, width)), map(dk.asarray, workloads.uniform_bags(rows, bags))
+    return lambda: dk.embedding_bag(indices, weight, offsets, mode="sum", include_last_offset=True)
+
+
+def unsynchronised_bag(rows: int, width: int, bags: int) -> Call:
+    """The same kernels, without waiting for the index check's verdict: only to price that wait."""
+    from unittest import mock
+
+    from dpkernels.functions.alarm import Alarm
+
+    checked = bag(rows, width, bags)
+
+    def never_rang(alarm: Alarm) -> bool:
+        alarm._idle[alarm._device._context] = alarm.flag
+        return False
+
+    def call() -> Any:
+        with mock.patch.object(Alarm, "rang", never_rang):
+            return checked()
+
+    return call
+
+
+def table_lookup(rows: int, width: int, bags: int, bits: int | None = None) -> Call:
+    tables: Any = dk.embedding.TableBatchedEmbedding([(rows, width)])
+    tables = tables.quantize(bits) if bits else tables
+    indices, offsets = map(dk.asarray, workloads.uniform_bags(rows, bags))
+    return lambda: tables(indices, offsets)
+
+
+def training_step(tables: Any, count: int, rows: int, width: int, batch: int) -> Call:
+    indices, offsets = map(dk.asarray, workloads.zipf_bags(count, rows, batch))
+    (grad,) = _normal((batch, count * width))
+
+    def step() -> None:
+        tables(indices, offsets)
+        tables.step(grad, indices, offsets)
+
+    return step
+
+
+def adagrad(count: int, rows: int, width: int, batch: int) -> Call:
+    tables = dk.embedding.TableBatchedEmbedding([(rows, width)] * count, optimizer=dk.embedding.RowwiseAdagrad())
+    return training_step(tables, count, rows, width, batch)
+
+
+def sharded_adagrad(count: int, rows: int, width: int, batch: int) -> Call:
+    from mpi4py import MPI
+
+    tables = dk.embedding.ShardedEmbedding([(rows, width)] * count, MPI.COMM_WORLD, optimizer=dk.embedding.RowwiseAdagrad())
+    return training_step(tables, count, rows, width, batch)
+
+
+def convolution(problem: str, nodes: int, passes: str = "forward") -> Call:
+    channelwise = problem in workloads.CHANNELWISE
+    build = o3.ChannelwiseTensorProduct if channelwise else o3.FullyConnectedTensorProduct
+    tp = build(*{**workloads.CHANNELWISE, **workloads.FULLY_CONNECTED}[problem], shared_weights=False)
+    rows, cols, _ = workloads.regular_graph(nodes)
+    graph, edges, conv = o3.Graph(rows, cols, nodes), len(rows), o3.TensorProductConv(tp)
+    shapes = [(nodes, tp.irreps_in1.dim), (edges, tp.irreps_in2.dim), (edges, tp.weight_numel), (nodes, tp.irreps_out.dim)]
+    *inputs, grad = _normal(*shapes)
+    if passes == "forward":
+        return lambda: conv(*inputs, graph)
+
+    def recorded() -> Any:
+        return dk.vjp(lambda *traced: conv(*traced, graph), *inputs)[1]
+
+    if passes == "both":
+        return lambda: recorded()(grad)[1]
+    pullback = recorded()
+    return lambda: pullback(grad)[1]
+
+
+def contraction(nodes: int) -> Call:
+    layer = o3.SymmetricContraction(*workloads.CONTRACTION)
+    x, w = _normal((nodes, 128, 16), layer.weight_shape)
+    species = dk.asarray(np.arange(nodes) % layer.num_elements)
+    return lambda: layer(x, w, species)
+
+
+def sevennet(repeats: list[int], checkpoint: str) -> Call:
+    from dpkernels.atomistic import SevenNetCalculator
+
+    atoms = workloads.rock_salt(repeats)
+    atoms.calc = SevenNetCalculator(checkpoint)
+    return workloads.stepping(atoms)

@@ -1,0 +1,176 @@
+"""The peers' side of each workload. It runs in an environment with PyTorch, on its GPU if any."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks import workloads
+
+Call = Callable[[], Any]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def synchronize() -> None:
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+
+
+def to_host(result: Any) -> np.ndarray:
+    return result.detach().cpu().numpy() if torch.is_tensor(result) else result
+
+
+def _upload(host: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(host).to(DEVICE)
+
+
+def _normal(*shapes: tuple[int, ...]) -> list[torch.Tensor]:
+    return [workloads.normal(shape, seed, _upload, torch.cat) for seed, shape in enumerate(shapes)]
+
+
+def copy(nbytes: int) -> Call:
+    """A copy that moves `nbytes` in all, reads and writes together."""
+    (source,) = _normal((nbytes // 8,))
+    target = torch.empty_like(source)
+    return lambda: target.copy_(source).shape and None
+
+
+def swiglu(size: int) -> Call:
+    x, gate = _normal((size,), (size,))
+    return lambda: x * torch.nn.functional.silu(gate)
+
+
+def softmax(size: int) -> Call:
+    (x,) = _normal((size, size))
+    return lambda: torch.softmax(x, -1)
+
+
+def layer_norm(size: int) -> Call:
+    x, weight, bias = _normal((size, size), (size,), (size,))
+    return lambda: torch.nn.functional.layer_norm(x, (size,), weight, bias)
+
+
+def total(size: int) -> Call:
+    return _normal((size,))[0].sum
+
+
+def _dense_lookup(rows: int, width: int, bags: int) -> tuple[Callable[[Any], Any], list[Any]]:
+    import fbgemm_gpu  # noqa: F401
+
+    indices, offsets = map(_upload, workloads.uniform_bags(rows, bags))
+    tables = (torch.tensor([0]), torch.tensor([0, width]).int(), width, width, torch.tensor([0, rows]), rows.bit_length())
+    look_up = torch.ops.fbgemm.dense_embedding_codegen_lookup_function
+    return lambda weights: look_up(weights, *tables, indices, offsets, 0, None, None), _normal((rows * width,), (bags, width))
+
+
+def lookup(rows: int, width: int, bags: int) -> Call:
+    look_up, (weights, _) = _dense_lookup(rows, width, bags)
+    return lambda: look_up(weights)
+
+
+def lookup_gradient(rows: int, width: int, bags: int) -> Call:
+    look_up, (weights, grad) = _dense_lookup(rows, width, bags)
+    return lambda: torch.autograd.grad(look_up(weights.requires_grad_()), weights, grad)[0]
+
+
+def bag(rows: int, width: int, bags: int) -> Call:
+    (weight,), (indices, offsets) = _normal((rows, width)), map(_upload, workloads.uniform_bags(rows, bags))
+    return lambda: torch.nn.functional.embedding_bag(indices, weight, offsets, mode="sum", include_last_offset=True)
+
+
+def adagrad(count: int, rows: int, width: int, batch: int) -> Call:
+    from fbgemm_gpu import split_table_batched_embeddings_ops_training as split
+    from fbgemm_gpu.split_embedding_configs import EmbOptimType
+
+    specs = [(rows, width, split.EmbeddingLocation.HOST, split.ComputeDevice.CPU)] * count
+    tables = split.SplitTableBatchedEmbeddingBagsCodegen(specs, optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD)
+    indices, offsets = map(_upload, workloads.zipf_bags(count, rows, batch))
+    (grad,) = _normal((batch, count * width))
+    return lambda: tables(indices, offsets).backward(grad)
+
+
+def sparse_adagrad(count: int, rows: int, width: int, batch: int) -> Call:
+    """All tables as one, which is torch's fastest form."""
+    table = torch.nn.EmbeddingBag(count * rows, width, mode="sum", sparse=True, include_last_offset=True, device=DEVICE)
+    optimizer = torch.optim.Adagrad(table.parameters())
+    indices, offsets = workloads.zipf_bags(count, rows, batch)
+    indices, offsets = _upload(indices + np.repeat(np.arange(count) * rows, len(indices) // count)), _upload(offsets)
+    (grad,) = _normal((count * batch, width))
+
+    def step() -> None:
+        optimizer.zero_grad()
+        table(indices, offsets).backward(grad)
+        optimizer.step()
+
+    return step
+
+
+def _description(problem: str) -> tuple[Any, Any, Any, list]:
+    from e3nn import o3
+
+    first, second, third = map(o3.Irreps, {**workloads.CHANNELWISE, **workloads.FULLY_CONNECTED}[problem])
+    pairs = [(i, j, mul, out) for i, (mul, a) in enumerate(first) for j, (_, b) in enumerate(second) for out in a * b]
+    if problem in workloads.FULLY_CONNECTED:
+        paths = sorted((i, j, k, "uvw", True) for i, j, _, out in pairs for k, (_, ir) in enumerate(third) if ir == out)
+        return first, second, third, paths
+    kept = sorted((pair for pair in pairs if pair[3] in third), key=lambda pair: (pair[3].l, pair[3].p))
+    outputs = o3.Irreps([(mul, out) for _, _, mul, out in kept])
+    return first, second, outputs, [(i, j, k, "uvu", True) for k, (i, j, _, _) in enumerate(kept)]
+
+
+def _passes(function: Callable[..., Any], tp: Any, nodes: int, edges: int, passes: str) -> Call:
+    shapes = [(nodes, tp.irreps_in1.dim), (edges, tp.irreps_in2.dim), (edges, tp.weight_numel), (nodes, tp.irreps_out.dim)]
+    *inputs, grad = _normal(*shapes)
+    if passes == "forward":
+        return lambda: function(*inputs)
+    inputs = [each.requires_grad_() for each in inputs]
+    if passes == "both":
+        return lambda: torch.autograd.grad(function(*inputs), inputs, grad)[1]
+    out = function(*inputs)
+    return lambda: torch.autograd.grad(out, inputs, grad, retain_graph=True)[1]
+
+
+def convolution(problem: str, nodes: int, passes: str = "forward") -> Call:
+    from e3nn import o3
+
+    tp = o3.TensorProduct(*_description(problem), shared_weights=False, internal_weights=False).to(DEVICE)
+    rows, cols, _ = map(_upload, workloads.regular_graph(nodes))
+
+    def convolve(x: torch.Tensor, y: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+        return x.new_zeros(nodes, tp.irreps_out.dim).index_add_(0, rows, tp(x[cols], y, w))
+
+    return _passes(convolve, tp, nodes, len(rows), passes)
+
+
+def open_equivariance(problem: str, nodes: int, deterministic: bool, passes: str = "forward") -> Call:
+    import openequivariance as oeq
+
+    *irreps, paths = _description(problem)
+    tp = oeq.TPProblem(*(oeq.Irreps(str(each)) for each in irreps), paths, shared_weights=False, internal_weights=False)
+    conv = oeq.TensorProductConv(tp, torch_op=True, deterministic=deterministic)
+    graph = list(map(_upload, workloads.regular_graph(nodes)))[: 2 + deterministic]
+    return _passes(lambda x, y, w: conv(x, y, w, *graph), tp, nodes, len(graph[0]), passes)
+
+
+def contraction(nodes: int) -> Call:
+    from e3nn import o3
+    from mace.modules.symmetric_contraction import SymmetricContraction
+
+    irreps_in, irreps_out, correlation, elements = workloads.CONTRACTION
+    layer = SymmetricContraction(o3.Irreps(irreps_in), o3.Irreps(irreps_out), correlation, num_elements=elements, use_reduced_cg=False)
+    weights = [each for part in layer.requires_grad_(False).contractions for each in (part.weights_max, *part.weights)]
+    counts = [each.shape[1] for each in weights]
+    x, joined = _normal((nodes, 128, 16), (elements, sum(counts), 128))
+    for each, values in zip(weights, joined.split(counts, 1)):
+        each.copy_(values)
+    species = torch.eye(elements)[torch.arange(nodes) % elements]
+    return lambda: layer(x, species)
+
+
+def sevennet(repeats: list[int], checkpoint: str) -> Call:
+    from sevenn.calculator import SevenNetCalculator
+
+    atoms = workloads.rock_salt(repeats)
+    atoms.calc = SevenNetCalculator(checkpoint, device=DEVICE)
+    return workloads.stepping(atoms)

@@ -1,0 +1,79 @@
+"""The benchmark's inputs. Both sides import this, so it needs NumPy alone."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+_BLOCK = 4_194_301  # a prime, so that repeats of it do not line up with rows
+
+SH = {l: "+".join(f"{n}{'eo'[n % 2]}" for n in range(l + 1)) for l in (1, 2, 3)}
+
+
+def _both_parities(mul: int, lmax: int) -> str:
+    return "+".join(f"{mul}x{l}{parity}" for l in range(lmax + 1) for parity in "oe")
+
+
+_SEVENNET = "128x0e+64x1e+32x2e+32x3e"
+_DIFFDOCK = "10x1o+10x1e+48x0e+48x0o"
+# OpenEquivariance's production problems: irreps_in1, irreps_in2, and the filter or the output.
+CHANNELWISE = {
+    "mace-large": ("128x0e+128x1o+128x2e", SH[3], SH[3]),
+    "mace-medium": ("128x0e+128x1o", SH[3], SH[2]),
+    "nequip-lips": (_both_parities(32, 2), SH[2], _both_parities(32, 2)),
+    "nequip-revmd17-aspirin": (_both_parities(64, 1), SH[1], _both_parities(64, 1)),
+    "nequip-revmd17-toluene": (_both_parities(64, 2), SH[2], _both_parities(64, 2)),
+    "nequip-revmd17-benzene": (_both_parities(64, 3), SH[3], _both_parities(64, 3)),
+    "nequip-water": (_both_parities(32, 1), SH[1], _both_parities(32, 1)),
+    "nequix-mp-1": ("128x0e+64x1o+32x2e+32x3o", SH[3], SH[3]),
+    "sevennet-l3i5": (_SEVENNET, "0e+1e+2e+3e", _SEVENNET),
+}
+FULLY_CONNECTED = {"diffdock-l1": (_DIFFDOCK, SH[1], _DIFFDOCK), "diffdock-l2": (_DIFFDOCK, SH[2], _DIFFDOCK)}
+CONTRACTION = ("128x0e+128x1o+128x2e+128x3o", "128x0e+128x1o", 3, 10)
+
+
+def normal(shape: tuple[int, ...], seed: int, upload: Any, join: Any) -> Any:
+    """Standard normal float32. A large array repeats one block, joined on the device."""
+    size = math.prod(shape)
+    block = upload(np.random.default_rng(seed).standard_normal(min(size, _BLOCK), np.float32))
+    whole, rest = divmod(size, len(block))
+    return join([block] * whole + [block[:rest]]).reshape(shape)
+
+
+def uniform_bags(rows: int, bags: int, length: int = 40) -> tuple[np.ndarray, np.ndarray]:
+    return np.random.default_rng(1).integers(rows, size=bags * length), np.arange(bags + 1) * length
+
+
+def zipf_bags(tables: int, rows: int, batch: int, length: int = 20) -> tuple[np.ndarray, np.ndarray]:
+    """Each table's rows are drawn with probability rank ** -1.05, and the ranks are shuffled."""
+    rng, weights = np.random.default_rng(2), np.arange(1, rows + 1) ** -1.05
+    draws = [rng.permutation(rows)[rng.choice(rows, batch * length, p=weights / weights.sum())] for _ in range(tables)]
+    return np.concatenate(draws), np.arange(tables * batch + 1) * length
+
+
+def regular_graph(nodes: int, degree: int = 40) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Random, symmetric and sorted, as OpenEquivariance's deterministic mode needs."""
+    rng, every = np.random.default_rng(3), np.tile(np.arange(nodes), degree // 2)
+    partners = np.concatenate([rng.permutation(nodes) for _ in range(degree // 2)])
+    rows, cols = np.concatenate([every, partners]), np.concatenate([partners, every])
+    order = np.lexsort((cols, rows))
+    rows, cols = rows[order], cols[order]
+    return rows, cols, np.lexsort((rows, cols))
+
+
+def rock_salt(repeats: list[int]) -> Any:
+    from ase.build import bulk
+
+    atoms = bulk("NaCl", "rocksalt", a=5.64, cubic=True).repeat(repeats)
+    atoms.rattle(0.05, seed=0)
+    return atoms
+
+
+def stepping(atoms: Any) -> Any:
+    """A function that computes the forces afresh, neighbour list included."""
+
+    def step() -> np.ndarray:
+        atoms.calc.reset()
+        return atoms.get_forces()
+
+    return step

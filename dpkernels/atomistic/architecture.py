@@ -1,0 +1,60 @@
+"""SevenNet's shape: its settings, and the layers that follow from them."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import dpkernels as dk
+from dpkernels import o3
+
+
+@dataclass(frozen=True)
+class Settings:
+    elements: list[int]  # atomic numbers, in the order of the parameters' rows
+    irreps: list[str]  # of the node features, before and after each layer
+    edge_degree: int
+    normalize_harmonics: bool
+    cutoff: float
+    switch_radius: float | None  # where the XPLOR envelope starts to fall, if it is used
+    envelope_power: int | None  # of the polynomial envelope, if that is used
+    basis_size: int
+    radial_widths: list[int]
+    denominators: list[float]
+
+
+class Layer:
+    def __init__(self, irreps_in: Any, edge_degree: int, irreps_out: Any) -> None:
+        irreps_in, irreps_out = o3.Irreps(irreps_in), o3.Irreps(irreps_out)
+        scalars = o3.Irreps([segment for segment in irreps_out if segment.ir.l == 0])
+        gated = o3.Irreps([segment for segment in irreps_out if segment.ir.l > 0])
+        gates = [(mul, "0e") for mul, _ in gated]
+        self.gate = o3.Gate(scalars, [dk.silu] * len(scalars), gates, [dk.silu] * len(gates), gated)
+        harmonics, kept = (o3.Irreps.spherical_harmonics(l, 1) for l in (edge_degree, irreps_out.lmax))
+        self.product = o3.ChannelwiseTensorProduct(irreps_in, harmonics, kept, shared_weights=False)
+        self.convolve = o3.TensorProductConv(self.product)
+        self.skip = o3.Linear(irreps_in, self.gate.irreps_in)
+        self.before = o3.Linear(irreps_in, irreps_in)
+        self.after = o3.Linear(self.product.irreps_out.simplify(), self.gate.irreps_in)
+
+
+def layers_of(settings: Settings) -> list[Layer]:
+    return [Layer(given, settings.edge_degree, made) for given, made in itertools.pairwise(settings.irreps)]
+
+
+def parameter_shapes(settings: Settings, layers: list[Layer]) -> dict[str, tuple[int, ...]]:
+    elements, first, last = len(settings.elements), *(o3.Irreps(settings.irreps[n]).dim for n in (0, -1))
+    shapes = {
+        "frequencies": (settings.basis_size,),
+        "embedding": (elements, first),
+        "readout.0": (last, last // 2),
+        "readout.1": (last // 2, 1),
+        "scale": (elements,),
+        "shift": (elements,),
+    }
+    for number, layer in enumerate(layers):
+        for name in ("skip", "before", "after"):
+            shapes[f"layer{number}.{name}"] = (getattr(layer, name).weight_numel,)
+        widths = [settings.basis_size, *settings.radial_widths, layer.product.weight_numel]
+        for depth, shape in enumerate(itertools.pairwise(widths)):
+            shapes[f"layer{number}.radial{depth}"] = shape
+    return shapes

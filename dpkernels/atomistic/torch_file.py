@@ -1,0 +1,80 @@
+"""Reading what `torch.save` wrote, without torch and without running the file's code."""
+
+import collections
+import io
+import math
+import pickle
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+_STORAGES = {"FloatStorage": "<f4", "DoubleStorage": "<f8", "HalfStorage": "<f2", "LongStorage": "<i8", "IntStorage": "<i4", "BoolStorage": "?"}
+# Training settings hold these. They are admitted as placeholders, which do nothing.
+_UNREAD = {
+    ("torch", "device"),
+    ("_codecs", "encode"),
+    ("numpy", "ndarray"),
+    ("numpy", "dtype"),
+    *((f"numpy.{core}.multiarray", name) for core in ("core", "_core") for name in ("_reconstruct", "scalar")),
+}
+
+
+class Unread:
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+def _tensor(storage: np.ndarray, offset: int, shape: tuple, strides: tuple, *unused: Any) -> np.ndarray:
+    if 0 in shape:
+        return np.zeros(shape, storage.dtype)
+    last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    if min(offset, *shape, *strides, 0) < 0 or last >= storage.size or math.prod(shape) > storage.size:
+        raise pickle.UnpicklingError(f"a tensor of shape {shape} does not fit its storage")
+    steps = [stride * storage.itemsize for stride in strides]
+    return np.lib.stride_tricks.as_strided(storage[offset:], shape, steps, writeable=False)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, archive: zipfile.ZipFile, folder: str) -> None:
+        super().__init__(io.BytesIO(archive.read(f"{folder}/data.pkl")))
+        self._archive, self._folder = archive, folder
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("collections", "OrderedDict"):
+            return collections.OrderedDict
+        if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
+            return lambda *arguments: _tensor(*arguments)
+        if module == "torch" and name in _STORAGES:
+            return _STORAGES[name]
+        if (module, name) in _UNREAD:
+            return type("Unread", (Unread,), {})  # a class of its own, which the file may alter
+        raise pickle.UnpicklingError(f"it refers to {module}.{name}, which tensors do not need")
+
+    def persistent_load(self, identity: Any) -> np.ndarray:
+        kind, dtype, key, _device, count = identity
+        if kind != "storage" or dtype not in _STORAGES.values():
+            raise pickle.UnpicklingError(f"it refers to an unknown {kind!r}")
+        return np.frombuffer(self._archive.read(f"{self._folder}/data/{key}"), dtype, count)
+
+
+def read_torch_file(path: Path) -> Any:
+    """The saved object, with read-only NumPy arrays for its tensors."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            folders = [name.removesuffix("/data.pkl") for name in archive.namelist() if name.endswith("/data.pkl")]
+            if not folders:
+                raise pickle.UnpicklingError("it is an archive without data.pkl")
+            order = f"{folders[0]}/byteorder"
+            if order in archive.namelist() and archive.read(order) != b"little":
+                raise pickle.UnpicklingError("it was written on a big-endian machine")
+            return _Unpickler(archive, folders[0]).load()
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise ValueError(f"{path} is truncated, damaged or not a PyTorch checkpoint: {error}") from None
+    except (pickle.UnpicklingError, KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
+        raise ValueError(f"{path} is refused: {error}") from None

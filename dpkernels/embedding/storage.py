@@ -1,0 +1,89 @@
+"""Trainable rows on one device: their weights, their optimizer state and their first values."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dpkernels import language as dl
+from dpkernels.embedding import backward, forward, pooling
+from dpkernels.embedding.bags import Bags
+from dpkernels.embedding.optimizers import Optimizer, RowwiseAdagrad
+from dpkernels.embedding.spec import Spec, packed
+from dpkernels.functions.elementwise import astype
+from dpkernels.jit.kernel import kernel
+from dpkernels.jit.launch import launch
+from dpkernels.operators.tape import note_write
+from dpkernels.runtime import arrays
+from dpkernels.runtime.interface import Device
+
+_GOLDEN, _MIX_A, _MIX_B = map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+_PER_LAUNCH = 1 << 30
+
+
+class Shard(NamedTuple):
+    """A run of one table's rows."""
+
+    table: int
+    first_row: int
+    rows: int
+
+
+@kernel
+def fill_uniform(item: Any, stream: int, first: int, bound: float, out: Any) -> None:
+    """SplitMix64 of the element's number, so that a value does not depend on device or shard."""
+    state = dl.uint64(stream) + dl.uint64(first + item.get_id(0)) * _GOLDEN
+    state = (state ^ state >> dl.uint64(30)) * _MIX_A
+    state = (state ^ state >> dl.uint64(27)) * _MIX_B
+    draw = dl.int32((state ^ state >> dl.uint64(31)) >> dl.uint64(40))
+    out[item.get_id(0)] = dl.float32(draw - 2**23) * (bound / 2**23)
+
+
+class Storage:
+    def __init__(self, spec: Spec, shards: Sequence[Shard], device: Device) -> None:
+        self.spec, self.shards, self.device = spec, list(shards), device
+        self.tables, size = packed([(shard.rows, spec.shapes[shard.table][1]) for shard in shards])
+        self.flat = arrays.empty(size, spec.dtype, device)
+        self.weights = [arrays.view(self.flat, (t.rows, t.width), offset=t.start) for t in self.tables]
+        self._momenta: Any = None
+
+    def initialise(self, seed: int) -> None:
+        """Uniform within 1 / sqrt(rows of the whole table)."""
+        for shard, weights in zip(self.shards, self.weights):
+            rows, width = self.spec.shapes[shard.table]
+            stream = np.random.SeedSequence([seed, shard.table]).generate_state(1, np.uint64)[0]
+            whole = forward.flat(weights)
+            for start in range(0, weights.size, _PER_LAUNCH):
+                part = whole.flat(start, min(start + _PER_LAUNCH, weights.size))
+                launch(fill_uniform, part.shape, stream, shard.first_row * width + start, 1 / math.sqrt(rows), part)
+
+    def _flat_momenta(self) -> Any:
+        if self._momenta is None:
+            self._momenta = arrays.zeros(sum(shard.rows for shard in self.shards), np.float32, self.device)
+        return self._momenta
+
+    def momenta(self, optimizer: Optimizer) -> list[Any] | None:
+        if not isinstance(optimizer, RowwiseAdagrad):
+            return None
+        return [arrays.view(self._flat_momenta(), (t.rows,), offset=t.first_key) for t in self.tables]
+
+    def step(self, optimizer: Optimizer, grad: Any, bags: Bags, factors: Any) -> Any:
+        """Update the rows, once all is checked. Returns the factors' gradient at the old rows."""
+        update = optimizer._update()
+        grad = checked_gradient(grad, bags)
+        lookups = backward.sort_lookups(bags, factors, self.flat.dtype)
+        for_factors = None if factors is None else pooling.factor_gradient(grad, self.flat, bags)
+        momenta = self._flat_momenta() if update.rule == "adagrad" else None
+        backward.apply_gradient(grad, bags, lookups, update, self.flat, momenta)
+        note_write(self.flat)
+        return for_factors
+
+
+def checked_gradient(grad: Any, bags: Bags) -> Any:
+    caller, shape = bags.lookup.caller, bags.lookup.shape
+    if grad.dtype.kind != "f":
+        raise TypeError(f"{caller}: the gradient must hold floats, got {grad.dtype}")
+    if grad.shape != shape:
+        raise ValueError(f"{caller}: the gradient has shape {grad.shape}, and the output {shape}")
+    return astype(grad, np.float32)

@@ -1,0 +1,120 @@
+"""`TableBatchedEmbedding`: trainable tables on one device."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dpkernels.embedding import checkpoint, pooling
+from dpkernels.embedding.bags import Bags
+from dpkernels.embedding.optimizers import SGD, Optimizer
+from dpkernels.embedding.quantized import QuantizedEmbedding
+from dpkernels.embedding.spec import Spec
+from dpkernels.embedding.storage import Shard, Storage
+from dpkernels.operators.autodiff import stop_gradient
+from dpkernels.runtime import devices
+from dpkernels.runtime.interface import Device
+
+_NAME = "TableBatchedEmbedding"
+
+
+def checked_optimizer(caller: str, optimizer: Any) -> Optimizer:
+    if optimizer is None:
+        return SGD()
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"{caller}: optimizer must be SGD(...) or RowwiseAdagrad(...), got {optimizer!r}")
+    return copy.copy(optimizer)
+
+
+def whole_tables(spec: Spec) -> list[Shard]:
+    return [Shard(number, 0, rows) for number, (rows, _) in enumerate(spec.shapes)]
+
+
+class TableBatchedEmbedding:
+    """Tables of the given (rows, width), looked up together and trained by a fused optimizer."""
+
+    def __init__(
+        self,
+        tables: Sequence[tuple[int, int]],
+        *,
+        pooling: str = "sum",
+        feature_table_map: Sequence[int] | None = None,
+        dtype: Any = "float32",
+        seed: int = 0,
+        device: Any = None,
+        optimizer: Optimizer | None = None,
+        bad_indices: str = "raise",
+    ) -> None:
+        spec = Spec.checked(_NAME, tables, feature_table_map, pooling, dtype, bad_indices)
+        self.optimizer = checked_optimizer(_NAME, optimizer)
+        self._storage = Storage(spec, whole_tables(spec), devices.device(device))
+        self._storage.initialise(seed)
+
+    @classmethod
+    def _over(cls, storage: Storage, optimizer: Optimizer) -> TableBatchedEmbedding:
+        tables = cls.__new__(cls)
+        tables._storage, tables.optimizer = storage, optimizer
+        return tables
+
+    def __repr__(self) -> str:
+        spec = self._storage.spec
+        return f"{_NAME}({list(spec.shapes)}, pooling={spec.pooling!r}, optimizer={self.optimizer})"
+
+    @property
+    def device(self) -> Device:
+        return self._storage.device
+
+    @property
+    def weights(self) -> tuple[Any, ...]:
+        """A writable (rows, width) view of each table."""
+        return tuple(self._storage.weights)
+
+    @property
+    def optimizer_state(self) -> tuple[Any, ...]:
+        """For RowwiseAdagrad, a writable view of each table's sums of squares; else nothing."""
+        return tuple(self._storage.momenta(self.optimizer) or ())
+
+    def __call__(self, indices: Any, offsets: Any, per_sample_weights: Any = None, *, batch_sizes: Any = None) -> Any:
+        """Pool feature-major bags into a float32 (batch, all widths) array.
+
+        With `batch_sizes` the result is 1-D; without pooling it has a row per index.
+        """
+        storage = self._storage
+        call, factors = storage.spec.place(_NAME, storage.device, indices, offsets, per_sample_weights)
+
+        def look_up(bags: Bags) -> Any:
+            return pooling.pooled(storage.flat, factors, bags, np.float32)
+
+        return call.result(storage.spec.with_bags(_NAME, storage.tables, *call.arrays[:2], batch_sizes, look_up))
+
+    def step(self, grad_output: Any, indices: Any, offsets: Any, per_sample_weights: Any = None, *, batch_sizes: Any = None) -> Any:
+        """Update the rows that a batch read. Returns the sample weights' gradient, or None."""
+        storage = self._storage
+        batch = stop_gradient((indices, offsets, per_sample_weights, grad_output))
+        call, factors = storage.spec.place(_NAME, storage.device, *batch)
+
+        def update(bags: Bags) -> Any:
+            return storage.step(self.optimizer, call.arrays[3], bags, factors)
+
+        return call.result(storage.spec.with_bags(_NAME, storage.tables, *call.arrays[:2], batch_sizes, update))
+
+    def quantize(self, bits: int = 8) -> QuantizedEmbedding:
+        """A lookup-only copy with row-wise 8-bit or 4-bit rows."""
+        return QuantizedEmbedding._from_weights(self._storage.spec, self.weights, bits)
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write the weights, the optimizer and its state to one safetensors file, atomically."""
+        checkpoint.write_part(Path(path), self._storage, self.optimizer)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike, device: Any = None) -> TableBatchedEmbedding:
+        """Open what `save` wrote, or the folder that a ShardedEmbedding saved."""
+        saved = checkpoint.Checkpoint.open(Path(path))
+        storage = Storage(saved.spec, whole_tables(saved.spec), devices.device(device))
+        saved.fill(storage)
+        return cls._over(storage, saved.optimizer)

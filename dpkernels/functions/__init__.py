@@ -1,0 +1,1 @@
+"""The NumPy-style layer: elementwise ops and `fuse`, shapes, indexing, reductions, normalisation."""

@@ -1,0 +1,171 @@
+"""The elementwise primitives: each one's type rule, kernel expression, NumPy form and derivative."""
+
+import enum
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Rule(enum.Enum):
+    SAME = "computes in the promoted type"
+    INEXACT = "computes in the smallest float type that holds the promoted one"
+    DIVIDE = "turns integers into float64"
+    COMPARE = "compares in the promoted type"
+    TEST = "asks a question of a float"
+    LOGICAL = "computes on truth values"
+    SELECT = "promotes all but its condition"
+
+
+class Primitive(NamedTuple):
+    rule: Rule
+    expression: str
+    numpy: Callable[..., Any]
+    # (call, gradient, result, *operands) -> one gradient per operand; None if it is piecewise flat
+    derivative: Callable[..., tuple] | None = None
+    kinds: str = "biuf"
+
+
+def _erf(x: Any) -> Any:
+    return np.vectorize(math.erf, otypes=[np.result_type(x, np.float16)])(x)
+
+
+def _extreme_derivative(f: Any, g: Any, y: Any, a: Any, b: Any) -> tuple:
+    """A tie shares the gradient."""
+    share = f("where", a == b, 0.5 * g, g)
+    return f("where", a == y, share, 0), f("where", b == y, share, 0)
+
+
+def _power_derivative(f: Any, g: Any, y: Any, a: Any, b: Any) -> tuple:
+    """x**0 is flat, and so is 0**b: neither may become 0 * inf."""
+    if isinstance(b, (int, float)):
+        return (g * b * a ** (b - 1) if b else 0), 0
+    base = f("where", b == 0, 1, a)
+    logarithm = math.log(a) if isinstance(a, (int, float)) and a > 0 else None
+    if logarithm is None:
+        logarithm = f("log", f("where", a == 0, 1, a))
+    return g * b * base ** (b - 1), g * y * logarithm
+
+
+def _math(name: str, derivative: Callable[..., Any], kernel_name: str = "") -> Primitive:
+    function = _erf if name == "erf" else getattr(np, name)
+    return Primitive(
+        Rule.INEXACT,
+        f"math.{kernel_name or name}({{0}})",
+        function,
+        lambda f, g, y, x: (g * derivative(f, y, x),),
+    )
+
+
+def _compare(name: str, symbol: str, kinds: str = "biuf") -> Primitive:
+    return Primitive(Rule.COMPARE, f"{{0}} {symbol} {{1}}", getattr(np, name), None, kinds)
+
+
+_ALL = "biufc"
+_SIGN = "dl.where({0} == {0}, dl.cast({0} > 0, {dtype}) - dl.cast({0} < 0, {dtype}), {0})"
+
+PRIMITIVES: dict[str, Primitive] = {
+    "add": Primitive(Rule.SAME, "{0} + {1}", np.add, lambda f, g, y, a, b: (g, g), _ALL),
+    "subtract": Primitive(Rule.SAME, "{0} - {1}", np.subtract, lambda f, g, y, a, b: (g, -g), "iufc"),
+    "multiply": Primitive(Rule.SAME, "{0} * {1}", np.multiply, lambda f, g, y, a, b: (g * b, g * a), _ALL),
+    "divide": Primitive(Rule.DIVIDE, "{0} / {1}", np.divide, lambda f, g, y, a, b: (g / b, -g * y / b), _ALL),
+    "floor_divide": Primitive(Rule.SAME, "{0} // {1}", np.floor_divide, None, "iuf"),
+    "remainder": Primitive(Rule.SAME, "{0} % {1}", np.remainder, lambda f, g, y, a, b: (g, -g * (a // b)), "iuf"),
+    "power": Primitive(Rule.SAME, "{0} ** {1}", np.power, _power_derivative, "iuf"),
+    "negative": Primitive(Rule.SAME, "-{0}", np.negative, lambda f, g, y, x: (-g,), "iufc"),
+    "positive": Primitive(Rule.SAME, "{0}", np.copy, lambda f, g, y, x: (g,), _ALL),
+    "absolute": Primitive(Rule.SAME, "abs({0})", np.absolute, lambda f, g, y, x: (g * f("sign", x),)),
+    "sign": Primitive(Rule.SAME, _SIGN, np.sign, None, "iuf"),
+    "maximum": Primitive(Rule.SAME, "max({0}, {1})", np.maximum, _extreme_derivative),
+    "minimum": Primitive(Rule.SAME, "min({0}, {1})", np.minimum, _extreme_derivative),
+    "floor": Primitive(Rule.SAME, "math.floor({0})", np.floor),
+    "ceil": Primitive(Rule.SAME, "math.ceil({0})", np.ceil),
+    "trunc": Primitive(Rule.SAME, "math.trunc({0})", np.trunc),
+    "rint": Primitive(Rule.INEXACT, "np.rint({0})", np.rint),
+    "exp": _math("exp", lambda f, y, x: y),
+    "exp2": _math("exp2", lambda f, y, x: y * math.log(2))._replace(expression="np.exp2({0})"),
+    "expm1": _math("expm1", lambda f, y, x: f("exp", x)),
+    "log": _math("log", lambda f, y, x: 1 / x),
+    "log2": _math("log2", lambda f, y, x: 1 / (x * math.log(2))),
+    "log10": _math("log10", lambda f, y, x: 1 / (x * math.log(10))),
+    "log1p": _math("log1p", lambda f, y, x: 1 / (1 + x)),
+    "sqrt": _math("sqrt", lambda f, y, x: 0.5 / y),
+    "sin": _math("sin", lambda f, y, x: f("cos", x)),
+    "cos": _math("cos", lambda f, y, x: -f("sin", x)),
+    "tan": _math("tan", lambda f, y, x: 1 + y * y),
+    "arcsin": _math("arcsin", lambda f, y, x: 1 / f("sqrt", 1 - x * x), "asin"),
+    "arccos": _math("arccos", lambda f, y, x: -1 / f("sqrt", 1 - x * x), "acos"),
+    "arctan": _math("arctan", lambda f, y, x: 1 / (1 + x * x), "atan"),
+    "sinh": _math("sinh", lambda f, y, x: f("cosh", x)),
+    "cosh": _math("cosh", lambda f, y, x: f("sinh", x)),
+    "tanh": _math("tanh", lambda f, y, x: 1 - y * y),
+    "erf": _math("erf", lambda f, y, x: 2 / math.sqrt(math.pi) * f("exp", -x * x)),
+    # The plain formula's derivative is inf / inf for large negative x.
+    "sigmoid": Primitive(
+        Rule.INEXACT,
+        "1 / (1 + math.exp(-{0}))",
+        lambda x: 1 / (1 + np.exp(-np.asarray(x, np.result_type(x, np.float16)))),
+        lambda f, g, y, x: (g * y * (1 - y),),
+    ),
+    "arctan2": Primitive(
+        Rule.INEXACT,
+        "math.atan2({0}, {1})",
+        np.arctan2,
+        lambda f, g, y, a, b: (g * b / (a * a + b * b), -g * a / (a * a + b * b)),
+    ),
+    "hypot": Primitive(Rule.INEXACT, "math.hypot({0}, {1})", np.hypot, lambda f, g, y, a, b: (g * a / y, g * b / y)),
+    "less": _compare("less", "<"),
+    "less_equal": _compare("less_equal", "<="),
+    "greater": _compare("greater", ">"),
+    "greater_equal": _compare("greater_equal", ">="),
+    "equal": _compare("equal", "==", _ALL),
+    "not_equal": _compare("not_equal", "!=", _ALL),
+    "isnan": Primitive(Rule.TEST, "math.isnan({0})", np.isnan),
+    "isinf": Primitive(Rule.TEST, "math.isinf({0})", np.isinf),
+    "isfinite": Primitive(Rule.TEST, "math.isfinite({0})", np.isfinite),
+    "logical_and": Primitive(Rule.LOGICAL, "{0} & {1}", np.logical_and),
+    "logical_or": Primitive(Rule.LOGICAL, "{0} | {1}", np.logical_or),
+    "logical_not": Primitive(Rule.LOGICAL, "~{0}", np.logical_not),
+    "bitwise_and": Primitive(Rule.SAME, "{0} & {1}", np.bitwise_and, None, "biu"),
+    "bitwise_or": Primitive(Rule.SAME, "{0} | {1}", np.bitwise_or, None, "biu"),
+    "bitwise_xor": Primitive(Rule.SAME, "{0} ^ {1}", np.bitwise_xor, None, "biu"),
+    "invert": Primitive(Rule.SAME, "~{0}", np.invert, None, "biu"),
+    "where": Primitive(
+        Rule.SELECT,
+        "dl.where({0}, {1}, {2})",
+        np.where,
+        lambda f, g, y, c, a, b: (0, f("where", c, g, 0), f("where", c, 0, g)),
+        _ALL,
+    ),
+}
+
+# Where a primitive's expression differs for booleans or integers.
+EXACT_EXPRESSIONS = {
+    ("add", "b"): "{0} | {1}",
+    ("multiply", "b"): "{0} & {1}",
+    ("absolute", "b"): "{0}",
+    ("maximum", "b"): "{0} | {1}",
+    ("minimum", "b"): "{0} & {1}",
+    **{("power", kind): "integer_power({0}, {1})" for kind in "iu"},
+    **{(name, kind): "{0}" for name in ("floor", "ceil", "trunc") for kind in "biu"},
+}
+
+BINARY_OPERATORS = {
+    "add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide",
+    "floordiv": "floor_divide", "mod": "remainder", "pow": "power",
+    "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor",
+}  # fmt: skip
+OTHER_OPERATORS = {
+    "lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal",
+    "eq": "equal", "ne": "not_equal",
+    "neg": "negative", "pos": "positive", "abs": "absolute", "invert": "invert",
+}  # fmt: skip
+
+
+def install_operators(cls: type, call: Callable[..., Any]) -> None:
+    """Give a class Python's operators, as `call(primitive, *operands)`."""
+    for method, name in {**BINARY_OPERATORS, **OTHER_OPERATORS}.items():
+        setattr(cls, f"__{method}__", lambda *operands, name=name: call(name, *operands))
+    for method, name in BINARY_OPERATORS.items():
+        setattr(cls, f"__r{method}__", lambda a, b, name=name: call(name, b, a))

@@ -1,0 +1,263 @@
+"""Sums and extremes over any axes, in a fixed order, so that results repeat bit for bit.
+
+Each pass reduces chunks of an axis to partial results. Sums are taken sixteen terms at a time,
+which keeps rounding errors close to those of pairwise summation.
+"""
+
+import builtins
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from dpkernels import language as dl
+from dpkernels.functions import promotion, teams
+from dpkernels.functions.elementwise import astype, contiguous, exp, isfinite, log, where
+from dpkernels.functions.fuse import fixed
+from dpkernels.functions.shapes import broadcast_to, checked_axes, reshape, transpose
+from dpkernels.jit.kernel import Kernel, serial_kernel
+from dpkernels.jit.launch import launch
+from dpkernels.operators.autodiff import stop_gradient
+from dpkernels.operators.registry import Op, custom_op
+from dpkernels.operators.schema import Array
+from dpkernels.runtime import arrays
+from dpkernels.runtime.interface import Shape
+
+_BLOCK = 16
+_ROW_CHUNK = 16384
+_COLUMN_CHUNK = _BLOCK * _BLOCK
+_COLUMN_LANES = {"cpu": 64, "gpu": 1}
+
+
+def _add(a: Any, b: Any) -> Any:
+    return a + b
+
+
+_STEPS: dict[str, tuple[Any, Any, Any]] = {
+    "sum": (_add, dl.lane_sum, dl.group_sum),
+    "max": (builtins.max, dl.lane_max, dl.group_max),
+    "min": (builtins.min, dl.lane_min, dl.group_min),
+}
+
+
+def _neutral(operation: str, dtype: np.dtype) -> Any:
+    if operation == "sum" or dtype.kind == "b":
+        return dtype.type(operation == "min")
+    low, high = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return dtype.type(low if operation == "max" else high)
+
+
+@functools.cache
+def _row_kernel(operation: str, source: np.dtype, tuning: str) -> Kernel:
+    combine, across_lanes, across_team = _STEPS[operation]
+    lanes, cooperates = teams.LANES[tuning], tuning == "gpu"
+    fill = _neutral(operation, source)
+    least = builtins.min
+
+    @serial_kernel
+    def reduce_rows(item: Any, units: int, team: int, x: Any, length: int, chunk: int, parts: int, out: Any) -> None:
+        unit, member = item.get_id(0) // team, item.get_id(0) % team
+        first = unit // parts * length + unit % parts * chunk
+        end = first + least(chunk, length - unit % parts * chunk) if unit < units else first
+        total = neutral = dl.full(lanes, fill, out.dtype)
+        for block in range(first + member * lanes, end, team * lanes * _BLOCK):
+            part = neutral
+            for at in range(block, least(end, block + team * lanes * _BLOCK), team * lanes):
+                part = combine(part, dl.cast(dl.load(x, at, lanes, 1, end - at, fill), out.dtype))
+            total = combine(total, part)
+        result = across_lanes(total)
+        if cooperates and team > 1:
+            result = across_team(item, result)
+        if member == 0 and unit < units:
+            out[unit] = result
+
+    return reduce_rows
+
+
+@functools.cache
+def _column_kernel(operation: str, source: np.dtype, tuning: str) -> Kernel:
+    combine, lanes = _STEPS[operation][0], _COLUMN_LANES[tuning]
+    fill = _neutral(operation, source)
+    least = builtins.min
+
+    @serial_kernel
+    def reduce_columns(item: Any, x: Any, length: int, width: int, parts: int, out: Any) -> None:
+        unit, column = item.get_id(0), item.get_id(1) * lanes
+        first = unit // parts * length + unit % parts * _COLUMN_CHUNK
+        end = first + least(_COLUMN_CHUNK, length - unit % parts * _COLUMN_CHUNK)
+        total = neutral = dl.full(lanes, fill, out.dtype)
+        for block in range(first, end, _BLOCK):
+            part = neutral
+            for row in range(block, least(end, block + _BLOCK)):
+                values = dl.load(x, row * width + column, lanes, 1, width - column)
+                part = combine(part, dl.cast(values, out.dtype))
+            total = combine(total, part)
+        dl.store(out, unit * width + column, total, 1, width - column)
+
+    return reduce_columns
+
+
+def _reduce_once(operation: str, x: Any, shape: Shape, dtype: np.dtype, by_rows: bool) -> tuple[Any, int]:
+    """Reduce chunks along the middle axis of (outer, length, width). Returns how many there were."""
+    (outer, length, width), source = shape, arrays.describe(x)
+    device, flat = source.device, source.flat(0, math.prod(shape))
+    tuning = device.tuning
+    chunk = _ROW_CHUNK if by_rows else _COLUMN_CHUNK
+    parts = builtins.max(-(-length // chunk), 1)
+    out = arrays.allocate((outer * parts * width,), dtype, device)
+    if by_rows:
+        kernel, team = _row_kernel(operation, source.dtype, tuning), teams.team_size(length, tuning)
+        teams.launch_teams(kernel, outer * parts, team, tuning, flat, length, chunk, parts, out)
+    else:
+        extent = (outer * parts, -(-width // _COLUMN_LANES[tuning]))
+        launch(_column_kernel(operation, source.dtype, tuning), extent, flat, length, width, parts, out)
+    return out, parts
+
+
+def _axes(name: str, x: Any, axis: Any) -> Shape:
+    return tuple(range(x.ndim)) if axis is None else tuple(sorted(checked_axes(name, axis, x.ndim)))
+
+
+def _result_shape(shape: Shape, axes: Shape, keepdims: bool) -> Shape:
+    return tuple(1 if n in axes else size for n, size in enumerate(shape) if keepdims or n not in axes)
+
+
+def _reduce(operation: str, x: Any, axis: Any, keepdims: bool) -> Any:
+    """The result in the type of the accumulator: at least 32 bits, and 64 for integer sums."""
+    axes, dtype = _axes(operation, x, axis), promotion.working(x.dtype)
+    if dtype.kind == "c":
+        raise TypeError(f"{operation}: expected a real array, got {dtype}")
+    if dtype.kind != "f":
+        dtype = np.dtype(np.uint64 if dtype.kind == "u" else np.int64)
+    shape, length = _result_shape(x.shape, axes, keepdims), math.prod([x.shape[n] for n in axes])
+    if not length and operation != "sum":
+        raise ValueError(f"{operation}: an empty axis has no {operation}imum; the shape is {x.shape}")
+    inner = x.shape[axes[-1] + 1 :] if axes else ()
+    outer = x.shape[: axes[0]] if axes else x.shape
+    if len(outer) + len(axes) + len(inner) < x.ndim:
+        kept = [n for n in range(x.ndim) if n not in axes]
+        x, outer, inner = transpose(x, [*kept, *axes]), shape, ()
+    count, width = math.prod(outer), math.prod(inner)
+    out, length = _reduce_once(operation, contiguous(x), (count, length, width), dtype, not inner)
+    if length == 1 and x.dtype != dtype:  # load the kernel that a longer axis would go on with
+        _reduce_once(operation, out, (0, 1, width), dtype, not inner)
+    while length > 1:
+        out, length = _reduce_once(operation, out, (count, length, width), dtype, not inner)
+    return arrays.view(out, shape)
+
+
+def _spread(grad: Any, x: Any, axis: Any) -> Any:
+    """A reduction's result or gradient, with the reduced axes back at size one."""
+    return reshape(grad, _result_shape(x.shape, _axes("reduce", x, axis), True))
+
+
+def _samples(rng: np.random.Generator) -> Any:
+    x = rng.standard_normal((3, 5, 37), np.float32)
+    return [(x, None, False), (x, 1, True), (x, (0, 2), False)]
+
+
+@custom_op("dk::sum")
+def sum(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
+    """The sum over the axes. float16 is summed in float32, and integers in 64 bits."""
+    total = _reduce("sum", x, axis, keepdims)
+    return astype(total, x.dtype) if x.dtype.kind == "f" else total
+
+
+sum.register_reference(lambda x, axis, keepdims: np.sum(x, axis, keepdims=keepdims))
+sum.register_vjp(lambda grad, out, x, axis, keepdims: (broadcast_to(_spread(grad, x, axis), x.shape), None, None))
+sum.register_samples(_samples)
+
+
+@custom_op("dk::_sum_to_shape")
+def sum_to_shape(x: Array, shape: tuple) -> Array:
+    """Undo the broadcast of `shape` to that of `x`."""
+    padded = (1,) * (x.ndim - len(shape)) + shape
+    axes = tuple(n for n, size in enumerate(padded) if size == 1 and (x.shape[n] != 1 or n < x.ndim - len(shape)))
+    return reshape(sum(x, axes) if axes else x, shape)
+
+
+sum_to_shape.register_reference(
+    lambda x, shape: x.sum(tuple(range(x.ndim - len(shape)))).sum(tuple(n for n, size in enumerate(shape) if size == 1), keepdims=True)
+)
+sum_to_shape.register_vjp(lambda grad, out, x, shape: (broadcast_to(grad, x.shape), None))
+sum_to_shape.register_samples(lambda rng: [(rng.standard_normal((2, 3, 5), np.float32), (3, 1))])
+
+
+def _count(x: Any, axis: Any) -> float:
+    return float(math.prod([x.shape[n] for n in _axes("mean", x, axis)]))
+
+
+_divided = fixed(lambda total, count: total / count, "mean")
+
+
+@custom_op("dk::mean")
+def mean(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
+    """The mean over the axes; of integers, in float64."""
+    x = x if x.dtype.kind in "fc" else astype(x, np.float64)
+    total = _reduce("sum", x, axis, keepdims)
+    return _divided(total, _count(x, axis), arrays.empty_like(total, x.dtype))
+
+
+@mean.register_reference
+def _mean_reference(x: np.ndarray, axis: Any, keepdims: bool) -> np.ndarray:
+    return np.sum(x, axis, keepdims=keepdims) / _count(x, axis)
+
+
+@mean.register_vjp
+def _mean_gradient(grad: Any, out: Any, x: Any, axis: Any, keepdims: bool) -> tuple:
+    share = _divided(astype(grad, promotion.working(x.dtype)), _count(x, axis))
+    return broadcast_to(_spread(share, x, axis), x.shape), None, None
+
+
+mean.register_samples(_samples)
+
+_attains = fixed(lambda x, best: (x == best) | ((x != x) & (best != best)), "attains")
+_shared = fixed(lambda attains, grad, ties: where(attains, grad / ties, 0), "shared")
+
+
+def _extreme(operation: str) -> Op:
+    def extreme(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
+        return astype(_reduce(operation, x, axis, keepdims), x.dtype)
+
+    def gradient(grad: Any, out: Any, x: Any, axis: Any, keepdims: bool) -> tuple:
+        attains = _attains(*stop_gradient((x, _spread(out, x, axis))))
+        ties = sum(astype(attains, promotion.working(x.dtype)), axis, True)
+        return _shared(attains, _spread(grad, x, axis), ties), None, None
+
+    extreme.__name__ = operation
+    extreme.__doc__ = f"The {operation}imum over the axes. NaN passes through; ties share the gradient."
+    op = custom_op(f"dk::{operation}")(extreme)
+    op.register_reference(lambda x, axis, keepdims: getattr(np, operation)(x, axis, keepdims=keepdims))
+    op.register_vjp(gradient)
+    op.register_samples(_samples)
+    return op
+
+
+max, min = _extreme("max"), _extreme("min")
+
+_shifted_exp = fixed(lambda x, top: exp(x - where(isfinite(top), top, 0)), "logsumexp")
+_unshifted_log = fixed(lambda total, top: log(total) + where(isfinite(top), top, 0), "logsumexp")
+_weighted = fixed(lambda grad, x, y: grad * exp(x - y), "logsumexp'")
+
+
+@custom_op("dk::logsumexp")
+def logsumexp(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
+    """log(sum(exp(x))) over the axes, without overflow."""
+    dtype = x.dtype if x.dtype.kind in "fc" else np.dtype(np.float64)
+    wide = astype(x, promotion.working(dtype))
+    top = max(wide, axis, True) if x.size else 0.0
+    result = _unshifted_log(sum(_shifted_exp(wide, top), axis, True), top)
+    return astype(reshape(result, _result_shape(x.shape, _axes("logsumexp", x, axis), keepdims)), dtype)
+
+
+@logsumexp.register_reference
+def _logsumexp_reference(x: np.ndarray, axis: Any, keepdims: bool) -> np.ndarray:
+    total = x
+    for each in _axes("logsumexp", x, axis):
+        total = np.logaddexp.reduce(total, each, keepdims=True)
+    return total.reshape(_result_shape(x.shape, _axes("logsumexp", x, axis), keepdims))
+
+
+logsumexp.register_vjp(lambda grad, out, x, axis, keepdims: (_weighted(_spread(grad, x, axis), x, _spread(out, x, axis)), None, None))
+logsumexp.register_samples(_samples)

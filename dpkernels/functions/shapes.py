@@ -1,0 +1,211 @@
+"""Ops that rearrange elements. As in NumPy, they give views where they can."""
+
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dpkernels.functions import promotion
+from dpkernels.functions.elementwise import contiguous
+from dpkernels.functions.elementwise_launch import assign
+from dpkernels.operators.registry import custom_op
+from dpkernels.operators.schema import Array
+from dpkernels.runtime import arrays
+from dpkernels.runtime.interface import Shape
+
+
+def integers(values: Any) -> Shape:
+    return tuple(map(operator.index, values if np.iterable(values) else (values,)))
+
+
+def checked_axes(name: str, axis: Any, ndim: int) -> Shape:
+    axes = integers(axis)
+    if any(not -ndim <= each < ndim for each in axes):
+        raise ValueError(f"{name}: axis {axis} is out of range for an array with {ndim} axes")
+    if len({each % ndim for each in axes}) < len(axes):
+        raise ValueError(f"{name}: axis {axis} repeats an axis")
+    return tuple(each % ndim for each in axes)
+
+
+def _sample(rng: np.random.Generator, *shape: int) -> np.ndarray:
+    return rng.standard_normal(shape, np.float32)
+
+
+@custom_op("dk::reshape")
+def reshape(x: Array, shape: Any) -> Array:
+    """The same elements in C order, in another shape. One size may be -1."""
+    sizes = integers(shape)
+    known = math.prod(size for size in sizes if size != -1)
+    if sizes.count(-1) == 1 and known:
+        sizes = tuple(x.size // known if size == -1 else size for size in sizes)
+    if math.prod(sizes) != x.size or min(sizes, default=0) < 0:
+        raise ValueError(f"reshape: cannot give an array of shape {x.shape} the shape {shape}")
+    found = arrays.describe(x)
+    moving = [(size, step) for size, step in zip(found.shape, found.strides) if size != 1]
+    if not found.contiguous and [size for size in sizes if size != 1] == [size for size, _ in moving]:
+        steps = (step for _, step in moving)
+        return arrays.view(found, sizes, tuple(0 if size == 1 else next(steps) for size in sizes))
+    return arrays.view(contiguous(x), sizes)
+
+
+reshape.register_reference(lambda x, shape: np.reshape(x, shape))
+reshape.register_vjp(lambda grad, out, x, shape: (reshape(grad, x.shape), None))
+reshape.register_samples(lambda rng: [(_sample(rng, 3, 4), (2, -1, 2))])
+
+
+def _permutation(axes: Any, ndim: int) -> Shape:
+    order = tuple(range(ndim))[::-1] if axes is None else checked_axes("transpose", axes, ndim)
+    if len(order) != ndim:
+        raise ValueError(f"transpose: axes {axes} must name each of the array's {ndim} axes")
+    return order
+
+
+@custom_op("dk::transpose")
+def transpose(x: Array, axes: Any = None) -> Array:
+    """A view with the axes permuted; by default reversed."""
+    found, order = arrays.describe(x), _permutation(axes, x.ndim)
+    return arrays.view(found, *(tuple(each[n] for n in order) for each in (found.shape, found.strides)))
+
+
+transpose.register_reference(lambda x, axes: np.transpose(x, axes))
+transpose.register_vjp(lambda grad, out, x, axes: (transpose(grad, np.argsort(_permutation(axes, x.ndim))), None))
+transpose.register_samples(lambda rng: [(_sample(rng, 2, 3, 4), (1, 2, 0))])
+
+
+def swap_axes(x: Any, first: int, second: int) -> Any:
+    order = list(range(x.ndim))
+    order[first], order[second] = order[second], order[first]
+    return transpose(x, order)
+
+
+@custom_op("dk::broadcast_to")
+def broadcast_to(x: Array, shape: Any) -> Array:
+    """A view that repeats `x` to fill a shape."""
+    found, sizes = arrays.describe(x), integers(shape)
+    extra = len(sizes) - x.ndim
+    if extra < 0 or min(sizes, default=0) < 0 or any(n not in (1, m) for n, m in zip(x.shape, sizes[extra:])):
+        raise ValueError(f"broadcast_to: cannot broadcast shape {x.shape} to {sizes}")
+    strides = tuple(0 if size == 1 else step for size, step in zip(x.shape, found.strides))
+    return arrays.view(found, sizes, (0,) * extra + strides)
+
+
+broadcast_to.register_reference(lambda x, shape: np.broadcast_to(x, shape))
+broadcast_to.register_vjp(lambda grad, out, x, shape: (grad, None))
+broadcast_to.register_samples(lambda rng: [(_sample(rng, 3, 1), (2, 3, 4))])
+
+
+def _sliced(x: Any, index: Sequence[Any]) -> Any:
+    """A view for an index of integers, slices and None, with no Ellipsis."""
+    found = arrays.describe(x)
+    axes = iter(enumerate(zip(found.shape, found.strides)))
+    kept, offset = [], 0
+    for each in index:
+        if each is None:
+            kept.append((1, 0))
+            continue
+        axis, (size, stride) = next(axes)
+        if isinstance(each, slice):
+            chosen = range(size)[each]
+            kept.append((len(chosen), chosen.step * stride))
+            offset += chosen.start * stride
+        elif -size <= each < size:
+            offset += each % size * stride
+        else:
+            raise IndexError(f"index {each} is out of bounds for axis {axis} with size {size}")
+    kept += [pair for _, pair in axes]
+    return arrays.view(found, tuple(n for n, _ in kept), tuple(s for _, s in kept), offset)
+
+
+@custom_op("dk::_slice")
+def basic_index(x: Array, index: tuple) -> Array:
+    return _sliced(x, index)
+
+
+basic_index.register_reference(lambda x, index: x[index])
+basic_index.register_vjp(lambda grad, out, x, index: (_unslice(grad, index, x.shape), None))
+basic_index.register_samples(lambda rng: [(_sample(rng, 5, 3, 4), (slice(4, 0, -2), None, -1))])
+
+
+@custom_op("dk::_unslice")
+def _unslice(x: Array, index: tuple, shape: tuple) -> Array:
+    """Zeros of a shape, with `x` at the index."""
+    out = arrays.zeros(shape, x.dtype, arrays.device_of(x))
+    assign(_sliced(out, index), x)
+    return out
+
+
+@_unslice.register_reference
+def _unslice_reference(x: np.ndarray, index: tuple, shape: tuple) -> np.ndarray:
+    out = np.zeros(shape, x.dtype)
+    out[index] = x
+    return out
+
+
+_unslice.register_vjp(lambda grad, out, x, index, shape: (basic_index(grad, index), None, None))
+_unslice.register_samples(lambda rng: [(_sample(rng, 2, 4), (slice(4, 0, -2), 1), (5, 3, 4))])
+
+
+def _pieces(x: Any, bounds: Sequence[Any], axis: int) -> list[Any]:
+    before = (slice(None),) * axis
+    return [_sliced(x, (*before, slice(*pair))) for pair in itertools.pairwise(bounds)]
+
+
+@custom_op("dk::concatenate")
+def concatenate(arrays_to_join: Sequence[Array], axis: int = 0) -> Array:
+    """Join arrays along an existing axis."""
+    if not arrays_to_join:
+        raise ValueError("concatenate: expected at least one array")
+    first, shapes = arrays_to_join[0], [part.shape for part in arrays_to_join]
+    (axis,) = checked_axes("concatenate", axis, first.ndim)
+    if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
+        raise ValueError(f"concatenate: the shapes {shapes} differ outside axis {axis}")
+    bounds = [0, *itertools.accumulate(shape[axis] for shape in shapes)]
+    shape = (*first.shape[:axis], bounds[-1], *first.shape[axis + 1 :])
+    dtype = promotion.promote([part.dtype for part in arrays_to_join])
+    out = arrays.allocate(shape, dtype, arrays.device_of(first))
+    for target, part in zip(_pieces(out, bounds, axis), arrays_to_join):
+        assign(target, part)
+    return out
+
+
+@concatenate.register_vjp
+def _concatenate_gradient(grad: Any, out: Any, parts: Sequence[Any], axis: int) -> tuple:
+    return split(grad, list(itertools.accumulate(part.shape[axis] for part in parts[:-1])), axis), None
+
+
+concatenate.register_reference(lambda parts, axis: np.concatenate(parts, axis))
+concatenate.register_samples(lambda rng: [([_sample(rng, 3, 2), _sample(rng, 3, 5)], -1)])
+
+
+@custom_op("dk::split")
+def split(x: Array, indices_or_sections: Any, axis: int = 0) -> tuple[Array, ...]:
+    """Views of `x` cut at rising indices, or into a number of equal parts."""
+    (axis,) = checked_axes("split", axis, x.ndim)
+    size = x.shape[axis]
+    if np.iterable(indices_or_sections):
+        bounds = [0, *(slice(cut).indices(size)[1] for cut in integers(indices_or_sections)), size]
+    elif indices_or_sections > 0 and size % indices_or_sections == 0:
+        bounds = [n * size // indices_or_sections for n in range(indices_or_sections + 1)]
+    else:
+        raise ValueError(f"split: cannot cut {size} elements into {indices_or_sections} equal parts")
+    if bounds != sorted(bounds):
+        raise ValueError(f"split: the indices must rise, got {indices_or_sections}")
+    return tuple(_pieces(x, bounds, axis))
+
+
+split.register_reference(lambda x, cuts, axis: tuple(np.split(x, cuts, axis)))
+split.register_vjp(lambda grad, out, x, cuts, axis: (concatenate(grad, axis), None, None))
+split.register_samples(lambda rng: [(_sample(rng, 3, 7), [2, 3], 1)])
+
+
+def stack(arrays_to_join: Sequence[Any], axis: int = 0) -> Any:
+    """Join arrays of one shape along a new axis."""
+    shapes = [part.shape for part in arrays_to_join]
+    if len(set(shapes)) != 1:
+        raise ValueError(f"stack: expected one or more arrays of one shape, got {shapes}")
+    (axis,) = checked_axes("stack", axis, len(shapes[0]) + 1)
+    shape = (*shapes[0][:axis], 1, *shapes[0][axis:])
+    return concatenate([reshape(part, shape) for part in arrays_to_join], axis)

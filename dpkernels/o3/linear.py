@@ -1,0 +1,67 @@
+"""The equivariant linear layer: a tensor product with the scalar 1."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dpkernels.functions.elementwise import add
+from dpkernels.functions.segments import take
+from dpkernels.functions.shapes import concatenate
+from dpkernels.o3.checks import expect_one_precision
+from dpkernels.o3.irreps import Irrep, Irreps
+from dpkernels.o3.tensor_product import TensorProduct
+from dpkernels.operators.placement import Placement
+from dpkernels.runtime import arrays
+
+_NAME = "Linear"
+
+
+class Linear:
+    """Mixes the channels of equal irreps. With `biases`, `b` has an entry per `0e` output channel."""
+
+    def __init__(
+        self,
+        irreps_in: Any,
+        irreps_out: Any,
+        *,
+        biases: bool = False,
+        shared_weights: bool = True,
+        path_normalization: str = "element",
+        instructions: Sequence[tuple[int, int]] | None = None,
+        layout: str = "mul_ir",
+    ) -> None:
+        self.irreps_in, self.irreps_out = Irreps(irreps_in), Irreps(irreps_out)
+        if path_normalization not in ("element", "path"):
+            raise ValueError(f"{_NAME}: path_normalization must be 'element' or 'path', got {path_normalization!r}")
+        if instructions is None:
+            instructions = [
+                (i, k)
+                for i, (_, given) in enumerate(self.irreps_in)
+                for k, (_, wanted) in enumerate(self.irreps_out)
+                if given == wanted
+            ]
+        self._product = TensorProduct(
+            self.irreps_in, "0e", self.irreps_out, [(i, 0, k, "uvw", True) for i, k in instructions],
+            path_normalization=path_normalization, shared_weights=shared_weights, layout=layout,
+        )  # fmt: skip
+        self.weight_numel, self.shared_weights = self._product.weight_numel, bool(shared_weights)
+        biased = np.repeat([ir == Irrep("0e") and bool(biases) for _, ir in self.irreps_out], [s.dim for s in self.irreps_out])
+        self.bias_numel = int(np.sum(biased))
+        self._bias_places = (np.cumsum(biased) * biased).astype(np.int64)  # into (0, *b)
+
+    def __repr__(self) -> str:
+        return f"{_NAME}({self.irreps_in} -> {self.irreps_out} | {self.weight_numel} weights)"
+
+    def __call__(self, x: Any, w: Any, b: Any = None) -> Any:
+        call = Placement(_NAME, x=x, w=w, b=b)
+        x, w, b = call.arrays
+        if (0 if b is None else b.shape[-1] if b.ndim else None) != self.bias_numel:
+            raise ValueError(f"{_NAME}: the layer has {self.bias_numel} biases, got {None if b is None else b.shape}")
+        expect_one_precision(_NAME, x=x, b=b if self.bias_numel else None)
+        ones = arrays.upload(np.ones((*x.shape[:-1], 1), x.dtype), call.device)
+        z = self._product._on_samples(_NAME, x, ones, w)
+        if self.bias_numel:
+            padded = concatenate([arrays.zeros((*b.shape[:-1], 1), b.dtype, call.device), b], -1)
+            z = add(z, take(padded, self._bias_places, -1))
+        return call.result(z)

@@ -1,0 +1,1 @@
+"""The op registry, differentiation and `opcheck`."""

@@ -1,0 +1,31 @@
+"""dpnp's operators raise on an unknown right operand. For traced arrays, make them defer."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from dpkernels.operators.tape import Tracer
+
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
+_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+
+
+def _deferring(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def operator(array: Any, other: Any, *more: Any) -> Any:
+        return NotImplemented if type(other) is Tracer else method(array, other, *more)
+
+    return operator
+
+
+@functools.cache
+def _wrap_operators(array_class: type) -> None:
+    for name in (*_ARITHMETIC, *(f"i{name}" for name in _ARITHMETIC), *_COMPARISONS):
+        if method := vars(array_class).get(f"__{name}__"):
+            setattr(array_class, f"__{name}__", _deferring(method))
+
+
+def make_dpnp_defer() -> None:
+    if dpnp := sys.modules.get("dpnp"):
+        _wrap_operators(dpnp.ndarray)

@@ -1,0 +1,27 @@
+import os
+
+import numpy as np
+import pytest
+
+import dpkernels as dk
+
+
+def _settings():
+    """Every device with its own tuning, and a CPU with the GPU's as well."""
+    chosen = os.environ.get("DPKERNELS_TUNING")
+    for found in dk.devices(os.environ.get("DPKERNELS_DEVICE")):
+        for tuning in [chosen] if chosen else dict.fromkeys([found.tuning, "gpu"]):
+            yield pytest.param((found.filter_string, tuning), id=f"{found.filter_string}-{tuning}")
+
+
+@pytest.fixture(params=list(_settings()))
+def device(request, monkeypatch):
+    """Makes each device and tuning the default in turn."""
+    monkeypatch.setenv("DPKERNELS_DEVICE", request.param[0])
+    monkeypatch.setenv("DPKERNELS_TUNING", request.param[1])
+    return dk.default_device()
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)

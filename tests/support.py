@@ -1,0 +1,62 @@
+"""What several test modules share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import dpkernels as dk
+from dpkernels.compiler import service
+from dpkernels.jit import bundle
+
+ROOT = Path(__file__).parents[1]
+DATA = ROOT / "tests" / "data"
+
+needs_sycl = pytest.mark.skipif(not dk.devices("opencl:cpu"), reason="needs the SYCL CPU device")
+needs_compiler = pytest.mark.skipif(not service.available(), reason="needs the compiler")
+# Tests of processes and tools, which add nothing to a bundle of the suite's kernels.
+host_only = pytest.mark.skipif(
+    bundle.recording() is not None or not service.available() or not dk.devices("opencl:cpu"),
+    reason="needs the compiler and the SYCL CPU device, outside a bundle run",
+)
+
+
+def assert_close(got, wanted, tolerance=1e-5):
+    """Errors are measured against the largest magnitude."""
+    got, wanted = dk.asnumpy(got), np.asarray(wanted)
+    assert got.shape == wanted.shape
+    scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+    np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * float(scale) + 1e-30)
+
+
+def assert_equal(got, wanted):
+    np.testing.assert_array_equal(dk.asnumpy(got), wanted)
+
+
+def environment(**variables):
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return {**os.environ, "PYTHONPATH": paths, **{name: str(value) for name, value in variables.items()}}
+
+
+def run_python(*arguments, check=True, cwd=None, **variables):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, env=environment(**variables), cwd=cwd, capture_output=True, text=True, timeout=800)
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def write_script(folder, text, name="script.py"):
+    path = folder / name
+    path.write_text(textwrap.dedent(text))
+    return path
+
+
+def sevennet_checkpoint(name):
+    path = ROOT / "build" / "sevennet" / f"{name}.pth"
+    if not path.exists():
+        pytest.skip("needs SevenNet's checkpoints: run `make weights`")
+    return path
