@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import dpkernels as dk
-from dpkernels.compiler import service
+from dpkernels.compiler import install, service
 from dpkernels.jit import bundle
 
 ROOT = Path(__file__).parents[1]
@@ -60,3 +60,14 @@ def sevennet_checkpoint(name):
     if not path.exists():
         pytest.skip("needs SevenNet's checkpoints: run `make weights`")
     return path
+
+
+def run_ranks(ranks, module, *arguments, check=True):
+    """A failure on one rank aborts the others, and a deadlock meets the time-out."""
+    pytest.importorskip("mpi4py")
+    if (mpiexec := install.tool("mpiexec")) is None:
+        pytest.skip("needs mpiexec")
+    command = [mpiexec, "-n", str(ranks), sys.executable, "-m", "mpi4py", "-m", module, *map(str, arguments)]
+    done = subprocess.run(command, env=environment(MPIEXEC_TIMEOUT=500), capture_output=True, text=True, timeout=600)
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done

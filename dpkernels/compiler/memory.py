@@ -348,9 +348,11 @@ def scatter(
 
 
 @rule
-def prefetch(e: Emitter, array: Value, start: Value, count: Value | None = None) -> None:
-    flat = Flat(e, array)
+def prefetch(e: Emitter, array: Value, start: Value, count: Value | None = None, near: Value | None = None) -> None:
+    flat, level = Flat(e, array), "near" if near and constant_of(near, "near") else "far"
+    if flat.data.type.addrspace != GLOBAL or not flat.contiguous:
+        return
     raw = e.builder.bitcast(e.builder.gep(flat.data, [e.index(start)]), I8.as_pointer(GLOBAL))
     nbytes = (constant_of(count, "count") if count else 1) * e.context.get_abi_sizeof(flat.element)
     for offset in range(0, nbytes, _CACHE_LINE):
-        e.call("dpk.prefetch", ir.VoidType(), [e.builder.gep(raw, [I64(offset)])])
+        e.call(f"dpk.prefetch.{level}", ir.VoidType(), [e.builder.gep(raw, [I64(offset)])])

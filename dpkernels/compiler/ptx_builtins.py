@@ -66,7 +66,7 @@ def definition(function: Declared) -> str:
     if name.startswith(("dpk.load", "dpk.store", "dpk.stream")):
         lanes, itemsize = vector_bytes([function.result, *function.parameters][-1 if "dpk.s" in name else 0])
         return function.define(memory_access(function, min(lanes * itemsize, 16)))
-    if name == "dpk.prefetch":
+    if name.startswith("dpk.prefetch"):
         return function.define("ret void")
     if name in OPENCL_MATH or name in ("isnan", "isinf"):
         return function.define(_math(function))

@@ -26,7 +26,7 @@ _BUILTINS = {
     "group_range": "NumWorkgroups",
 }
 # OpenCL's own prefetch does not become one instruction. The CPU driver is LLVM, and takes LLVM's.
-_HOST_PREFETCH = "call void @llvm.prefetch.p1i8(i8 addrspace(1)* %a0, i32 0, i32 2, i32 1)\n"
+_HOST_PREFETCH = "call void @llvm.prefetch.p1i8(i8 addrspace(1)* %a0, i32 0, i32 {}, i32 1)\n"
 _HOST_SUPPORT = """
 declare void @llvm.prefetch.p1i8(i8 addrspace(1)*, i32, i32, i32)
 !0 = !{i32 1}
@@ -51,7 +51,8 @@ def finish(module: binding.ModuleRef, for_host: bool) -> binding.ModuleRef:
     for function in linking.declarations(module):
         verb = function.name.split(".")[1] if function.name.startswith("dpk.") else None
         if verb == "prefetch":
-            text += function.define(_HOST_PREFETCH * for_host + "ret void")
+            locality = 3 if function.name.endswith("near") else 2
+            text += function.define(_HOST_PREFETCH.format(locality) * for_host + "ret void")
         elif verb == "stream" and for_host:
             lanes, itemsize = linking.vector_bytes(function.parameters[1])
             alignment = min(lanes * itemsize, 64)

@@ -16,7 +16,8 @@ from dpkernels.jit.launch import launch
 from dpkernels.runtime import arrays
 from dpkernels.runtime.interface import Strided
 
-_BYTES_AHEAD = 4096  # how far a CPU prefetches
+_BYTES_AHEAD = 8192  # how far a CPU prefetches
+_CACHED_BYTES = 8 << 20  # tables this small come from the last cache, and need less warning
 
 
 def rows_ahead(row_bytes: int) -> int:
@@ -50,14 +51,19 @@ def _pool_kernel(width: int, weighted: bool, padded: bool, tuning: str) -> Kerne
         rows, bad = dl.uint64(blocks[block, ROWS]), False
         if blocks[block, ROWS] == 0:
             bad, end = end > first, first
+        cached = weights.size * weights.itemsize <= _CACHED_BYTES
+        distance = ahead // 2 if cached else ahead
         for column in range(member * lanes, width, team * lanes):
             count = lanes if exact else width - column
             start, length = blocks[block, START] + column, end - first
             total = dl.full(lanes, 0, weights.dtype)
             for at in range(first, end):
                 if prefetches:
-                    coming = dl.load(indices, min(at + ahead, indices.size - 1), 1)
-                    dl.prefetch(weights, start + coming * width, reach)
+                    coming = dl.load(indices, min(at + distance, indices.size - 1), 1)
+                    if cached:
+                        dl.prefetch(weights, start + coming * width, reach, True)
+                    else:
+                        dl.prefetch(weights, start + coming * width, reach)
                 index = dl.load(indices, at, 1)
                 if padded and index == padding:
                     length -= 1

@@ -55,6 +55,9 @@ def infer(expression: Expression, operands: tuple[Operand, ...]) -> Typed:
 
 
 def integer_power(base: int, exponent: int) -> int:
+    """A negative exponent, which only an array can bring here, truncates the result."""
+    if exponent < 0 and abs(base) != 1:
+        return 0
     result, factor, left = dl.int64(1), dl.int64(base), dl.uint64(exponent)
     while left:
         if left & dl.uint64(1):
@@ -69,6 +72,7 @@ class Generated(NamedTuple):
     span: int  # elements per work-item
     arrays: list[int]  # the inputs that it reads
     scalars: list[tuple[int, np.dtype]]  # the steps whose values the host passes
+    exponents: list[int]  # the steps that are exponents of integers
 
 
 def _dtype_name(dtype: np.dtype) -> str:
@@ -86,6 +90,7 @@ class _Body:
         self.lines: list[str] = []
         self.used: set[np.dtype] = set()
         self.needs_scalars = False
+        self.exponents: list[int] = []
         for index in expression.ancestors(results):
             step = self.steps[index]
             if step[0] == "input" and operands[step[1]][1]:
@@ -108,6 +113,8 @@ class _Body:
             return
         kind, result = dtypes[-1].kind, self.typed.kinds[index]
         self.needs_scalars |= kind in "iu" and name in _SCALAR_ONLY
+        if name == "power" and kind == "i":
+            self.exponents.append(self.steps[index][2])
         template = EXACT_EXPRESSIONS.get((name, kind), PRIMITIVES[name].expression)
         text = template.format(*texts, dtype=_dtype_name(result))
         # numba widens scalar integers, where NumPy wraps them.
@@ -183,7 +190,7 @@ def generate(
     float64 = any(dtype.char in "dD" for dtype in body.used)
     source = "\n".join([header, *_indented(lines), ""])
     kernel = generated_kernel("elementwise", source, {**constants, **body.constants}, float64)
-    return Generated(kernel, span, body.arrays, body.scalars)
+    return Generated(kernel, span, body.arrays, body.scalars, body.exponents)
 
 
 def _indented(lines: Sequence[str]) -> list[str]:

@@ -152,6 +152,10 @@ def evaluate(
             targets[number] = arrays.describe(results[number])
     values = _host_values(expression, operands) if plan.host_steps else operands
     for generated, members, items, leading, spans in plan.launches:
+        for index in generated.exponents:
+            exponent = operands[index] if index < len(operands) else expression.steps[index][-1]
+            if isinstance(exponent, (int, np.integer)) and exponent < 0:
+                raise ValueError(f"{name}: integers cannot be raised to the negative power {exponent}")
         arguments: list[Any] = []
         walked: list[Any] = [found[n] for n in generated.arrays] + [targets[n] for n in members]
         for array, (low, high, walk) in zip(walked, spans):

@@ -17,7 +17,7 @@ from dpkernels.runtime import arrays
 POSITION_BITS = 31
 POSITION_MASK = (1 << POSITION_BITS) - 1
 MAX_KEYS = 1 << (63 - POSITION_BITS)
-_DIGIT_BITS = 11
+_DIGIT_BITS = 14
 _DIGITS = 1 << _DIGIT_BITS
 _MAX_BLOCKS = 32
 
@@ -42,7 +42,8 @@ def place_by_digit(item: Any, records: Any, span: int, shift: int, mask: int, co
     for at in range(block * span, min((block + 1) * span, records.size)):
         record = records[at]
         digit = record >> shift & mask
-        out[cursors[digit]] = record
+        dl.store(out, cursors[digit], record)
+        dl.prefetch(out, cursors[digit] + 8)
         cursors[digit] += 1
 
 
@@ -56,8 +57,8 @@ def sort_records(records: Any, keys: int) -> Any:
     # On a CPU, dpnp's merge sort is many times slower than a radix sort of the bits in use.
     bits = max((keys - 1).bit_length(), 1)
     width = -(-bits // -(-bits // _DIGIT_BITS))
-    blocks = max(min(device._limits.compute_units, _MAX_BLOCKS, records.size // _DIGITS), 1)
-    counts, spare = arrays.empty((blocks, _DIGITS), np.int32, device), arrays.empty_like(records)
+    blocks = max(min(device._limits.compute_units, _MAX_BLOCKS, records.size >> width), 1)
+    counts, spare = arrays.empty((blocks, 1 << width), np.int32, device), arrays.empty_like(records)
     for shift in range(POSITION_BITS, POSITION_BITS + bits, width):
         common = (-(-records.size // blocks), shift, (1 << width) - 1, counts)
         launch(count_digits, blocks, records, *common)

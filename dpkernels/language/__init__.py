@@ -69,7 +69,10 @@ store = _builtin(
     "store(array, start, value, step=1, count=lanes, stream=False)",
     "write the first `count` lanes; `stream` hints that they will not be read soon",
 )
-prefetch = _builtin("prefetch(array, start, count=1)", "hint that elements will be read soon")
+prefetch = _builtin(
+    "prefetch(array, start, count=1, near=False)",
+    "hint that elements will be read soon; `near` asks for the first cache, not the second",
+)
 full = _builtin("full(lanes, value, dtype=None)", "a vector with one value in every lane")
 cast = _builtin("cast(value, dtype)", "convert, lane by lane")
 bitcast = _builtin("bitcast(value, dtype)", "read the same bits as a type of the same size")

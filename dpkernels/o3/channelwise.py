@@ -10,6 +10,7 @@ Paths are grouped so that T or N fits the registers. A plain product is a node w
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -25,6 +26,7 @@ _FORWARD_SUMS = {"cpu": 26, "gpu": 56}
 _BACKWARD_SUMS = {"cpu": 256, "gpu": 64}
 _EDGE_BLOCK_VECTORS = 256
 _VECTOR_BYTES = 64
+_SENDERS_AHEAD = 4
 
 T = TypeVar("T")
 
@@ -142,6 +144,10 @@ class _Writer(Source):
                 later = f"dl.load(links, 2 * min(at + {ahead}, links.shape[0] - 1), 1)" if self.graph else "(at + 1)"
                 start = f"{later} * {self.form.dims[W]} + {self._prefetched} + u * {len(group.ws)}"
                 self.line(f"dl.prefetch(w, {start}, {len(group.ws) * lanes})")
+            if self.on_cpu and self.graph:
+                self.line(f"soon = dl.load(links, 2 * min(at + {_SENDERS_AHEAD}, end - 1) + 1, 1)")
+                for offset in sorted({group.x.offsets[row.i] for row in group.rows}):
+                    self.line(f"dl.prefetch(x, {group.x_start('soon')} + {offset}, 1, True)")
             yield
 
     def passed(self, groups: Sequence[_Group]) -> None:
@@ -249,17 +255,18 @@ def _gradients(group: _Group, wanted: Sequence[int], adds: Sequence[int], every_
         (table, x, y), w = arguments[:3], arguments[3] if group.ws else []
         found: dict[int, list] = {slot: [0.0] * count for slot, count in counts.items()}
         found.update(zip(adds, map(list, arguments[len(group.lengths) :])))
-        entries = iter(table)
-        for path, i, js in group.rows:
-            weight, along = group.weight(path, w), 0.0
-            for j in (group.ys.index(path.y.offsets[j]) for j in js):
-                entry = next(entries)
-                along = along + entry * y[j]
-                found[Y][j] = found[Y][j] + entry * (weight * x[i])
-            found[X][i] = found[X][i] + weight * along
+        # Path by path, and within one by j, so that few values are live at a time.
+        paths = sorted(dict.fromkeys(row.path for row in group.rows), key=lambda path: path.y)
+        entries = sorted(zip(group.pairs, table), key=lambda entry: (paths.index(entry[0][0]), entry[0][2]))
+        for path, own in itertools.groupby(entries, lambda entry: entry[0][0]):
+            weight, along = group.weight(path, w), [0.0] * len(x)
+            for (_, i, j), entry in own:
+                place = group.ys.index(path.y.offsets[j])
+                along[i] = along[i] + entry * y[place]
+                found[Y][place] = found[Y][place] + entry * (weight * x[i])
+            found[X] = [total + weight * each for total, each in zip(found[X], along)]
             if path.w:
-                place = group.ws.index(path.w.offset)
-                found[W][place] = found[W][place] + x[i] * along
+                found[W][group.ws.index(path.w.offset)] = sum(each * value for each, value in zip(along, x))
         if every_y:
             by_offset = dict(zip(group.ys, found[Y]))
             found[Y] = [by_offset.get(offset, 0.0) for offset in range(group.form.dims[Y])]

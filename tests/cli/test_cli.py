@@ -1,0 +1,38 @@
+import json
+
+import dpkernels as dk
+from dpkernels.cli import main
+from tests.support import host_only, run_python, write_script
+
+
+def test_devices(device, capsys):
+    assert main(["devices", device.filter_string]) == 0
+    printed = capsys.readouterr().out
+    assert all(text in printed for text in ("Name", "Driver version", "Vendor", "Filter string", device.name))
+    assert main(["devices", "--json"]) == 0
+    assert [each["filter_string"] for each in json.loads(capsys.readouterr().out)] == [each.filter_string for each in dk.devices()]
+    assert main(["devices", "nonsense"]) == 1
+    assert device.filter_string in capsys.readouterr().err
+
+
+def test_doctor_runs_a_kernel(device, capsys):
+    assert main(["doctor"]) == 0
+    assert f"{device.filter_string} ({device.name}): ran a kernel" in capsys.readouterr().out
+
+
+@host_only
+def test_doctor_names_a_missing_library(tmp_path):
+    write_script(tmp_path, "raise ImportError('libmkl_core.so.2: cannot open shared object file')", "dpctl.py")
+    done = run_python("-m", "dpkernels", "doctor", check=False, cwd=tmp_path)
+    assert done.returncode == 1
+    assert "libmkl_core.so.2" in done.stdout
+    assert "reinstall mkl" in done.stdout
+
+
+def test_cache_clear_removes_only_kernels(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("DPKERNELS_CACHE", str(tmp_path))
+    for name in ("a.kernel", "notes.txt"):
+        (tmp_path / name).touch()
+    assert main(["cache", "clear"]) == 0
+    assert "removed 1 kernels" in capsys.readouterr().out
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]

@@ -1,0 +1,223 @@
+"""The kernel language, on every device."""
+
+import math
+
+import numpy as np
+import pytest
+
+import dpkernels as dk
+from dpkernels import language as dl
+from tests.support import assert_close, assert_equal
+
+UNARY = "sin cos tan asin acos atan sinh cosh tanh asinh atanh exp expm1 log log2 log10 log1p sqrt erf erfc gamma lgamma floor ceil trunc fabs"
+BINARY = "atan2 pow hypot copysign fmod"
+
+
+@dk.kernel
+def every_function(item, x, out):
+    i = item.get_id(0)
+    v = x[i]
+    found = (
+        math.sin(v), math.cos(v), math.tan(v), math.asin(v), math.acos(v), math.atan(v),
+        math.sinh(v), math.cosh(v), math.tanh(v), math.asinh(v), math.atanh(v), math.exp(v),
+        math.expm1(v), math.log(v), math.log2(v), math.log10(v), math.log1p(v), math.sqrt(v),
+        math.erf(v), math.erfc(v), math.gamma(v), math.lgamma(v), math.floor(v), math.ceil(v),
+        math.trunc(v), math.fabs(v),
+        math.atan2(v, 0.3), math.pow(v, 0.3), math.hypot(v, 0.3), math.copysign(v, 0.3),
+        math.fmod(v, 0.3), np.cbrt(v), v**0.3, v**7, -v % 0.3, -v // 0.3, abs(-v), math.acosh(v + 1),
+    )  # fmt: skip
+    for n in range(len(found)):
+        out[i, n] = found[n]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("f4", 2e-5), ("f8", 1e-12)])
+def test_math(device, rng, dtype, tolerance):
+    x = rng.uniform(0.31, 0.59, 100).astype(dtype)
+    wanted = [
+        [getattr(math, name)(v) for name in UNARY.split()]
+        + [getattr(math, name)(v, 0.3) for name in BINARY.split()]
+        + [v ** (1 / 3), v**0.3, v**7, -v % 0.3, -v // 0.3, v, math.acosh(v + 1)]
+        for v in x.tolist()
+    ]
+    out = dk.empty(np.shape(wanted), dtype)
+    dk.launch(every_function, 100, dk.asarray(x), out)
+    np.testing.assert_allclose(dk.asnumpy(out), wanted, tolerance, tolerance)
+
+
+@dk.kernel
+def awkward(item, x, n, out):
+    total = 0
+    total += x[0] * 3 / x.shape[0] + max(x[0], 0) * 0.1 + math.pi
+    out[0], out[1], out[2] = total, x[0] / x[1], n[0] // n[1]
+    out[3], out[4], out[5] = max(x[2], x[0]), max(x[0], x[2]), math.isfinite(x[2])
+
+
+@pytest.mark.filterwarnings("error")
+def test_float32_stays_float32_and_division_by_zero_goes_on(device):
+    out = dk.zeros(6)
+    dk.launch(awkward, 1, dk.asarray([2, 0, np.nan], "f4"), dk.asarray([7, 0]), out)
+    assert_close(out, [2.2 + math.pi, np.inf, 0, np.nan, np.nan, 0])
+
+
+def test_float64_in_a_float32_kernel_warns_and_is_exact(device):
+    @dk.kernel
+    def widened(item, x):
+        x[0] = (dl.float64(0.1) - x[0]) * 1e9
+
+    x = dk.asarray([0.1], "f4")
+    with pytest.warns(dk.PrecisionWarning, match="widened"):
+        dk.launch(widened, 1, x)
+    assert_close(x, [(0.1 - float(np.float32(0.1))) * 1e9])
+
+
+@dk.kernel
+def positions(item, out):
+    i, j, k = item.get_id(0), item.get_id(1), item.get_id(2)
+    out[i, j, k, 0], out[i, j, k, 1] = item.get_linear_id(), item.get_range(1)
+    for axis in range(3):
+        rebuilt = item.get_group_id(axis) * item.get_local_range(axis) + item.get_local_id(axis)
+        out[i, j, k, 2 + axis] = rebuilt
+
+
+@pytest.mark.parametrize(
+    ("shape", "local_size"),
+    [((3, 5, 7), None), ((70_001, 1, 2), None), ((1, 70_001, 1), None), ((256, 6, 2), (128, 3, 1))],
+)
+def test_ids_and_ranges(device, shape, local_size):
+    out = dk.zeros((*shape, 5), "i8")
+    dk.launch(positions, shape, out, local_size=local_size)
+    wanted = [np.arange(math.prod(shape)).reshape(shape), np.full(shape, shape[1]), *np.indices(shape)]
+    assert_equal(out, np.stack(wanted, -1))
+
+
+@dk.kernel
+def tile_norms(item, x, out):
+    tile, lane = dl.local_array(64, dl.float32), item.get_local_id(0)
+    tile[lane] = x[item.get_id(0)] ** 2
+    dl.barrier(item)
+    if lane == 0:
+        total = 0.0
+        for k in range(64):
+            total += tile[k]
+        out[item.get_group_id(0)] = math.sqrt(total)
+
+
+def test_local_memory_and_barrier(device, rng):
+    x, out = rng.standard_normal((20, 64), "f4"), dk.empty(20)
+    dk.launch(tile_norms, x.size, dk.asarray(x.ravel()), out, local_size=(64,))
+    assert_close(out, np.linalg.norm(x, axis=1))
+    with pytest.raises(ValueError, match="needs local_size"):
+        dk.launch(tile_norms, x.size, dk.asarray(x.ravel()), out)
+
+
+PRIMES = np.array([[2, 3], [5, 7]], "i2")
+
+
+def scaled(value, factor=2):
+    return value * factor
+
+
+@dk.kernel
+def histogram(item, x, out):
+    counts = dl.private_array(4, dl.int32, True)
+    for value in x[item.get_id(0)]:
+        counts[value] += 1
+    for n in range(4):
+        out[item.get_id(0), n] = scaled(counts[n]) * PRIMES[n // 2, n % 2]
+
+
+def test_private_arrays_helpers_and_constant_tables(device, rng):
+    x, out = rng.integers(0, 4, (50, 9)), dk.empty((50, 4), "i8")
+    dk.launch(histogram, 50, dk.asarray(x), out)
+    assert_equal(out, [2 * np.bincount(row, minlength=4) * PRIMES.ravel() for row in x])
+
+
+@dk.kernel
+def atomics(item, x, out, winners):
+    value = x[item.get_id(0)]
+    dl.atomic_add(out, 0, value)
+    dl.atomic_min(out, 1, value)
+    dl.atomic_max(out, 2, value)
+    dl.atomic_add(out, 3, dl.atomic_exchange(out, 4, value))
+    if dl.atomic_compare_exchange(out, 5, 50, value) == 50:
+        dl.atomic_add(winners, 0, 1)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i4", "i8", "u4"])
+def test_atomics(device, dtype):
+    x, out, winners = np.arange(51, 1051).astype(dtype), dk.asarray([0, 70, 0, 0, 0, 50], dtype), dk.zeros(1, "i4")
+    dk.launch(atomics, 1000, dk.asarray(x), out, winners)
+    found = dk.asnumpy(out)
+    assert_equal([*found[:3], found[3] + found[4]], [x.sum(), 51, 1050, x.sum()])
+    assert_equal(winners, [1])
+
+
+@dk.kernel
+def exchanges(item, x, out):
+    i = item.get_id(0)
+    value, size, place = x[i], dl.sub_group_size(item), dl.sub_group_local_id(item)
+    out[0, i], out[1, i], out[2, i] = dl.sub_group_id(item), size, dl.sub_group_count(item)
+    out[3, i] = dl.sub_group_shuffle(item, value, (place + 1) % size)
+    out[4, i], out[5, i] = dl.sub_group_sum(item, value), dl.sub_group_max(item, value)
+    out[6, i], out[7, i] = dl.sub_group_min(item, value), dl.group_sum(item, value)
+    out[8, i], out[9, i] = dl.group_max(item, value), dl.group_min(item, value)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i4", "i8"])
+@pytest.mark.parametrize("group", [1, 24, 100])
+def test_group_and_sub_group_operations(device, rng, dtype, group):
+    x, out = rng.integers(-99, 99, 2 * group).astype(dtype), dk.empty((10, 2 * group), dtype)
+    if dtype[0] == "f":
+        x[-1] = np.nan
+    dk.launch(exchanges, x.size, dk.asarray(x), out, local_size=group)
+    for values, found in zip(np.split(x, 2), np.split(dk.asnumpy(out), 2, axis=1)):
+        assert_equal(found[7:].T, [[values.sum(), values.max(), values.min()]] * group)
+        assert_equal(found[2], len(set(found[0])))
+        for number in set(found[0]):
+            own, part = values[found[0] == number], found[:, found[0] == number]
+            assert_equal(part[3], np.roll(own, -1))
+            assert_equal(part[[1, 4, 5, 6]].T, [[own.size, own.sum(), own.max(), own.min()]] * own.size)
+
+
+@pytest.mark.parametrize("lanes", [1, 3, 4, 23])
+def test_vectors_at_any_alignment_with_tails(device, rng, lanes):
+    @dk.kernel
+    def softened(item, x, step, out, extremes):
+        start = item.get_id(0) * lanes
+        values = dl.load(x, start * step, lanes, step, out.size - start, 1)
+        dl.store(out, start, dl.where(values > 0, math.sqrt(values), 2 * values), count=out.size - start)
+        extremes[item.get_id(0)] = dl.lane_sum(values) + dl.lane_max(values) - dl.lane_min(values)
+
+    host, items = rng.standard_normal(301, "f4"), -(-100 // lanes)
+    for step in (0, 1, 3):
+        out, extremes = dk.zeros(103), dk.empty(items)
+        dk.launch(softened, items, dk.asarray(host)[1:], step, out[1:101], extremes)
+        x = host[1 + step * np.arange(100)]
+        padded = np.pad(x, (0, items * lanes - 100), constant_values=1).reshape(items, lanes)
+        assert_close(out, [0, *np.where(x > 0, np.sqrt(abs(x)), 2 * x), 0, 0])
+        assert_close(extremes, padded.sum(1) + np.ptp(padded, axis=1))
+
+
+@dk.kernel
+def convert(item, x, out):
+    out[item.get_id(0)] = x[item.get_id(0)]
+
+
+def test_half_precision_is_exact_both_ways(device, rng):
+    halves, out = np.arange(2**16, dtype="u2").view("f2"), dk.empty(2**16)
+    dk.launch(convert, 2**16, dk.asarray(halves), out)
+    assert_equal(out, halves.astype("f4"))
+    singles, rounded = rng.standard_normal(5000, "f4"), dk.empty(5000, "f2")
+    dk.launch(convert, 5000, dk.asarray(singles), rounded)
+    assert_equal(rounded, singles.astype("f2"))
+
+
+@dk.kernel
+def scalars(item, flag, small, big, pair, number, out):
+    out[0] = (small if flag else -1) + pair[0] * pair[1] + number * 1j + (big == dl.uint64(-1))
+
+
+def test_scalar_arguments(device):
+    out = dk.empty(1, "c8")
+    dk.launch(scalars, 1, True, np.int8(3), np.uint64(2**64 - 1), (2, 0.25), 1 + 2j, out)
+    assert_close(out, [2.5 + 1j])

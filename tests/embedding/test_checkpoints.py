@@ -1,0 +1,72 @@
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import dpkernels as dk
+from dpkernels.embedding import QuantizedEmbedding, RowwiseAdagrad, TableBatchedEmbedding
+from tests.embedding.models import host_weights, random_batch
+from tests.support import DATA, assert_close, assert_equal
+
+FIXTURES = DATA / "checkpoints"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_resumed_training_is_bit_identical(device, rng, tmp_path, dtype):
+    optimizer = RowwiseAdagrad(0.1, weight_decay=0.1, weight_decay_mode="l2")
+    tables = TableBatchedEmbedding([(30, 8), (5, 8)], feature_table_map=[1, 0, 1], pooling="mean", dtype=dtype, optimizer=optimizer)
+    first, second = ((rng.standard_normal((9, 24), "f4"), *random_batch(rng, [5, 30, 5], [9] * 3)[:2]) for _ in range(2))
+    tables.step(*first)
+    tables.optimizer.lr = np.float32(0.03)
+    tables.save(tmp_path / "tables")
+    resumed = TableBatchedEmbedding.load(str(tmp_path / "tables"))
+    for each in (tables, resumed):
+        each.step(*second)
+    for ours, theirs in zip(tables.weights + tables.optimizer_state, resumed.weights + resumed.optimizer_state, strict=True):
+        assert dk.asnumpy(ours).tobytes() == dk.asnumpy(theirs).tobytes()
+
+
+@pytest.mark.parametrize("name", ["tables-v1.safetensors", "sharded-v1"])
+def test_version_1_opens_whole(device, name):
+    tables = TableBatchedEmbedding.load(FIXTURES / name)
+    assert tables.optimizer == RowwiseAdagrad(0.5, 1e-6, 0.25, "decoupled")
+    assert_equal(np.concatenate(host_weights(tables)), np.r_[0:24, 100:140].reshape(8, 8))
+    assert_equal(np.concatenate([dk.asnumpy(each) for each in tables.optimizer_state]), [0, 4, 0, 0, 0, 0, 0, 4])
+    assert_equal(tables([0, 2, 4, 1], [0, 2, 3, 4])[0, ::8], [8, 132, 8])
+
+
+def test_quantised_checkpoints(device, tmp_path):
+    stored = QuantizedEmbedding.load(FIXTURES / "quantized-v1.safetensors")
+    assert_close(stored.dequantize()[1], np.arange(100, 140).reshape(5, 8), 1e-3)
+    stored.save(tmp_path / "again")
+    assert_equal(QuantizedEmbedding.load(tmp_path / "again").weights[1], dk.asnumpy(stored.weights[1]))
+
+
+def test_truncated_foreign_and_newer_files(device, tmp_path):
+    whole, path = (FIXTURES / "tables-v1.safetensors").read_bytes(), tmp_path / "file"
+    for content, message in [
+        (whole[:-1], "truncated"),
+        (b"", "truncated"),
+        (safetensors.numpy.save({"x": np.ones(2)}), "not a dpkernels.embedding checkpoint"),
+        (whole.replace(b'"format_version":"1"', b'"format_version":"7"'), "format version 7"),
+        (whole.replace(b"table.1.weights", b"table.1.wrights"), "damaged"),
+        (next((FIXTURES / "sharded-v1").glob("part*")).read_bytes(), "lacks rows"),
+    ]:
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=message):
+            TableBatchedEmbedding.load(path)
+    with pytest.raises(FileNotFoundError):
+        TableBatchedEmbedding.load(tmp_path / "absent")
+
+
+def test_a_failed_save_leaves_the_last_file(device, tmp_path, monkeypatch):
+    def fail_half_way(tensors, path, metadata):
+        path.write_bytes(b"half")
+        raise OSError("the disk is full")
+
+    tables = TableBatchedEmbedding([(3, 8)])
+    tables.save(tmp_path / "tables")
+    monkeypatch.setattr(safetensors.numpy, "save_file", fail_half_way)
+    with pytest.raises(OSError, match="full"):
+        tables.save(tmp_path / "tables")
+    assert [path.name for path in tmp_path.iterdir()] == ["tables"]
+    assert_equal(host_weights(TableBatchedEmbedding.load(tmp_path / "tables")), host_weights(tables))

@@ -1,0 +1,102 @@
+"""The disk cache and bundles, through real processes."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import dpkernels as dk
+from dpkernels import o3
+from dpkernels.jit import cache, store
+from tests.support import assert_equal, environment, host_only, run_python, write_script
+
+pytestmark = host_only
+
+SCRIPT = """
+    import sys
+    import dpkernels as dk
+
+    @dk.kernel
+    def fill(item, x):
+        x[item.get_id(0)] = 7
+
+    x = dk.empty(3)
+    dk.launch(fill, 3, x)
+    print(dk.asnumpy(x).sum(), "numba" in sys.modules)
+    sys.exit(int(sys.argv[1]) if sys.argv[1:] else 0)
+"""
+
+
+def fill(item, x):
+    x[item.get_id(0)] = 5
+
+
+def run_fresh_kernel():
+    x = dk.empty(3)
+    dk.launch(dk.kernel(fill), 3, x)
+    assert_equal(x, [5, 5, 5])
+
+
+def test_four_processes_compile_at_once_and_a_later_one_needs_no_numba(tmp_path):
+    script, variables = write_script(tmp_path, SCRIPT), {"DPKERNELS_CACHE": tmp_path / "cache"}
+    running = [subprocess.Popen([sys.executable, script], env=environment(**variables), stdout=subprocess.PIPE) for _ in range(4)]
+    assert [process.communicate()[0][:4] for process in running] == [b"21.0"] * 4
+    assert len(list((tmp_path / "cache").iterdir())) == 1
+    assert run_python(script, **variables).stdout == "21.0 False\n"
+
+
+def test_damaged_or_unwritable_caches_cost_a_recompile(tmp_path, monkeypatch):
+    monkeypatch.setenv("DPKERNELS_CACHE", str(tmp_path))
+    run_fresh_kernel()
+    (path,) = cache.files()
+    whole = path.read_bytes()
+    for damaged in (b"", whole[:50], whole[:-8], b"[]\n", whole.replace(b'"written": [0]', b'"written": []')):
+        path.write_bytes(damaged)
+        run_fresh_kernel()
+        assert cache.read(path.stem) is not None
+    monkeypatch.setenv("DPKERNELS_CACHE", str(path / "below a file"))
+    run_fresh_kernel()
+
+
+def test_keys_do_not_depend_on_batch_sizes(device, monkeypatch):
+    tables = dk.embedding.TableBatchedEmbedding([(9, 8)])
+    conv = o3.TensorProductConv(o3.ChannelwiseTensorProduct("2x1o", "1o", "1e", shared_weights=False))
+
+    def work(n):
+        x, ids = np.ones((n, 6), "f4"), np.zeros(n, int)
+        dk.grad(lambda x: dk.sum(dk.softmax(dk.muladd(x, x[0], 1.0)) * dk.mean(x, 0)))(x)
+        dk.sum(x.astype("f2"))
+        tables.step(tables(ids, np.arange(n + 1)), ids, np.arange(n + 1))
+        dk.grad(lambda x: dk.sum(conv(x, x[:, :3], x[:, :2], ids, ids)))(x)
+
+    work(3)
+    monkeypatch.setattr(store, "obtain", lambda name, *rest: pytest.fail(f"{name} has a new key"))
+    for n in (1, 2, 40_000):
+        work(n)
+
+
+def test_a_bundle_serves_a_process_without_the_compiler(tmp_path):
+    folder, script = tmp_path / "bundle", write_script(tmp_path, SCRIPT)
+    assert run_python("-m", "dpkernels", "bundle", "--target", "spirv", "--output", folder, script, 3, check=False).returncode == 3
+    runner = "import runpy, sys; sys.modules['numba_dpex'] = None; sys.argv.pop(0); runpy.run_path(sys.argv[0])"
+    variables = {"DPKERNELS_BUNDLE": folder, "DPKERNELS_CACHE": tmp_path / "none", "DPKERNELS_COMPILER": tmp_path}
+    assert run_python("-c", runner, script, **variables).stdout == "21.0 False\n"
+
+    def refusal(script):
+        message = run_python("-c", runner, script, check=False, **variables).stderr.splitlines()[-1]
+        assert f"dpkernels bundle --target spirv --output {folder}" in message
+        return message
+
+    assert "is not in the bundle" in refusal(write_script(tmp_path, SCRIPT.replace("7", "8"), "edited.py"))
+    (binary,) = folder.glob("*.spv")
+    binary.write_bytes(binary.read_bytes()[:-4])
+    assert "checksum" in refusal(script)
+    index = json.loads((folder / "index.json").read_text())
+    (folder / "index.json").write_text(json.dumps({**index, "compiler": "0.0.1"}))
+    assert "another version" in refusal(script)
+
+
+def test_kernels_in_a_command_line_program():
+    assert run_python("-c", SCRIPT.replace("\n    ", "\n")).stdout.startswith("21.0")

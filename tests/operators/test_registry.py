@@ -1,0 +1,49 @@
+import uuid
+
+import numpy as np
+import pytest
+
+import dpkernels as dk
+from tests.support import assert_equal
+
+
+def unique():
+    return f"tests::op_{uuid.uuid4().hex}"
+
+
+def test_schema_defaults_several_results_and_mutation(device):
+    @dk.custom_op(name := unique(), mutates=("total",))
+    def tally(x: dk.Array, total: dk.Array, bias: dk.Array | None = None, *, scale: float = 2.0) -> tuple:
+        dk.add(total, x, out=total)
+        return dk.muladd(x, scale, 0.0 if bias is None else bias), total
+
+    x, total = np.arange(3, dtype="f4"), np.ones(3, "f4")
+    scaled, same = getattr(dk.ops.tests, name.partition("::")[2])(x, total, scale=3)
+    assert type(scaled) is np.ndarray
+    assert same is total
+    assert_equal([scaled, total], [[0, 3, 6], [1, 2, 3]])
+    assert_equal(tally(dk.asarray(x), total, bias=x)[0], [0, 3, 6])
+    for arguments, keywords, message in [
+        ((x,), {}, "missing a required argument: 'total'"),
+        ((x, "text"), {}, "total must be an array, got str"),
+        ((x, total), {"scale": x}, "scale must be float, got ndarray"),
+        ((x, total), {"other": 1}, "unexpected keyword"),
+    ]:
+        with pytest.raises(TypeError, match=f"{name}.*{message}"):
+            tally(*arguments, **keywords)
+
+
+def test_bad_registrations():
+    def annotated(x: dk.Array) -> dk.Array:
+        return x
+
+    with pytest.raises(ValueError, match="already registered"):
+        dk.custom_op("dk::muladd")(annotated)
+    with pytest.raises(ValueError, match="namespace::op"):
+        dk.custom_op("plain")
+    with pytest.raises(ValueError, match="mutates names"):
+        dk.custom_op(unique(), mutates=("y",))(annotated)
+    with pytest.raises(TypeError, match="annotate x"):
+        dk.custom_op(unique())(lambda x: x)
+    with pytest.raises(AttributeError, match="fbgemm"):
+        _ = dk.ops.nowhere
