@@ -22,7 +22,9 @@ class Case(NamedTuple):
     memory: bool = False
 
 
-def _case(name: str, function: str, parameters: dict[str, Any], *others: tuple, memory: bool = False) -> Case:
+def _case(
+    name: str, function: str, parameters: dict[str, Any], *others: tuple, memory: bool = False
+) -> Case:
     """Each other is (label, target), then optionally a side, a function and changed parameters."""
     entries = []
     for label, target, *rest in others:
@@ -44,58 +46,145 @@ def on_cpu(avx512: bool) -> list[Case]:
     mace = {"problem": "mace-large", "nodes": 200}
     beside_muladd = [("dpnp", 8, "ours", "library_muladd"), ("NumPy", 2, "ours", "numpy_muladd")]
     return [
-        _case("muladd, 16", "muladd", {"size": 16}, ("dpnp", 3, "ours", "library_muladd"), ("while recording", None, "ours", "recorded_muladd"), _CURRENT),
+        _case(
+            "muladd, 16",
+            "muladd",
+            {"size": 16},
+            ("dpnp", 3, "ours", "library_muladd"),
+            ("while recording", None, "ours", "recorded_muladd"),
+            _CURRENT,
+        ),
         _case("muladd, 16M", "muladd", {"size": _16M}, *beside_muladd, _CURRENT),
         _case("muladd, 16M (prime)", "muladd", {"size": _16M - 3}, *beside_muladd),
         _case("SwiGLU, 16M", "swiglu", {"size": _16M}, ("torch", 3), _CURRENT, memory=True),
         _case("softmax, 4096 x 4096", "softmax", {"size": 4096}, ("torch", 2), _CURRENT),
         _case("layer norm, 4096 x 4096", "layer_norm", {"size": 4096}, ("torch", 2), _CURRENT),
         _case("sum, 16M", "total", {"size": _16M}, ("torch", 0.9), _CURRENT),
-        _case("lookup, 10k rows", "lookup", small, ("FBGEMM", 1.3), ("torch", 1, "peers", "bag"), _CURRENT),
-        _case("lookup, 2M rows", "lookup", large, ("FBGEMM", 1.3), ("torch", 1, "peers", "bag"), _CURRENT),
+        _case(
+            "lookup, 10k rows",
+            "lookup",
+            small,
+            ("FBGEMM", 1.3),
+            ("torch", 1, "peers", "bag"),
+            _CURRENT,
+        ),
+        _case(
+            "lookup, 2M rows",
+            "lookup",
+            large,
+            ("FBGEMM", 1.3),
+            ("torch", 1, "peers", "bag"),
+            _CURRENT,
+        ),
         _case("lookup and gradient, 10k rows", "lookup_gradient", small, ("FBGEMM", 1.5)),
         _case("lookup and gradient, 2M rows", "lookup_gradient", large, ("FBGEMM", 3)),
-        _case("8-bit lookup, 2M rows", "table_lookup", {**large, "bits": 8}, ("our float32", 2, "ours", "table_lookup", {"bits": None})),
         _case(
-            "lookup and Adagrad, 26 tables", "adagrad", _TRAINING, ("FBGEMM", 1.5),
+            "8-bit lookup, 2M rows",
+            "table_lookup",
+            {**large, "bits": 8},
+            ("our float32", 2, "ours", "table_lookup", {"bits": None}),
+        ),
+        _case(
+            "lookup and Adagrad, 26 tables",
+            "adagrad",
+            _TRAINING,
+            ("FBGEMM", 1.5),
             ("10x the batch", None, "ours", "adagrad", {"batch": 20480}),
-            ("sharded, one rank", None, "ours", "sharded_adagrad"), _CURRENT,
+            ("sharded, one rank", None, "ours", "sharded_adagrad"),
+            _CURRENT,
         ),
         _case(
-            "mace-large, forward", "convolution", mace, ("e3nn", 120 if avx512 else 70),
-            ("10x the edges", None, "ours", "convolution", {"nodes": 2000}), _CURRENT, memory=True,
+            "mace-large, forward",
+            "convolution",
+            mace,
+            ("e3nn", 120 if avx512 else 70),
+            ("10x the edges", None, "ours", "convolution", {"nodes": 2000}),
+            _CURRENT,
+            memory=True,
         ),
-        _case("mace-large, forward and backward", "convolution", {**mace, "passes": "both"}, ("e3nn", 60 if avx512 else 40), memory=True),
+        _case(
+            "mace-large, forward and backward",
+            "convolution",
+            {**mace, "passes": "both"},
+            ("e3nn", 60 if avx512 else 40),
+            memory=True,
+        ),
         *(
-            _case(f"{problem}, forward", "convolution", {**mace, "problem": problem}, ("e3nn", 30 if problem in workloads.CHANNELWISE else 2))
+            _case(
+                f"{problem}, forward",
+                "convolution",
+                {**mace, "problem": problem},
+                ("e3nn", 30 if problem in workloads.CHANNELWISE else 2),
+            )
             for problem in [*workloads.CHANNELWISE, *workloads.FULLY_CONNECTED][1:]
         ),
-        _case("symmetric contraction, 1,000 nodes", "contraction", {"nodes": 1000}, ("mace-torch", 5)),
-        _case("SevenNet-0, 216 atoms", "sevennet", _SEVENNET, ("sevenn", 5), ("2,160 atoms", None, "ours", "sevennet", {"repeats": [5, 6, 9]}), memory=True),
-    ]  # fmt: skip
+        _case(
+            "symmetric contraction, 1,000 nodes", "contraction", {"nodes": 1000}, ("mace-torch", 5)
+        ),
+        _case(
+            "SevenNet-0, 216 atoms",
+            "sevennet",
+            _SEVENNET,
+            ("sevenn", 5),
+            ("2,160 atoms", None, "ours", "sevennet", {"repeats": [5, 6, 9]}),
+            memory=True,
+        ),
+    ]
 
 
 def on_gpu() -> list[Case]:
     bags = {"rows": 8_000_000, "width": 128, "bags": 131_072}
     moved = 131_072 * (41 * 128 * 4 + 40 * 8 + 8)
-    modes = [(f"OEQ {name}", None, "peers", "open_equivariance", {"deterministic": name == "deterministic"}) for name in ("deterministic", "atomic")]
+    modes = [
+        (
+            f"OEQ {name}",
+            None,
+            "peers",
+            "open_equivariance",
+            {"deterministic": name == "deterministic"},
+        )
+        for name in ("deterministic", "atomic")
+    ]
     return [
-        _case("muladd, 256M", "muladd", {"size": 16 * _16M}, ("a copy of its bytes", 0.9, "peers", "copy", {"nbytes": 12 * 16 * _16M})),
+        _case(
+            "muladd, 256M",
+            "muladd",
+            {"size": 16 * _16M},
+            ("a copy of its bytes", 0.9, "peers", "copy", {"nbytes": 12 * 16 * _16M}),
+        ),
         _case("SwiGLU, 16M", "swiglu", {"size": _16M}, ("torch", 1.4)),
         _case("softmax, 4096 x 4096", "softmax", {"size": 4096}, ("torch", 1)),
         _case("layer norm, 4096 x 4096", "layer_norm", {"size": 4096}, ("torch", 1)),
         _case("sum, 16M", "total", {"size": _16M}, ("torch", 0.9)),
         _case(
-            "lookup, 8M rows", "bag", bags, ("torch", 2),
+            "lookup, 8M rows",
+            "bag",
+            bags,
+            ("torch", 2),
             ("a copy of its bytes", 0.85, "peers", "copy", {"nbytes": moved}),
             ("not waiting for the check", None, "ours", "unsynchronised_bag"),
         ),
-        _case("lookup and Adagrad, 26 tables", "adagrad", _TRAINING, ("torch", 3, "peers", "sparse_adagrad")),
+        _case(
+            "lookup and Adagrad, 26 tables",
+            "adagrad",
+            _TRAINING,
+            ("torch", 3, "peers", "sparse_adagrad"),
+        ),
         *(
-            _case(f"{problem}, {passes}", "convolution", {"problem": problem, "nodes": 4000, "passes": passes}, *modes)
+            _case(
+                f"{problem}, {passes}",
+                "convolution",
+                {"problem": problem, "nodes": 4000, "passes": passes},
+                *modes,
+            )
             for problem in workloads.CHANNELWISE
             for passes in ("forward", "backward")
         ),
         _case("SevenNet-0, 216 atoms", "sevennet", _SEVENNET, ("sevenn", None)),
-        _case("SevenNet-0, 2,160 atoms", "sevennet", {**_SEVENNET, "repeats": [5, 6, 9]}, ("sevenn", None)),
-    ]  # fmt: skip
+        _case(
+            "SevenNet-0, 2,160 atoms",
+            "sevennet",
+            {**_SEVENNET, "repeats": [5, 6, 9]},
+            ("sevenn", None),
+        ),
+    ]

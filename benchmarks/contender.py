@@ -1,4 +1,5 @@
-"""A process that prepares one call at a time and times it: `python -m benchmarks.contender SIDE`."""
+"""A process that prepares one call at a time and times it: `python -m benchmarks.contender
+SIDE`."""
 
 import ctypes
 import importlib

@@ -24,7 +24,10 @@ def to_host(result: Any) -> np.ndarray:
 
 
 def _normal(*shapes: tuple[int, ...]) -> list[Any]:
-    return [workloads.normal(shape, seed, dk.asarray, dk.concatenate) for seed, shape in enumerate(shapes)]
+    return [
+        workloads.normal(shape, seed, dk.asarray, dk.concatenate)
+        for seed, shape in enumerate(shapes)
+    ]
 
 
 def muladd(size: int) -> Call:
@@ -86,7 +89,9 @@ def _dense_lookup(rows: int, width: int, bags: int) -> tuple[Callable[[Any], Any
     starts, columns, keys = (dk.asarray(np.array(each)) for each in ([0], [0, width], [0, rows]))
     look_up = dk.ops.fbgemm.dense_embedding_codegen_lookup_function
     tables = (starts, columns, width, width, keys, rows.bit_length())
-    return lambda weights: look_up(weights, *tables, indices, offsets, 0, None, None), _normal((rows * width,), (bags, width))
+    return lambda weights: look_up(weights, *tables, indices, offsets, 0, None, None), _normal(
+        (rows * width,), (bags, width)
+    )
 
 
 def lookup(rows: int, width: int, bags: int) -> Call:
@@ -100,7 +105,10 @@ def lookup_gradient(rows: int, width: int, bags: int) -> Call:
 
 
 def bag(rows: int, width: int, bags: int) -> Call:
-    (weight,), (indices, offsets) = _normal((rows, width)), map(dk.asarray, workloads.uniform_bags(rows, bags))
+    (weight,), (indices, offsets) = (
+        _normal((rows, width)),
+        map(dk.asarray, workloads.uniform_bags(rows, bags)),
+    )
     return lambda: dk.embedding_bag(indices, weight, offsets, mode="sum", include_last_offset=True)
 
 
@@ -142,24 +150,35 @@ def training_step(tables: Any, count: int, rows: int, width: int, batch: int) ->
 
 
 def adagrad(count: int, rows: int, width: int, batch: int) -> Call:
-    tables = dk.embedding.TableBatchedEmbedding([(rows, width)] * count, optimizer=dk.embedding.RowwiseAdagrad())
+    tables = dk.embedding.TableBatchedEmbedding(
+        [(rows, width)] * count, optimizer=dk.embedding.RowwiseAdagrad()
+    )
     return training_step(tables, count, rows, width, batch)
 
 
 def sharded_adagrad(count: int, rows: int, width: int, batch: int) -> Call:
     from mpi4py import MPI
 
-    tables = dk.embedding.ShardedEmbedding([(rows, width)] * count, MPI.COMM_WORLD, optimizer=dk.embedding.RowwiseAdagrad())
+    tables = dk.embedding.ShardedEmbedding(
+        [(rows, width)] * count, MPI.COMM_WORLD, optimizer=dk.embedding.RowwiseAdagrad()
+    )
     return training_step(tables, count, rows, width, batch)
 
 
 def convolution(problem: str, nodes: int, passes: str = "forward") -> Call:
     channelwise = problem in workloads.CHANNELWISE
     build = o3.ChannelwiseTensorProduct if channelwise else o3.FullyConnectedTensorProduct
-    tp = build(*{**workloads.CHANNELWISE, **workloads.FULLY_CONNECTED}[problem], shared_weights=False)
+    tp = build(
+        *{**workloads.CHANNELWISE, **workloads.FULLY_CONNECTED}[problem], shared_weights=False
+    )
     rows, cols, _ = workloads.regular_graph(nodes)
     graph, edges, conv = o3.Graph(rows, cols, nodes), len(rows), o3.TensorProductConv(tp)
-    shapes = [(nodes, tp.irreps_in1.dim), (edges, tp.irreps_in2.dim), (edges, tp.weight_numel), (nodes, tp.irreps_out.dim)]
+    shapes = [
+        (nodes, tp.irreps_in1.dim),
+        (edges, tp.irreps_in2.dim),
+        (edges, tp.weight_numel),
+        (nodes, tp.irreps_out.dim),
+    ]
     *inputs, grad = _normal(*shapes)
     if passes == "forward":
         return lambda: conv(*inputs, graph)

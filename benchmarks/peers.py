@@ -59,9 +59,18 @@ def _dense_lookup(rows: int, width: int, bags: int) -> tuple[Callable[[Any], Any
     import fbgemm_gpu  # noqa: F401
 
     indices, offsets = map(_upload, workloads.uniform_bags(rows, bags))
-    tables = (torch.tensor([0]), torch.tensor([0, width]).int(), width, width, torch.tensor([0, rows]), rows.bit_length())
+    tables = (
+        torch.tensor([0]),
+        torch.tensor([0, width]).int(),
+        width,
+        width,
+        torch.tensor([0, rows]),
+        rows.bit_length(),
+    )
     look_up = torch.ops.fbgemm.dense_embedding_codegen_lookup_function
-    return lambda weights: look_up(weights, *tables, indices, offsets, 0, None, None), _normal((rows * width,), (bags, width))
+    return lambda weights: look_up(weights, *tables, indices, offsets, 0, None, None), _normal(
+        (rows * width,), (bags, width)
+    )
 
 
 def lookup(rows: int, width: int, bags: int) -> Call:
@@ -75,8 +84,13 @@ def lookup_gradient(rows: int, width: int, bags: int) -> Call:
 
 
 def bag(rows: int, width: int, bags: int) -> Call:
-    (weight,), (indices, offsets) = _normal((rows, width)), map(_upload, workloads.uniform_bags(rows, bags))
-    return lambda: torch.nn.functional.embedding_bag(indices, weight, offsets, mode="sum", include_last_offset=True)
+    (weight,), (indices, offsets) = (
+        _normal((rows, width)),
+        map(_upload, workloads.uniform_bags(rows, bags)),
+    )
+    return lambda: torch.nn.functional.embedding_bag(
+        indices, weight, offsets, mode="sum", include_last_offset=True
+    )
 
 
 def adagrad(count: int, rows: int, width: int, batch: int) -> Call:
@@ -84,7 +98,9 @@ def adagrad(count: int, rows: int, width: int, batch: int) -> Call:
     from fbgemm_gpu.split_embedding_configs import EmbOptimType
 
     specs = [(rows, width, split.EmbeddingLocation.HOST, split.ComputeDevice.CPU)] * count
-    tables = split.SplitTableBatchedEmbeddingBagsCodegen(specs, optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD)
+    tables = split.SplitTableBatchedEmbeddingBagsCodegen(
+        specs, optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD
+    )
     indices, offsets = map(_upload, workloads.zipf_bags(count, rows, batch))
     (grad,) = _normal((batch, count * width))
     return lambda: tables(indices, offsets).backward(grad)
@@ -92,10 +108,15 @@ def adagrad(count: int, rows: int, width: int, batch: int) -> Call:
 
 def sparse_adagrad(count: int, rows: int, width: int, batch: int) -> Call:
     """All tables as one, which is torch's fastest form."""
-    table = torch.nn.EmbeddingBag(count * rows, width, mode="sum", sparse=True, include_last_offset=True, device=DEVICE)
+    table = torch.nn.EmbeddingBag(
+        count * rows, width, mode="sum", sparse=True, include_last_offset=True, device=DEVICE
+    )
     optimizer = torch.optim.Adagrad(table.parameters())
     indices, offsets = workloads.zipf_bags(count, rows, batch)
-    indices, offsets = _upload(indices + np.repeat(np.arange(count) * rows, len(indices) // count)), _upload(offsets)
+    indices, offsets = (
+        _upload(indices + np.repeat(np.arange(count) * rows, len(indices) // count)),
+        _upload(offsets),
+    )
     (grad,) = _normal((count * batch, width))
 
     def step() -> None:
@@ -109,18 +130,37 @@ def sparse_adagrad(count: int, rows: int, width: int, batch: int) -> Call:
 def _description(problem: str) -> tuple[Any, Any, Any, list]:
     from e3nn import o3
 
-    first, second, third = map(o3.Irreps, {**workloads.CHANNELWISE, **workloads.FULLY_CONNECTED}[problem])
-    pairs = [(i, j, mul, out) for i, (mul, a) in enumerate(first) for j, (_, b) in enumerate(second) for out in a * b]
+    first, second, third = map(
+        o3.Irreps, {**workloads.CHANNELWISE, **workloads.FULLY_CONNECTED}[problem]
+    )
+    pairs = [
+        (i, j, mul, out)
+        for i, (mul, a) in enumerate(first)
+        for j, (_, b) in enumerate(second)
+        for out in a * b
+    ]
     if problem in workloads.FULLY_CONNECTED:
-        paths = sorted((i, j, k, "uvw", True) for i, j, _, out in pairs for k, (_, ir) in enumerate(third) if ir == out)
+        paths = sorted(
+            (i, j, k, "uvw", True)
+            for i, j, _, out in pairs
+            for k, (_, ir) in enumerate(third)
+            if ir == out
+        )
         return first, second, third, paths
-    kept = sorted((pair for pair in pairs if pair[3] in third), key=lambda pair: (pair[3].l, pair[3].p))
+    kept = sorted(
+        (pair for pair in pairs if pair[3] in third), key=lambda pair: (pair[3].l, pair[3].p)
+    )
     outputs = o3.Irreps([(mul, out) for _, _, mul, out in kept])
     return first, second, outputs, [(i, j, k, "uvu", True) for k, (i, j, _, _) in enumerate(kept)]
 
 
 def _passes(function: Callable[..., Any], tp: Any, nodes: int, edges: int, passes: str) -> Call:
-    shapes = [(nodes, tp.irreps_in1.dim), (edges, tp.irreps_in2.dim), (edges, tp.weight_numel), (nodes, tp.irreps_out.dim)]
+    shapes = [
+        (nodes, tp.irreps_in1.dim),
+        (edges, tp.irreps_in2.dim),
+        (edges, tp.weight_numel),
+        (nodes, tp.irreps_out.dim),
+    ]
     *inputs, grad = _normal(*shapes)
     if passes == "forward":
         return lambda: function(*inputs)
@@ -134,7 +174,9 @@ def _passes(function: Callable[..., Any], tp: Any, nodes: int, edges: int, passe
 def convolution(problem: str, nodes: int, passes: str = "forward") -> Call:
     from e3nn import o3
 
-    tp = o3.TensorProduct(*_description(problem), shared_weights=False, internal_weights=False).to(DEVICE)
+    tp = o3.TensorProduct(*_description(problem), shared_weights=False, internal_weights=False).to(
+        DEVICE
+    )
     rows, cols, _ = map(_upload, workloads.regular_graph(nodes))
 
     def convolve(x: torch.Tensor, y: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
@@ -143,11 +185,18 @@ def convolution(problem: str, nodes: int, passes: str = "forward") -> Call:
     return _passes(convolve, tp, nodes, len(rows), passes)
 
 
-def open_equivariance(problem: str, nodes: int, deterministic: bool, passes: str = "forward") -> Call:
+def open_equivariance(
+    problem: str, nodes: int, deterministic: bool, passes: str = "forward"
+) -> Call:
     import openequivariance as oeq
 
     *irreps, paths = _description(problem)
-    tp = oeq.TPProblem(*(oeq.Irreps(str(each)) for each in irreps), paths, shared_weights=False, internal_weights=False)
+    tp = oeq.TPProblem(
+        *(oeq.Irreps(str(each)) for each in irreps),
+        paths,
+        shared_weights=False,
+        internal_weights=False,
+    )
     conv = oeq.TensorProductConv(tp, torch_op=True, deterministic=deterministic)
     graph = list(map(_upload, workloads.regular_graph(nodes)))[: 2 + deterministic]
     return _passes(lambda x, y, w: conv(x, y, w, *graph), tp, nodes, len(graph[0]), passes)
@@ -158,8 +207,18 @@ def contraction(nodes: int) -> Call:
     from mace.modules.symmetric_contraction import SymmetricContraction
 
     irreps_in, irreps_out, correlation, elements = workloads.CONTRACTION
-    layer = SymmetricContraction(o3.Irreps(irreps_in), o3.Irreps(irreps_out), correlation, num_elements=elements, use_reduced_cg=False)
-    weights = [each for part in layer.requires_grad_(False).contractions for each in (part.weights_max, *part.weights)]
+    layer = SymmetricContraction(
+        o3.Irreps(irreps_in),
+        o3.Irreps(irreps_out),
+        correlation,
+        num_elements=elements,
+        use_reduced_cg=False,
+    )
+    weights = [
+        each
+        for part in layer.requires_grad_(False).contractions
+        for each in (part.weights_max, *part.weights)
+    ]
     counts = [each.shape[1] for each in weights]
     x, joined = _normal((nodes, 128, 16), (elements, sum(counts), 128))
     for each, values in zip(weights, joined.split(counts, 1)):

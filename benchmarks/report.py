@@ -23,9 +23,13 @@ def rows(case: dict[str, Any]) -> str:
             continue
         ratio, target = other["seconds"] / ours["seconds"], other["target"]
         verdict = "" if target is None else f"{target:8g}" + "  missed" * (ratio < target)
-        lines.append(f"{other['label']:26}{1e3 * other['seconds']:10.3f}{ratio:8.2f}{verdict}" + "  RESULTS DIFFER" * failed(other))
+        lines.append(
+            f"{other['label']:26}{1e3 * other['seconds']:10.3f}{ratio:8.2f}{verdict}"
+            + "  RESULTS DIFFER" * failed(other)
+        )
     lines += [
-        f"  {each['label']}: a call adds {each['extra'] / 1e6:,.0f} MB; the process peaks at {each['peak'] / 1e6:,.0f} MB"
+        f"  {each['label']}: a call adds {each['extra'] / 1e6:,.0f} MB; "
+        f"the process peaks at {each['peak'] / 1e6:,.0f} MB"
         for each in case["contenders"][:2]
         if "extra" in each
     ]
@@ -34,7 +38,11 @@ def rows(case: dict[str, Any]) -> str:
 
 def _against_fastest_peer(case: dict[str, Any]) -> tuple[str, float] | None:
     ours, *others = case["contenders"]
-    peers = [each for each in others if "seconds" in each and (each["side"] == "peers" or each["label"] in ("dpnp", "NumPy"))]
+    peers = [
+        each
+        for each in others
+        if "seconds" in each and (each["side"] == "peers" or each["label"] in ("dpnp", "NumPy"))
+    ]
     if not peers or "error" in ours:
         return None
     fastest = min(peers, key=lambda each: each["seconds"])
@@ -44,21 +52,37 @@ def _against_fastest_peer(case: dict[str, Any]) -> tuple[str, float] | None:
 def summary(cases: list[dict[str, Any]]) -> str:
     lines = []
     for passes in ("forward", "backward"):
-        found = [_against_fastest_peer(case) for case in cases if case["parameters"].get("passes") == passes]
+        found = [
+            _against_fastest_peer(case)
+            for case in cases
+            if case["parameters"].get("passes") == passes
+        ]
         if ratios := [each[1] for each in found if each]:
-            lines.append(f"{passes}: geometric mean {statistics.geometric_mean(ratios):.2f} over {len(ratios)} problems, beside the faster mode")
+            lines.append(
+                f"{passes}: geometric mean {statistics.geometric_mean(ratios):.2f} over "
+                f"{len(ratios)} problems, beside the faster mode"
+            )
     return "\n".join(lines)
 
 
 def chart(results: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    bars = {f"{case['name']} ({found[0]})": found[1] for case in results["cases"] if (found := _against_fastest_peer(case))}
+    bars = {
+        f"{case['name']} ({found[0]})": found[1]
+        for case in results["cases"]
+        if (found := _against_fastest_peer(case))
+    }
     figure = Figure(figsize=(8, 1 + 0.24 * len(bars)), layout="constrained")
     axes = figure.subplots()
     drawn = axes.barh(list(bars), [ratio - 1 for ratio in bars.values()], left=1, color="#2a6f97")
     axes.bar_label(drawn, [f"{ratio:.1f}x" for ratio in bars.values()], padding=3, fontsize=8)
-    axes.set(xscale="log", xlim=(0.7, 2 * max(bars.values())), xlabel="speed-up over the fastest peer, in brackets", title=results["device"])
+    axes.set(
+        xscale="log",
+        xlim=(0.7, 2 * max(bars.values())),
+        xlabel="speed-up over the fastest peer, in brackets",
+        title=results["device"],
+    )
     axes.axvline(1, color="black", linewidth=0.8)
     axes.tick_params(labelsize=8)
     axes.margins(y=0.01)

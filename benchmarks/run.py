@@ -25,8 +25,17 @@ _SMALL = {"size": 64, "rows": 100, "bags": 8, "batch": 8, "nodes": 8, "repeats":
 
 class Process:
     def __init__(self, python: str, side: str) -> None:
-        command = [python, "-W", "ignore", "-m", "benchmarks.contender", "peers" if side == "peers" else "ours"]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        command = [
+            python,
+            "-W",
+            "ignore",
+            "-m",
+            "benchmarks.contender",
+            "peers" if side == "peers" else "ours",
+        ]
+        self._process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
 
     def ask(self, *request: Any) -> Any:
         assert self._process.stdin is not None and self._process.stdout is not None
@@ -64,10 +73,15 @@ class Arena:
             self.close()
         running, records = [], []
         for entry in entries:
-            process, record = self._enter(entry), {"label": entry.label, "side": entry.side, "target": entry.target}
+            process, record = (
+                self._enter(entry),
+                {"label": entry.label, "side": entry.side, "target": entry.target},
+            )
             records.append(record)
             try:
-                record.update(process.ask("prepare", entry.function, entry.parameters), seconds=math.inf)
+                record.update(
+                    process.ask("prepare", entry.function, entry.parameters), seconds=math.inf
+                )
                 running.append((entry, process, record))
             except RuntimeError as error:
                 record["error"] = str(error)
@@ -80,7 +94,9 @@ class Arena:
         for entry, process, record in running:
             sample = record.pop("sample")
             if entry.same_result and sample and wanted:
-                record["difference"] = float(np.abs(np.subtract(sample, wanted)).max() / np.abs(wanted).max())
+                record["difference"] = float(
+                    np.abs(np.subtract(sample, wanted)).max() / np.abs(wanted).max()
+                )
             if case.memory:
                 record.update(process.ask("memory"))
             process.ask("release")
@@ -95,16 +111,28 @@ def main() -> int:
     parser.add_argument("--only", default="", help="a regular expression for the cases' names")
     parser.add_argument("--json", type=Path, default=Path("build/benchmark.json"))
     parser.add_argument("--chart", type=Path)
-    parser.add_argument("--once", action="store_true", help="only run our side once on small inputs, for a bundle")
+    parser.add_argument(
+        "--once", action="store_true", help="only run our side once on small inputs, for a bundle"
+    )
     options, device = parser.parse_args(), dk.default_device()
-    listed = cases.on_gpu() if device.tuning == "gpu" else cases.on_cpu("avx512vl" in Path("/proc/cpuinfo").read_text())
+    listed = (
+        cases.on_gpu()
+        if device.tuning == "gpu"
+        else cases.on_cpu("avx512vl" in Path("/proc/cpuinfo").read_text())
+    )
     listed = [case for case in listed if re.search(options.only, case.name)]
     if options.once:
         for case in listed:
-            getattr(ours, case.function)(**{name: _SMALL.get(name, value) for name, value in case.parameters.items()})()
+            getattr(ours, case.function)(
+                **{name: _SMALL.get(name, value) for name, value in case.parameters.items()}
+            )()
         return 0
     arena = Arena({"ours": sys.executable, "peers": options.peers, "current": options.current})
-    results: dict[str, Any] = {"device": f"{device.name} ({device.filter_string})", "command": sys.argv[1:], "cases": []}
+    results: dict[str, Any] = {
+        "device": f"{device.name} ({device.filter_string})",
+        "command": sys.argv[1:],
+        "cases": [],
+    }
     options.json.parent.mkdir(parents=True, exist_ok=True)
     print(f"{results['device']}\n{report.HEADER}", flush=True)
     for case in listed:
@@ -115,7 +143,9 @@ def main() -> int:
     print(report.summary(results["cases"]))
     if options.chart:
         report.chart(results, options.chart)
-    return int(any(report.failed(record) for case in results["cases"] for record in case["contenders"]))
+    return int(
+        any(report.failed(record) for case in results["cases"] for record in case["contenders"])
+    )
 
 
 if __name__ == "__main__":

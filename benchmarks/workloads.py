@@ -28,7 +28,10 @@ CHANNELWISE = {
     "nequix-mp-1": ("128x0e+64x1o+32x2e+32x3o", SH[3], SH[3]),
     "sevennet-l3i5": (_SEVENNET, "0e+1e+2e+3e", _SEVENNET),
 }
-FULLY_CONNECTED = {"diffdock-l1": (_DIFFDOCK, SH[1], _DIFFDOCK), "diffdock-l2": (_DIFFDOCK, SH[2], _DIFFDOCK)}
+FULLY_CONNECTED = {
+    "diffdock-l1": (_DIFFDOCK, SH[1], _DIFFDOCK),
+    "diffdock-l2": (_DIFFDOCK, SH[2], _DIFFDOCK),
+}
 CONTRACTION = ("128x0e+128x1o+128x2e+128x3o", "128x0e+128x1o", 3, 10)
 
 
@@ -44,10 +47,15 @@ def uniform_bags(rows: int, bags: int, length: int = 40) -> tuple[np.ndarray, np
     return np.random.default_rng(1).integers(rows, size=bags * length), np.arange(bags + 1) * length
 
 
-def zipf_bags(tables: int, rows: int, batch: int, length: int = 20) -> tuple[np.ndarray, np.ndarray]:
+def zipf_bags(
+    tables: int, rows: int, batch: int, length: int = 20
+) -> tuple[np.ndarray, np.ndarray]:
     """Each table's rows are drawn with probability rank ** -1.05, and the ranks are shuffled."""
     rng, weights = np.random.default_rng(2), np.arange(1, rows + 1) ** -1.05
-    draws = [rng.permutation(rows)[rng.choice(rows, batch * length, p=weights / weights.sum())] for _ in range(tables)]
+    draws = [
+        rng.permutation(rows)[rng.choice(rows, batch * length, p=weights / weights.sum())]
+        for _ in range(tables)
+    ]
     return np.concatenate(draws), np.arange(tables * batch + 1) * length
 
 

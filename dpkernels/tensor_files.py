@@ -16,7 +16,11 @@ def save_tensors(
 ) -> None:
     from safetensors.numpy import save_file
 
-    metadata = {"format": kind, "format_version": str(version), "description": json.dumps(description)}
+    metadata = {
+        "format": kind,
+        "format_version": str(version),
+        "description": json.dumps(description),
+    }
     with replacing(path, durable=True) as scratch:
         scratch.touch()  # so that a missing folder is an OSError that names it
         mode = scratch.stat().st_mode
@@ -44,4 +48,6 @@ def open_tensors(path: Path, kind: str, newest: int) -> Iterator[tuple[Any, Any]
                 )
             yield file, json.loads(metadata.get("description", "{}"))
     except SafetensorError as error:
-        raise ValueError(f"{path} is truncated, damaged or not a safetensors checkpoint: {error}") from None
+        raise ValueError(
+            f"{path} is truncated, damaged or not a safetensors checkpoint: {error}"
+        ) from None

@@ -39,12 +39,18 @@ def assert_equal(got, wanted):
 
 def environment(**variables):
     paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    return {**os.environ, "PYTHONPATH": paths, **{name: str(value) for name, value in variables.items()}}
+    return {
+        **os.environ,
+        "PYTHONPATH": paths,
+        **{name: str(value) for name, value in variables.items()},
+    }
 
 
 def run_python(*arguments, check=True, cwd=None, **variables):
     command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, env=environment(**variables), cwd=cwd, capture_output=True, text=True, timeout=800)
+    done = subprocess.run(
+        command, env=environment(**variables), cwd=cwd, capture_output=True, text=True, timeout=800
+    )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
 
@@ -67,7 +73,19 @@ def run_ranks(ranks, module, *arguments, check=True):
     pytest.importorskip("mpi4py")
     if (mpiexec := install.tool("mpiexec")) is None:
         pytest.skip("needs mpiexec")
-    command = [mpiexec, "-n", str(ranks), sys.executable, "-m", "mpi4py", "-m", module, *map(str, arguments)]
-    done = subprocess.run(command, env=environment(MPIEXEC_TIMEOUT=500), capture_output=True, text=True, timeout=600)
+    command = [
+        mpiexec,
+        "-n",
+        str(ranks),
+        sys.executable,
+        "-m",
+        "mpi4py",
+        "-m",
+        module,
+        *map(str, arguments),
+    ]
+    done = subprocess.run(
+        command, env=environment(MPIEXEC_TIMEOUT=500), capture_output=True, text=True, timeout=600
+    )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done

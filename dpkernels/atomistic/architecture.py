@@ -29,7 +29,9 @@ class Layer:
         gated = o3.Irreps([segment for segment in irreps_out if segment.ir.l > 0])
         gates = [(mul, "0e") for mul, _ in gated]
         self.gate = o3.Gate(scalars, [dk.silu] * len(scalars), gates, [dk.silu] * len(gates), gated)
-        harmonics, kept = (o3.Irreps.spherical_harmonics(l, 1) for l in (edge_degree, irreps_out.lmax))
+        harmonics, kept = (
+            o3.Irreps.spherical_harmonics(l, 1) for l in (edge_degree, irreps_out.lmax)
+        )
         self.product = o3.ChannelwiseTensorProduct(irreps_in, harmonics, kept, shared_weights=False)
         self.convolve = o3.TensorProductConv(self.product)
         self.skip = o3.Linear(irreps_in, self.gate.irreps_in)
@@ -38,11 +40,17 @@ class Layer:
 
 
 def layers_of(settings: Settings) -> list[Layer]:
-    return [Layer(given, settings.edge_degree, made) for given, made in itertools.pairwise(settings.irreps)]
+    return [
+        Layer(given, settings.edge_degree, made)
+        for given, made in itertools.pairwise(settings.irreps)
+    ]
 
 
 def parameter_shapes(settings: Settings, layers: list[Layer]) -> dict[str, tuple[int, ...]]:
-    elements, first, last = len(settings.elements), *(o3.Irreps(settings.irreps[n]).dim for n in (0, -1))
+    elements, first, last = (
+        len(settings.elements),
+        *(o3.Irreps(settings.irreps[n]).dim for n in (0, -1)),
+    )
     shapes = {
         "frequencies": (settings.basis_size,),
         "embedding": (elements, first),

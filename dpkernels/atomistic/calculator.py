@@ -13,7 +13,13 @@ from dpkernels.atomistic.sevennet import SevenNet
 class SevenNetCalculator(Calculator):
     """Takes a checkpoint's path or a SevenNet. There is a stress only if the cell has a volume."""
 
-    implemented_properties: ClassVar[list[str]] = ["energy", "free_energy", "energies", "forces", "stress"]
+    implemented_properties: ClassVar[list[str]] = [
+        "energy",
+        "free_energy",
+        "energies",
+        "forces",
+        "stress",
+    ]
 
     def __init__(self, model: Any, device: Any = None, **options: Any) -> None:
         super().__init__(**options)
@@ -23,12 +29,19 @@ class SevenNetCalculator(Calculator):
             model = SevenNet(model._settings, model.params, device)
         self.model = model
 
-    def calculate(self, atoms: Any = None, properties: Any = None, system_changes: Any = all_changes) -> None:
+    def calculate(
+        self, atoms: Any = None, properties: Any = None, system_changes: Any = all_changes
+    ) -> None:
         self.results: dict[str, Any] = {}
         super().calculate(atoms, properties, system_changes)
         predicted = self.model.predict(self.model.params, self.atoms)
         energies, forces, virial = (dk.asnumpy(each, np.float64) for each in predicted)
         energy = float(energies.sum())
-        self.results = {"energy": energy, "free_energy": energy, "energies": energies, "forces": forces}
+        self.results = {
+            "energy": energy,
+            "free_energy": energy,
+            "energies": energies,
+            "forces": forces,
+        }
         if self.atoms.cell.volume > 0:
             self.results["stress"] = full_3x3_to_voigt_6_stress(virial / self.atoms.cell.volume)

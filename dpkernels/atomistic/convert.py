@@ -28,21 +28,34 @@ _NAMES = {
     "scale": "rescale_atomic_energy.scale",
     "shift": "rescale_atomic_energy.shift",
 }
-_LAYER_NAMES = {"skip": "self_connection_intro", "before": "self_interaction_1", "after": "self_interaction_2"}
+_LAYER_NAMES = {
+    "skip": "self_connection_intro",
+    "before": "self_interaction_1",
+    "after": "self_interaction_2",
+}
 
 
-def _settings(config: dict[str, Any], state: dict[str, np.ndarray], version: tuple[int, ...]) -> Settings:
+def _settings(
+    config: dict[str, Any], state: dict[str, np.ndarray], version: tuple[int, ...]
+) -> Settings:
     envelope, basis = config["cutoff_function"], config["radial_basis"]
-    found = {name: (config.get(name, absent), [wanted]) for name, (wanted, absent) in _REQUIRED.items()}
+    found = {
+        name: (config.get(name, absent), [wanted]) for name, (wanted, absent) in _REQUIRED.items()
+    }
     found.update({name: (config[name]["e"], ["silu"]) for name in ("act_scalar", "act_gate")})
     found["radial_basis"] = (basis["radial_basis_name"], ["bessel"])
     found["cutoff_function"] = (envelope["cutoff_function_name"], ["XPLOR", "poly_cut"])
     for name, (given, supported) in found.items():
         if given not in supported:
-            raise ValueError(f"its {name} is {given!r}, and only {' or '.join(map(repr, supported))} is implemented")
+            raise ValueError(
+                f"its {name} is {given!r}, "
+                f"and only {' or '.join(map(repr, supported))} is implemented"
+            )
     irreps = [o3.Irreps(each) for each in config["irreps_manual"] or ()]
     if len(irreps) != config["num_convolution_layer"] + 1 or (irreps[0] + irreps[-1]).lmax:
-        raise ValueError("its irreps_manual must list each layer's irreps, with scalars first and last")
+        raise ValueError(
+            "its irreps_manual must list each layer's irreps, with scalars first and last"
+        )
     switched = envelope["cutoff_function_name"] == "XPLOR"
     return Settings(
         elements=sorted(map(int, config["_type_map"]), key=config["_type_map"].get),
@@ -58,7 +71,9 @@ def _settings(config: dict[str, Any], state: dict[str, np.ndarray], version: tup
     )
 
 
-def _in_our_paths(weights: np.ndarray, layer: Layer, tensors: dict[str, np.ndarray], presorted: bool) -> np.ndarray:
+def _in_our_paths(
+    weights: np.ndarray, layer: Layer, tensors: dict[str, np.ndarray], presorted: bool
+) -> np.ndarray:
     """Reorder the radial network's outputs by path, and undo the signs of an older e3nn."""
     product = layer.product
     theirs = product.instructions if presorted else sorted(product.instructions)
@@ -88,14 +103,25 @@ def _converted(saved: dict[str, Any]) -> tuple[Settings, dict[str, np.ndarray]]:
         prefix, depths = f"{number}_convolution.", range(len(settings.radial_widths) + 1)
         radial = [state[f"{prefix}weight_nn.layer{depth}.weight"] for depth in depths]
         if radial[-1].shape[1] != layer.product.weight_numel:
-            raise ValueError(f"layer {number} has {radial[-1].shape[1]} path weights, not {layer.product.weight_numel}")
-        tensors = {name.rpartition(".")[2]: value for name, value in state.items() if name.startswith(prefix)}
+            raise ValueError(
+                f"layer {number} has {radial[-1].shape[1]} path weights, "
+                f"not {layer.product.weight_numel}"
+            )
+        tensors = {
+            name.rpartition(".")[2]: value
+            for name, value in state.items()
+            if name.startswith(prefix)
+        }
         radial[-1] = _in_our_paths(radial[-1], layer, tensors, presorted)
-        params.update({f"layer{number}.radial{depth}": matrix for depth, matrix in enumerate(radial)})
+        params.update(
+            {f"layer{number}.radial{depth}": matrix for depth, matrix in enumerate(radial)}
+        )
     for name in ("scale", "shift"):
         params[name] = np.broadcast_to(params[name], len(settings.elements))
     shapes = parameter_shapes(settings, layers)
-    return settings, {name: params[name].reshape(shape).astype(np.float32) for name, shape in shapes.items()}
+    return settings, {
+        name: params[name].reshape(shape).astype(np.float32) for name, shape in shapes.items()
+    }
 
 
 def read_sevennet(path: Path) -> tuple[Settings, dict[str, np.ndarray]]:
@@ -103,6 +129,8 @@ def read_sevennet(path: Path) -> tuple[Settings, dict[str, np.ndarray]]:
     try:
         return _converted(saved)
     except (KeyError, TypeError, AttributeError, IndexError) as error:
-        raise ValueError(f"{path} is not a SevenNet checkpoint: it lacks or misuses {error}") from None
+        raise ValueError(
+            f"{path} is not a SevenNet checkpoint: it lacks or misuses {error}"
+        ) from None
     except ValueError as error:
         raise ValueError(f"{path} has an unsupported architecture: {error}") from None

@@ -37,7 +37,11 @@ def _activated(x: Any, scale: float) -> Any:
 
 @dk.fuse
 def _switched_bessel(r: Any, frequency: Any, cutoff: float, start: float) -> Any:
-    falling = (cutoff**2 - r**2) ** 2 * (cutoff**2 + 2 * r**2 - 3 * start**2) / (cutoff**2 - start**2) ** 3
+    falling = (
+        (cutoff**2 - r**2) ** 2
+        * (cutoff**2 + 2 * r**2 - 3 * start**2)
+        / (cutoff**2 - start**2) ** 3
+    )
     return 2 / cutoff * dk.sin(frequency * r) / r * dk.where(r < start, 1, falling)
 
 
@@ -57,12 +61,20 @@ class SevenNet:
     def __init__(self, settings: Settings, params: Params, device: Any = None) -> None:
         self._settings, self._layers, self.device = settings, layers_of(settings), dk.device(device)
         self._check(params)
-        self.params = {name: dk.asarray(value, "float32", self.device) for name, value in params.items()}
+        self.params = {
+            name: dk.asarray(value, "float32", self.device) for name, value in params.items()
+        }
 
     def _check(self, params: Params) -> None:
-        wanted, given = parameter_shapes(self._settings, self._layers), {n: v.shape for n, v in params.items()}
+        wanted, given = (
+            parameter_shapes(self._settings, self._layers),
+            {n: v.shape for n, v in params.items()},
+        )
         if wrong := sorted(name for name in wanted | given if wanted.get(name) != given.get(name)):
-            raise ValueError(f"SevenNet: the parameter {wrong[0]} must have shape {wanted.get(wrong[0])}, got {given.get(wrong[0])}")
+            raise ValueError(
+                f"SevenNet: the parameter {wrong[0]} must have shape {wanted.get(wrong[0])}, "
+                f"got {given.get(wrong[0])}"
+            )
 
     @property
     def cutoff(self) -> float:
@@ -75,7 +87,8 @@ class SevenNet:
 
     @classmethod
     def load(cls, path: str | os.PathLike, device: Any = None) -> SevenNet:
-        """Open a checkpoint of SevenNet's authors (a zip archive, named .pth), or what `save` wrote."""
+        """Open a checkpoint of SevenNet's authors (a zip archive, named .pth), or what `save`
+        wrote."""
         path = Path(path)
         with path.open("rb") as file:
             if file.read(4) == b"PK\3\4":
@@ -100,26 +113,47 @@ class SevenNet:
 
     def atomic_energies(self, params: Params, structure: Any) -> Any:
         settings, structure = self._settings, self.prepare(structure)
-        harmonics = o3.spherical_harmonics(range(settings.edge_degree + 1), structure.vectors, settings.normalize_harmonics, "component")
+        harmonics = o3.spherical_harmonics(
+            range(settings.edge_degree + 1),
+            structure.vectors,
+            settings.normalize_harmonics,
+            "component",
+        )
         r = dk.sqrt(dk.sum(dk.square(structure.vectors), 1, keepdims=True))
         if settings.switch_radius is None:
-            basis = _polynomial_bessel(r, params["frequencies"], settings.cutoff, settings.envelope_power)
+            basis = _polynomial_bessel(
+                r, params["frequencies"], settings.cutoff, settings.envelope_power
+            )
         else:
-            basis = _switched_bessel(r, params["frequencies"], settings.cutoff, settings.switch_radius)
+            basis = _switched_bessel(
+                r, params["frequencies"], settings.cutoff, settings.switch_radius
+            )
 
         # e3nn keeps weights at unit variance, and divides by the root of the fan-in where they act.
-        x = dk.divide(dk.take(params["embedding"], structure.species, 0), math.sqrt(len(settings.elements)))
+        x = dk.divide(
+            dk.take(params["embedding"], structure.species, 0), math.sqrt(len(settings.elements))
+        )
         for number, (layer, denominator) in enumerate(zip(self._layers, settings.denominators)):
-            own = {name.partition(".")[2]: value for name, value in params.items() if name.startswith(f"layer{number}.")}
+            own = {
+                name.partition(".")[2]: value
+                for name, value in params.items()
+                if name.startswith(f"layer{number}.")
+            }
             hidden, depth = basis, len(settings.radial_widths)
             for matrix in (own[f"radial{n}"] for n in range(depth)):
                 hidden = _activated(dk.matmul(hidden, matrix), matrix.shape[0] ** -0.5)
-            sent = dk.divide(layer.before(x, own["before"]), denominator * math.sqrt(hidden.shape[1]))
-            received = layer.convolve(sent, harmonics, dk.matmul(hidden, own[f"radial{depth}"]), structure.graph)
+            sent = dk.divide(
+                layer.before(x, own["before"]), denominator * math.sqrt(hidden.shape[1])
+            )
+            received = layer.convolve(
+                sent, harmonics, dk.matmul(hidden, own[f"radial{depth}"]), structure.graph
+            )
             x = layer.gate(dk.add(layer.after(received, own["after"]), layer.skip(x, own["skip"])))
 
         first, second = params["readout.0"], params["readout.1"]
-        unscaled = dk.divide(dk.matmul(x, dk.matmul(first, second)), math.sqrt(first.shape[0] * first.shape[1]))
+        unscaled = dk.divide(
+            dk.matmul(x, dk.matmul(first, second)), math.sqrt(first.shape[0] * first.shape[1])
+        )
         scale, shift = (dk.take(params[name], structure.species) for name in ("scale", "shift"))
         return dk.muladd(dk.reshape(unscaled, -1), scale, shift)
 
@@ -128,7 +162,8 @@ class SevenNet:
         return dk.sum(self.atomic_energies(params, structure))
 
     def predict(self, params: Params, structure: Any) -> Prediction:
-        """Per-atom energies, forces and the virial, each differentiable with respect to `params`."""
+        """Per-atom energies, forces and the virial, each differentiable with respect to
+        `params`."""
         structure = self.prepare(structure)
 
         def total(vectors: Any) -> tuple[Any, Any]:
@@ -136,5 +171,12 @@ class SevenNet:
             return dk.sum(energies), energies
 
         pulls, energies = dk.grad(total, has_aux=True)(structure.vectors)
-        on_receivers, on_senders = (dk.segment_sum(pulls, ends, len(energies)) for ends in (structure.receivers, structure.senders))
-        return Prediction(energies, dk.subtract(on_receivers, on_senders), dk.matmul(dk.transpose(structure.vectors), pulls))
+        on_receivers, on_senders = (
+            dk.segment_sum(pulls, ends, len(energies))
+            for ends in (structure.receivers, structure.senders)
+        )
+        return Prediction(
+            energies,
+            dk.subtract(on_receivers, on_senders),
+            dk.matmul(dk.transpose(structure.vectors), pulls),
+        )

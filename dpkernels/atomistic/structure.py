@@ -43,16 +43,26 @@ def neighbour_graph(atoms: Any, elements: Sequence[int], cutoff: float, device: 
     species = np.array([rows.get(number, -1) for number in atoms.numbers.tolist()])
     if species.min() < 0:
         atom = atoms[int(species.argmin())]
-        raise ValueError(f"atom {atom.index} is {atom.symbol} (Z = {atom.number}), an element that the model does not know")
+        raise ValueError(
+            f"atom {atom.index} is {atom.symbol} (Z = {atom.number}), "
+            "an element that the model does not know"
+        )
     if (unplaced := np.flatnonzero(~np.isfinite(atoms.positions).all(1))).size:
-        raise ValueError(f"the position of atom {unplaced[0]} is not finite: {atoms.positions[unplaced[0]]}")
+        raise ValueError(
+            f"the position of atom {unplaced[0]} is not finite: {atoms.positions[unplaced[0]]}"
+        )
     search = vesin.NeighborList(cutoff=cutoff, full_list=True, sorted=True)
-    receivers, senders, vectors, lengths = search.compute(atoms.positions, _box(atoms), atoms.pbc, "ijDd")
+    receivers, senders, vectors, lengths = search.compute(
+        atoms.positions, _box(atoms), atoms.pbc, "ijDd"
+    )
     if lengths.size and lengths.min() < _OVERLAP:
         edge = lengths.argmin()
         raise ValueError(
-            f"atoms {receivers[edge]} and {senders[edge]} overlap: they are {lengths[edge]:.2g} angstroms apart"
+            f"atoms {receivers[edge]} and {senders[edge]} overlap: "
+            f"they are {lengths[edge]:.2g} angstroms apart"
         )
-    species, receivers, senders = (dk.asarray(each, np.int64, device) for each in (species, receivers, senders))
+    species, receivers, senders = (
+        dk.asarray(each, np.int64, device) for each in (species, receivers, senders)
+    )
     graph = o3.Graph(receivers, senders, len(atoms))
     return Structure(species, receivers, senders, dk.asarray(vectors, np.float32, device), graph)

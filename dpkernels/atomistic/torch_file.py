@@ -11,14 +11,25 @@ from typing import Any
 
 import numpy as np
 
-_STORAGES = {"FloatStorage": "<f4", "DoubleStorage": "<f8", "HalfStorage": "<f2", "LongStorage": "<i8", "IntStorage": "<i4", "BoolStorage": "?"}
+_STORAGES = {
+    "FloatStorage": "<f4",
+    "DoubleStorage": "<f8",
+    "HalfStorage": "<f2",
+    "LongStorage": "<i8",
+    "IntStorage": "<i4",
+    "BoolStorage": "?",
+}
 # Training settings hold these. They are admitted as placeholders, which do nothing.
 _UNREAD = {
     ("torch", "device"),
     ("_codecs", "encode"),
     ("numpy", "ndarray"),
     ("numpy", "dtype"),
-    *((f"numpy.{core}.multiarray", name) for core in ("core", "_core") for name in ("_reconstruct", "scalar")),
+    *(
+        (f"numpy.{core}.multiarray", name)
+        for core in ("core", "_core")
+        for name in ("_reconstruct", "scalar")
+    ),
 }
 
 
@@ -30,11 +41,17 @@ class Unread:
         pass
 
 
-def _tensor(storage: np.ndarray, offset: int, shape: tuple, strides: tuple, *unused: Any) -> np.ndarray:
+def _tensor(
+    storage: np.ndarray, offset: int, shape: tuple, strides: tuple, *unused: Any
+) -> np.ndarray:
     if 0 in shape:
         return np.zeros(shape, storage.dtype)
     last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    if min(offset, *shape, *strides, 0) < 0 or last >= storage.size or math.prod(shape) > storage.size:
+    if (
+        min(offset, *shape, *strides, 0) < 0
+        or last >= storage.size
+        or math.prod(shape) > storage.size
+    ):
         raise pickle.UnpicklingError(f"a tensor of shape {shape} does not fit its storage")
     steps = [stride * storage.itemsize for stride in strides]
     return np.lib.stride_tricks.as_strided(storage[offset:], shape, steps, writeable=False)
@@ -67,7 +84,11 @@ def read_torch_file(path: Path) -> Any:
     """The saved object, with read-only NumPy arrays for its tensors."""
     try:
         with zipfile.ZipFile(path) as archive:
-            folders = [name.removesuffix("/data.pkl") for name in archive.namelist() if name.endswith("/data.pkl")]
+            folders = [
+                name.removesuffix("/data.pkl")
+                for name in archive.namelist()
+                if name.endswith("/data.pkl")
+            ]
             if not folders:
                 raise pickle.UnpicklingError("it is an archive without data.pkl")
             order = f"{folders[0]}/byteorder"
@@ -75,6 +96,15 @@ def read_torch_file(path: Path) -> Any:
                 raise pickle.UnpicklingError("it was written on a big-endian machine")
             return _Unpickler(archive, folders[0]).load()
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-        raise ValueError(f"{path} is truncated, damaged or not a PyTorch checkpoint: {error}") from None
-    except (pickle.UnpicklingError, KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
+        raise ValueError(
+            f"{path} is truncated, damaged or not a PyTorch checkpoint: {error}"
+        ) from None
+    except (
+        pickle.UnpicklingError,
+        KeyError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        IndexError,
+    ) as error:
         raise ValueError(f"{path} is refused: {error}") from None

@@ -22,9 +22,16 @@ def _devices(options: argparse.Namespace) -> int:
         devices.device(options.filter)  # raises, and lists what there is
     listed = [{field: getattr(each, field) for field in _FIELDS} for each in found]
     if options.json:
-        print(json.dumps([{**facts, "tuning": each.tuning} for facts, each in zip(listed, found)], indent=2))
+        print(
+            json.dumps(
+                [{**facts, "tuning": each.tuning} for facts, each in zip(listed, found)], indent=2
+            )
+        )
         return 0
-    blocks = ([f"{field.replace('_', ' ').capitalize():16}{facts[field]}" for field in _FIELDS] for facts in listed)
+    blocks = (
+        [f"{field.replace('_', ' ').capitalize():16}{facts[field]}" for field in _FIELDS]
+        for facts in listed
+    )
     print("\n\n".join(map("\n".join, blocks)))
     return 0
 
@@ -51,7 +58,9 @@ def _compiler(options: argparse.Namespace) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="dpkernels", description="Array kernels for CPUs and GPUs.")
+    parser = argparse.ArgumentParser(
+        prog="dpkernels", description="Array kernels for CPUs and GPUs."
+    )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -60,22 +69,30 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--json", action="store_true")
     command.set_defaults(run=_devices)
 
-    command = commands.add_parser("doctor", help="say what is missing, and run a kernel on each device")
+    command = commands.add_parser(
+        "doctor", help="say what is missing, and run a kernel on each device"
+    )
     command.set_defaults(run=lambda options: doctor.examine())
 
     command = commands.add_parser("cache", help="show or clear the kernel cache")
     command.add_argument("action", nargs="?", choices=["clear"])
     command.set_defaults(run=_cache)
 
-    command = commands.add_parser("compiler", help="install the compiler in an environment of its own")
+    command = commands.add_parser(
+        "compiler", help="install the compiler in an environment of its own"
+    )
     command.add_argument("action", choices=["install"])
-    command.add_argument("--python", help="a Python 3.11 to build it from; by default uv or conda finds one")
+    command.add_argument(
+        "--python", help="a Python 3.11 to build it from; by default uv or conda finds one"
+    )
     command.set_defaults(run=_compiler)
 
     command = commands.add_parser("bundle", help="run a script, and save every kernel that it uses")
     command.add_argument("--target", required=True, choices=["ptx", "spirv"])
     command.add_argument("--output", required=True, metavar="FOLDER")
-    command.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="MODULE [ARGS...], in place of a script")
+    command.add_argument(
+        "-m", dest="module", nargs=argparse.REMAINDER, help="MODULE [ARGS...], in place of a script"
+    )
     command.add_argument("script", nargs=argparse.REMAINDER, help="SCRIPT [ARGS...]")
     command.set_defaults(run=bundling.run)
     return parser

@@ -16,8 +16,13 @@ def run(options: argparse.Namespace) -> int:
         raise ValueError("bundle: name a script, or a module with -m")
     folder = Path(options.output).resolve()
     folder.mkdir(parents=True, exist_ok=True)
-    if (folder / bundle.INDEX).exists() and b'"kernels"' not in (folder / bundle.INDEX).read_bytes():
-        raise ValueError(f"bundle: {folder / bundle.INDEX} is not a bundle's index; remove it or choose another folder")
+    if (folder / bundle.INDEX).exists() and b'"kernels"' not in (
+        folder / bundle.INDEX
+    ).read_bytes():
+        raise ValueError(
+            f"bundle: {folder / bundle.INDEX} is not a bundle's index; "
+            "remove it or choose another folder"
+        )
     environment = {name: value for name, value in os.environ.items() if name != "DPKERNELS_BUNDLE"}
     if options.target == "ptx":
         environment.update(DPKERNELS_DEVICE="cpu,gpu", DPKERNELS_TUNING="gpu")

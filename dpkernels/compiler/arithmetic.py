@@ -25,9 +25,39 @@ from dpkernels.compiler.kernel_types import I32, shaped_like
 
 MAX_LANES = 1024
 OPENCL_MATH = {
-    *"sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh".split(),
-    *"exp exp2 expm1 log log2 log10 log1p sqrt cbrt pow hypot erf erfc tgamma lgamma".split(),
-    *"floor ceil trunc rint fabs copysign fmod nextafter".split(),
+    *[
+        "sin",
+        "cos",
+        "tan",
+        "asin",
+        "acos",
+        "atan",
+        "atan2",
+        "sinh",
+        "cosh",
+        "tanh",
+        "asinh",
+        "acosh",
+        "atanh",
+    ],
+    *[
+        "exp",
+        "exp2",
+        "expm1",
+        "log",
+        "log2",
+        "log10",
+        "log1p",
+        "sqrt",
+        "cbrt",
+        "pow",
+        "hypot",
+        "erf",
+        "erfc",
+        "tgamma",
+        "lgamma",
+    ],
+    *["floor", "ceil", "trunc", "rint", "fabs", "copysign", "fmod", "nextafter"],
 }
 _INSTRUCTIONS = {  # for floats, for signed integers, for unsigned integers and booleans
     "add": ("fadd", "add", "add"),

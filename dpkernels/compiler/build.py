@@ -20,15 +20,20 @@ from dpkernels.compiler import entry, linking, memory, ptx, rebuild, spirv
 from dpkernels.compiler.kernel_types import Item
 from dpkernels.errors import CompileError
 
-_COOPERATION = re.compile(r"__spirv_(ControlBarrier|Group|Subgroup|BuiltIn\w*Subgroup)|addrspace\(3\)")
-_NOISE = re.compile(r"Failed in|Internal error|During:|File \"|There are \d|With argument|- Of which")
+_COOPERATION = re.compile(
+    r"__spirv_(ControlBarrier|Group|Subgroup|BuiltIn\w*Subgroup)|addrspace\(3\)"
+)
+_NOISE = re.compile(
+    r"Failed in|Internal error|During:|File \"|There are \d|With argument|- Of which"
+)
 
 
 @contextlib.contextmanager
 def _own_settings() -> Iterator[None]:
     """Our addressing, and no optimisation before linking, for this compile alone."""
-    stock = cgutils.get_item_pointer2, config.DPEX_OPT
-    cgutils.get_item_pointer2, config.DPEX_OPT = memory.item_pointer, 0
+    stock = cgutils.get_item_pointer2, cgutils.pointer_add, config.DPEX_OPT
+    cgutils.get_item_pointer2, cgutils.pointer_add = memory.item_pointer, memory.add_bytes
+    config.DPEX_OPT = 0
     try:
         with target_override("spirv"), warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -39,13 +44,15 @@ def _own_settings() -> Iterator[None]:
             with context.push_code_library(context.codegen().create_library("outside")):
                 yield
     finally:
-        cgutils.get_item_pointer2, config.DPEX_OPT = stock
+        cgutils.get_item_pointer2, cgutils.pointer_add, config.DPEX_OPT = stock
 
 
 def _explain(error: Exception, places: list[list]) -> CompileError:
     """numba nests the cause deep in its report; put it and the user's line first."""
     report = re.sub(r"\x1b\[[0-9;]*m", "", str(error))
-    report = re.sub(r"USMNdArray\(dtype=([\w ]+), ndim=(\d+).*?sycl_queue=[^)]*\)", r"\2-D \1 array", report)
+    report = re.sub(
+        r"USMNdArray\(dtype=([\w ]+), ndim=(\d+).*?sycl_queue=[^)]*\)", r"\2-D \1 array", report
+    )
     lines = [line.strip() for line in report.splitlines()]
     told = [line for line in lines if line and not _NOISE.match(line)]
     specific = [line for line in told if re.match(r"\w+Error: ", line) and "Failed in" not in line]
@@ -112,7 +119,9 @@ def compile_request(request: dict[str, Any]) -> list[tuple[bytes, dict[str, Any]
         cooperative = local or _COOPERATION.search(text) is not None
 
         def linked(position: entry.Position, checked: bool) -> binding.ModuleRef:
-            start = entry.entry_module(compiled, rank, arguments, position, checked, not cooperative)
+            start = entry.entry_module(
+                compiled, rank, arguments, position, checked, not cooperative
+            )
             module = binding.parse_assembly(str(start))
             module.link_in(body, preserve=True)
             linking.define_checks(module, checked)
@@ -132,7 +141,9 @@ def compile_request(request: dict[str, Any]) -> list[tuple[bytes, dict[str, Any]
             else:
                 hints = target == "spirv-host" and re.search(r"dpk\.(stream|prefetch)", text)
                 again = checked or hints
-                final = spirv.finish(linked(spirv.position, checked), bool(hints)) if again else plain
-                code = spirv.translate(final, vectorise)
+                final = (
+                    spirv.finish(linked(spirv.position, checked), bool(hints)) if again else plain
+                )
+                code = spirv.translate(final, vectorise, cooperative)
             results.append((code, facts))
         return results

@@ -40,7 +40,7 @@ def call_method(name: str, e: Emitter, item: Value, axis: Value | None = None) -
         return Value(Item(rank, is_group=True), item.ir)
     if name in _LINEAR_METHODS:
         scope, what = _LINEAR_METHODS[name]
-        linear = I64(what == "range")
+        linear = I64(int(what == "range"))
         for index, size in zip(_field(e, item, scope + "id"), _field(e, item, scope + "range")):
             linear = builder.add(builder.mul(linear, size), index if what == "id" else I64(0))
         return Value(types.int64, linear)
@@ -48,7 +48,9 @@ def call_method(name: str, e: Emitter, item: Value, axis: Value | None = None) -
         raise TypingError(f"{name} needs an axis from 0 to {rank - 1}: the launch has {rank} axes")
     chosen, *others = _field(e, item, _ITEM_METHODS[name])
     for number, other in enumerate(others, 1):
-        chosen = builder.select(builder.icmp_signed("==", e.index(axis), I64(number)), other, chosen)
+        chosen = builder.select(
+            builder.icmp_signed("==", e.index(axis), I64(number)), other, chosen
+        )
     return Value(types.int64, chosen)
 
 
@@ -87,7 +89,9 @@ def _ordered_bits(e: Emitter, bits: Value) -> Value:
     """Flip a negative float's magnitude, so that integers sort as floats do. Its own inverse."""
     width = bits.dtype.bitwidth
     sign = binary("rshift", e, bits, e.constant(width - 1, bits.dtype))
-    return binary("xor", e, bits, binary("and", e, sign, e.constant(2 ** (width - 1) - 1, bits.dtype)))
+    return binary(
+        "xor", e, bits, binary("and", e, sign, e.constant(2 ** (width - 1) - 1, bits.dtype))
+    )
 
 
 def _reduce(scope: int, operation: str, e: Emitter, item: Value, value: Value) -> Value:
@@ -102,11 +106,15 @@ def _reduce(scope: int, operation: str, e: Emitter, item: Value, value: Value) -
         largest = _reduce(scope, "Max", e, item, _ordered_bits(e, bits))
         return reinterpret(e, _ordered_bits(e, largest), dtype)
     name = f"__spirv_Group{_family(dtype, operation)}{operation}"
-    return Value(dtype, e.call_builtin(name, value.ir.type, [I32(scope), I32(0), value.ir], "convergent"))
+    return Value(
+        dtype, e.call_builtin(name, value.ir.type, [I32(scope), I32(0), value.ir], "convergent")
+    )
 
 
 def _family(dtype: Any, operation: str) -> str:
-    return "F" if is_float(dtype) else "I" if operation == "Add" else "S" if is_signed(dtype) else "U"
+    return (
+        "F" if is_float(dtype) else "I" if operation == "Add" else "S" if is_signed(dtype) else "U"
+    )
 
 
 for _name, _operation in (("sum", "Add"), ("max", "Max"), ("min", "Min")):
@@ -123,7 +131,7 @@ def sub_group_shuffle(e: Emitter, item: Value, value: Value, source: Value) -> V
 
 
 def _atomic(operation: str, e: Emitter, array: Value, index: Value, *values: Value) -> Value:
-    dtype = getattr(array.type, "dtype", None)
+    dtype: Any = getattr(array.type, "dtype", None)
     real = isinstance(dtype, (types.Integer, types.Float)) and not isinstance(dtype, Narrow)
     if not isinstance(array.type, types.Array) or not real or dtype.bitwidth < 32:
         raise TypingError(f"atomics need an array of 32-bit or 64-bit numbers, got {array.type}")
@@ -142,7 +150,10 @@ def _atomic(operation: str, e: Emitter, array: Value, index: Value, *values: Val
         operation = _family(dtype, operation) + operation + ("EXT" if is_float(dtype) else "")
     ordering = [I32(WORK_GROUP if space == LOCAL else DEVICE), *[I32(_RELAXED)] * len(values)]
     old = e.call_builtin(
-        f"__spirv_Atomic{operation}", operands[0].type, [pointer, *ordering, *operands], "convergent"
+        f"__spirv_Atomic{operation}",
+        operands[0].type,
+        [pointer, *ordering, *operands],
+        "convergent",
     )
     return reinterpret(e, Value(carrier, old), dtype)
 

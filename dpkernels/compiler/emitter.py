@@ -80,7 +80,9 @@ def mangled(name: str, kinds: Sequence[ir.Type]) -> str:
         return {"float": "f", "double": "d", "i32": "i", "i64": "l"}[str(kind)]
 
     codes = [code(kind) for kind in kinds]
-    repeats = ["S_" if text[0] == "D" and text in codes[:n] else text for n, text in enumerate(codes)]
+    repeats = [
+        "S_" if text[0] == "D" and text in codes[:n] else text for n, text in enumerate(codes)
+    ]
     return f"_Z{len(name)}{name}{''.join(repeats) or 'v'}"
 
 
@@ -107,7 +109,9 @@ class Emitter:
                 function.attributes.add(trait)
         return self.builder.call(function, arguments)
 
-    def call_builtin(self, name: str, result: ir.Type, arguments: Sequence[Any], *traits: str) -> Any:
+    def call_builtin(
+        self, name: str, result: ir.Type, arguments: Sequence[Any], *traits: str
+    ) -> Any:
         kinds = [argument.type for argument in arguments]
         return self.call(mangled(name, kinds), result, arguments, *traits)
 
@@ -116,7 +120,9 @@ class Emitter:
             return scalar
         kind = ir.VectorType(scalar.type, size)
         single = self.builder.insert_element(ir.Constant(kind, ir.Undefined), scalar, I32(0))
-        return self.builder.shuffle_vector(single, single, ir.Constant(ir.VectorType(I32, size), None))
+        return self.builder.shuffle_vector(
+            single, single, ir.Constant(ir.VectorType(I32, size), None)
+        )
 
     def shuffle(self, first: ir.Value, second: ir.Value, order: Sequence[int]) -> ir.Value:
         mask = ir.Constant(ir.VectorType(I32, len(order)), list(order))
@@ -146,7 +152,8 @@ class Emitter:
         if not isinstance(value.type, types.BaseTuple):
             raise TypingError(f"expected a tuple, got {value.type}")
         return [
-            Value(kind, self.builder.extract_value(value.ir, n)) for n, kind in enumerate(value.type)
+            Value(kind, self.builder.extract_value(value.ir, n))
+            for n, kind in enumerate(value.type)
         ]
 
     def pack(self, values: Sequence[Value]) -> Value:

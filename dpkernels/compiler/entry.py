@@ -62,15 +62,21 @@ def _unpack(e: Emitter, argument: list, pointers: Iterator[Any], values: Iterato
             number.real, number.imag = next(values), next(values)
             return Value(kind, number._getvalue())
         case "scalar":
-            return e.cast(Value(kind if isinstance(kind, types.Float) else types.int64, next(values)), kind)
+            return e.cast(
+                Value(kind if isinstance(kind, types.Float) else types.int64, next(values)), kind
+            )
     shape = [next(values) for _ in range(kind.ndim)]
     itemsize = I64(context.get_abi_sizeof(context.get_data_type(kind.dtype)))
     if kind.layout == "C":
-        strides = [functools.reduce(builder.mul, shape[n + 1 :], itemsize) for n in range(kind.ndim)]
+        strides = [
+            functools.reduce(builder.mul, shape[n + 1 :], itemsize) for n in range(kind.ndim)
+        ]
     else:
         strides = [builder.mul(next(values), itemsize) for _ in shape]
     array = context.make_array(kind)(context, builder)
-    context.populate_array(array, data=next(pointers), shape=shape, strides=strides, itemsize=itemsize)
+    context.populate_array(
+        array, data=next(pointers), shape=shape, strides=strides, itemsize=itemsize
+    )
     return Value(kind, array._getvalue())
 
 
@@ -85,7 +91,9 @@ def entry_module(
         if argument[0] == "array"
     ] + [I64.as_pointer(GLOBAL)] * checked
     value_types = [_FORMATS[code] for code in value_formats(rank, arguments)]
-    entry = ir.Function(module, ir.FunctionType(ir.VoidType(), pointer_types + value_types), "entry")
+    entry = ir.Function(
+        module, ir.FunctionType(ir.VoidType(), pointer_types + value_types), "entry"
+    )
     entry.calling_convention = "spir_kernel"
     if checked:
         entry.args[len(pointer_types) - 1].name = "faults"
@@ -93,6 +101,7 @@ def entry_module(
     e = Emitter(context, builder, None)
     pointers, values = iter(entry.args), iter(entry.args[len(pointer_types) :])
     extent = [next(values) for _ in range(rank)]
+    extent[0].name = "range.first"
     size, groups = ([next(values) for _ in range(rank if rank > 1 else 0)] for _ in range(2))
     fields = {"range": extent, **position(e, extent, size, groups)}
     if guard:

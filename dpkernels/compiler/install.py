@@ -57,7 +57,9 @@ def _creation_commands(environment: Path, python: str | None) -> list[list[str]]
         commands.append([uv, "venv", "--no-project", "--python", "3.11", str(environment)])
     for manager in filter(None, map(tool, ("micromamba", "mamba", "conda"))):
         channel = ["--override-channels", "--channel", "conda-forge"]
-        commands.append([manager, "create", "-y", "-p", str(environment), *channel, "python=3.11", "pip"])
+        commands.append(
+            [manager, "create", "-y", "-p", str(environment), *channel, "python=3.11", "pip"]
+        )
     if _version_of("python3.11"):
         commands.append(["python3.11", "-m", "venv", str(environment)])
     return commands
@@ -89,7 +91,10 @@ def install(python: str | None, report: Callable[[str], None]) -> None:
     subprocess.run([*pip, "-r", str(REQUIREMENTS)], check=True)
     report("[3/3] Compiling bytecode, so that the compiler starts quickly")
     packages = next(environment.glob("**/site-packages"))
-    heavy = [str(packages / name) for name in ("numba", "numba_dpex", "llvmlite", "dpctl", "dpnp", "numpy")]
+    heavy = [
+        str(packages / name)
+        for name in ("numba", "numba_dpex", "llvmlite", "dpctl", "dpnp", "numpy")
+    ]
     subprocess.run([private, "-m", "compileall", "-qq", "-x", "tests", *heavy], check=False)
     _receipt().write_text(REQUIREMENTS.read_text())
     size = sum(path.lstat().st_size for path in environment.rglob("*"))

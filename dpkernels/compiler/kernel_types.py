@@ -101,7 +101,9 @@ def narrow_bfloat(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     lowest = builder.and_(builder.lshr(bits, constant(16)), constant(1))
     rounded = builder.lshr(builder.add(builder.add(bits, constant(0x7FFF)), lowest), constant(16))
     is_nan = builder.fcmp_unordered("uno", value, value)
-    return builder.trunc(builder.select(is_nan, constant(0x7FC0), rounded), shaped_like(I16, bits.type))
+    return builder.trunc(
+        builder.select(is_nan, constant(0x7FC0), rounded), shaped_like(I16, bits.type)
+    )
 
 
 HALF, BFLOAT = Narrow("float16 storage"), Narrow("bfloat16 storage")
@@ -121,7 +123,9 @@ def array_type(dtype: Any, ndim: int, layout: str, space: int) -> Any:
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, vector: Vector) -> None:
         element = manager.lookup(vector.dtype).get_value_type()
-        pieces = [ir.VectorType(element, n) if n > 1 else element for n in piece_sizes(vector.lanes)]
+        pieces = [
+            ir.VectorType(element, n) if n > 1 else element for n in piece_sizes(vector.lanes)
+        ]
         super().__init__(manager, vector, ir.LiteralStructType(pieces))
 
 

@@ -4,16 +4,14 @@ Functions named dpk.* are left to each target to define.
 """
 
 import functools
-import math
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.errors import TypingError
-from numba_dpex.kernel_api_impl.spirv.arrayobj import np_cfarray
 
 from dpkernels.compiler import kernel_types
 from dpkernels.compiler.arithmetic import lane_count
@@ -21,25 +19,32 @@ from dpkernels.compiler.emitter import (
     Emitter,
     Value,
     constant_of,
-    dtype_of,
     element_of,
     rule,
     type_code,
 )
-from dpkernels.compiler.kernel_types import CONVERSIONS, GLOBAL, I8, I64, LOCAL, PRIVATE
+from dpkernels.compiler.kernel_types import CONVERSIONS, GLOBAL, I8, I64
 
 _CACHE_LINE = 64
 _UNROLLED_LANES = 4
 
 
 def guarded(e: Emitter, pointer: Any, base: Any, spans: Sequence[tuple[Any, Any]]) -> Any:
-    """`pointer` if each (index, extent) is in bounds. A checked build records and diverts others."""
+    """`pointer` if each (index, extent) is in bounds. A checked build records and diverts
+    others."""
     site = I64(getattr(e.builder, "site", -1))
     checks = [e.call("dpk.in_bounds", ir.IntType(1), [*span, site]) for span in spans]
     if pointer.type.addrspace == GLOBAL:
         base = e.call("dpk.spare", I8.as_pointer(GLOBAL), [])
     harmless = e.builder.bitcast(base, pointer.type)
     return e.builder.select(functools.reduce(e.builder.and_, checks), pointer, harmless)
+
+
+def add_bytes(builder: ir.IRBuilder, pointer: Any, offset: Any, return_type: Any = None) -> Any:
+    """Stands in for numba's, whose casts to integers the CPU driver's vectoriser miscompiles."""
+    raw = builder.bitcast(pointer, I8.as_pointer(pointer.type.addrspace))
+    moved = builder.gep(raw, [I64(offset) if isinstance(offset, int) else offset])
+    return builder.bitcast(moved, return_type or pointer.type)
 
 
 def item_pointer(
@@ -53,7 +58,7 @@ def item_pointer(
     wraparound: bool = False,
     boundscheck: bool = False,
 ) -> Any:
-    """Stands in for numba's addressing, whose casts to integers the CPU driver miscompiles."""
+    """Stands in for numba's addressing, to add the bounds check. `inds` may omit the last axes."""
     if not inds:
         return data
     if wraparound:
@@ -63,13 +68,13 @@ def item_pointer(
         ]
     if layout == "C":
         offset = inds[0]
-        for index, size in zip(inds[1:], shape[1:]):
+        for index, size in itertools.zip_longest(inds[1:], shape[1:], fillvalue=I64(0)):
             offset = builder.add(builder.mul(offset, size), index)
         pointer = builder.gep(data, [offset])
     else:
-        offset = functools.reduce(builder.add, map(builder.mul, inds, strides))
-        raw = builder.bitcast(data, I8.as_pointer(data.type.addrspace))
-        pointer = builder.bitcast(builder.gep(raw, [offset]), data.type)
+        pointer = add_bytes(
+            builder, data, functools.reduce(builder.add, map(builder.mul, inds, strides))
+        )
     return guarded(Emitter(context, builder, None), pointer, data, list(zip(inds, shape)))
 
 
@@ -90,7 +95,9 @@ class Flat:
         builder = self.e.builder
         if not self.contiguous:
             strides = [builder.extract_value(self.fields.strides, 0)]
-            return item_pointer(self.e.context, builder, self.data, [self.size], strides, "A", [index])
+            return item_pointer(
+                self.e.context, builder, self.data, [self.size], strides, "A", [index]
+            )
         ends = [index, builder.add(index, I64(count - 1))] if count > 1 else [index]
         pointer = builder.gep(self.data, [index])
         return guarded(self.e, pointer, self.data, [(end, self.size) for end in ends])
@@ -98,7 +105,9 @@ class Flat:
     def decode(self, raw: Any) -> Any:
         if self.stored == types.boolean:
             return self.e.builder.icmp_unsigned("!=", raw, ir.Constant(raw.type, None))
-        return CONVERSIONS[self.stored][0](self.e.builder, raw) if self.stored in CONVERSIONS else raw
+        return (
+            CONVERSIONS[self.stored][0](self.e.builder, raw) if self.stored in CONVERSIONS else raw
+        )
 
     def encode(self, piece: Any) -> Any:
         builder = self.e.builder
@@ -114,7 +123,9 @@ class Flat:
 
     def write(self, start: Any, raws: Sequence[Any], lanes: int, verb: str) -> None:
         for raw, (offset, size) in zip(raws, _pieces(lanes)):
-            self._access(verb, self.pointer(self.e.builder.add(start, I64(offset)), size), size, raw)
+            self._access(
+                verb, self.pointer(self.e.builder.add(start, I64(offset)), size), size, raw
+            )
 
     def _access(self, verb: str, pointer: Any, size: int, *raw: Any) -> Any:
         builder = self.e.builder
@@ -313,7 +324,9 @@ def gather(
         return e.pack([_load(flat, at, width, step, None, None) for at in starts])
     columns = []
     for offset, size in _pieces(width):
-        starts = [e.builder.add(base, I64(shifts[0] + offset * depth + n * size)) for n in range(depth)]
+        starts = [
+            e.builder.add(base, I64(shifts[0] + offset * depth + n * size)) for n in range(depth)
+        ]
         run = [flat.decode(flat.read(at, size)[0]) for at in starts]
         wanted = [range(row, size * depth, depth) for row in range(depth)]
         columns.append([_pick(e, run, positions) for positions in wanted] if size > 1 else run)
@@ -348,7 +361,9 @@ def scatter(
 
 
 @rule
-def prefetch(e: Emitter, array: Value, start: Value, count: Value | None = None, near: Value | None = None) -> None:
+def prefetch(
+    e: Emitter, array: Value, start: Value, count: Value | None = None, near: Value | None = None
+) -> None:
     flat, level = Flat(e, array), "near" if near and constant_of(near, "near") else "far"
     if flat.data.type.addrspace != GLOBAL or not flat.contiguous:
         return

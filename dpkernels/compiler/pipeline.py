@@ -156,7 +156,9 @@ class _Lowering(lowering.Lower):
         elif expr.op == "unary":
             function, variables = expr.fn, [expr.value]
         elif expr.op == "static_getitem" and isinstance(self.typeof(expr.value.name), Vector):
-            return arithmetic.lane(e, self._value(expr.value), Value(types.literal(expr.index), None))
+            return arithmetic.lane(
+                e, self._value(expr.value), Value(types.literal(expr.index), None)
+            )
         elif expr.op == "getitem":
             function, variables = operator.getitem, [expr.value, expr.index]
         elif expr.op == "getattr" and isinstance(self.typeof(expr.value.name), Item):

@@ -29,7 +29,7 @@ def position(e: Emitter, extent: list, size: list, groups: list) -> dict[str, li
         return e.call(f"llvm.nvvm.read.ptx.sreg.{name}", I32, [])
 
     def unfold(linear: Any, sizes: list) -> list:
-        inner = []
+        inner: list = []
         for length in reversed(sizes[1:]):
             inner.insert(0, builder.urem(linear, length))
             linear = builder.udiv(linear, length)

@@ -64,10 +64,13 @@ def definition(function: Declared) -> str:
     name = function.name
     short = name.removeprefix("__spirv_")
     if name.startswith(("dpk.load", "dpk.store", "dpk.stream")):
-        lanes, itemsize = vector_bytes([function.result, *function.parameters][-1 if "dpk.s" in name else 0])
+        lanes, itemsize = vector_bytes(
+            [function.result, *function.parameters][-1 if "dpk.s" in name else 0]
+        )
         return function.define(memory_access(function, min(lanes * itemsize, 16)))
     if name.startswith("dpk.prefetch"):
-        return function.define("ret void")
+        hint = 'call void asm sideeffect "prefetch.global.L2 [$0];", "l"(i8 addrspace(1)* %a0)'
+        return function.define(f"{hint}\nret void")
     if name in OPENCL_MATH or name in ("isnan", "isinf"):
         return function.define(_math(function))
     if short == "ControlBarrier":

@@ -105,7 +105,7 @@ class _Binder(ast.NodeTransformer):
     def _refuse(self, node: Any, reason: str) -> CompileError:
         return located_error(reason, self._filename, node.lineno)
 
-    def _global(self, value: Any, node: ast.AST) -> ast.AST:
+    def _global(self, value: Any, node: ast.AST) -> ast.expr:
         name = f"_constant{len(self._namespace)}"
         self._namespace[name] = value
         return ast.copy_location(ast.Name(name, ast.Load()), node)

@@ -21,7 +21,9 @@ MAX_PRIVATE_BYTES = 64 << 10
 def _array_over(e: Emitter, data: Any, shape: Sequence[int], dtype: Any) -> Value:
     kind = kernel_types.array_type(dtype, len(shape), "C", data.type.addrspace)
     sizes = e.pack([e.constant(size) for size in shape])
-    return Value(kind, np_cfarray(e.context, e.builder, kind, sizes.type, sizes.ir, data)._getvalue())
+    return Value(
+        kind, np_cfarray(e.context, e.builder, kind, sizes.type, sizes.ir, data)._getvalue()
+    )
 
 
 def _module_array(e: Emitter, shape: Sequence[int], dtype: Any, space: int, content: Any) -> Value:

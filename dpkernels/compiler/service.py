@@ -55,7 +55,9 @@ class _Worker:
             stdout=subprocess.PIPE,
             stderr=self._log,
             text=True,
-            env={name: value for name, value in os.environ.items() if name not in _DEVICE_SELECTORS},
+            env={
+                name: value for name, value in os.environ.items() if name not in _DEVICE_SELECTORS
+            },
         )
         atexit.register(self.stop)
 

@@ -65,8 +65,37 @@ def finish(module: binding.ModuleRef, for_host: bool) -> binding.ModuleRef:
     return linking.optimised(linking.inline_everything(module))
 
 
-def translate(module: binding.ModuleRef, vectorise: bool) -> bytes:
+def _without_negation(text: str) -> str:
+    """The CPU driver takes the result of `fneg` for uniform, and keeps one work-item's across a
+    barrier. So multiply instead, by a -1 that it cannot fold: the sign of minus the range."""
+    negation = re.compile(r"= fneg (float|double|<(\d+) x (\w+)>) ([^\s,]+)")
+    kinds = sorted({(int(m[2] or 1), m[3] or m[1]) for m in negation.finditer(text)})
+    lines, declared = ["%range.negated = sub i64 0, %range.first"], ""
+    for real in sorted({real for _, real in kinds}):
+        copysign = f"@_Z8copysign{real[0] * 2}"
+        declared += f"declare spir_func {real} {copysign}({real}, {real})\n" * (
+            copysign not in text
+        )
+        lines += [
+            f"%sign.{real} = sitofp i64 %range.negated to {real}",
+            f"%minus.1.{real} = call spir_func {real} {copysign}({real} 1.0, {real} %sign.{real})",
+        ]
+    for lanes, real in (kind for kind in kinds if kind[0] > 1):
+        name, vector = f"%minus.{lanes}.{real}", f"<{lanes} x {real}>"
+        lines += [
+            f"{name}.first = insertelement {vector} undef, {real} %minus.1.{real}, i32 0",
+            f"{name} = shufflevector {vector} {name}.first, {vector} undef, "
+            f"<{lanes} x i32> zeroinitializer",
+        ]
+    text = negation.sub(lambda m: f"= fmul {m[1]} {m[4]}, %minus.{m[2] or 1}.{m[3] or m[1]}", text)
+    start = re.compile(r"define .*@entry\(.*\n.*:\n")
+    return start.sub(lambda m: m[0] + "\n".join([*lines, ""]), text) + declared
+
+
+def translate(module: binding.ModuleRef, vectorise: bool, cooperative: bool) -> bytes:
     """`vectorise` lets the CPU driver run neighbouring work-items in the lanes of a vector."""
+    if cooperative and "fneg" in str(module):
+        module = linking.edit(module, _without_negation)
     if not vectorise:
         hint = "!vec_type_hint !{<16 x float> undef, i32 0}"
         module = linking.edit(

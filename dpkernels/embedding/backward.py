@@ -71,7 +71,11 @@ def _listing_kernel(weighted: bool, team: int) -> Kernel:
         if sample >= blocks[block, BAGS]:
             return
         first, end = bag_span(blocks, block, sample, offsets, indices.size)
-        bag, rows, first_key = blocks[block, FIRST_BAG] + sample, blocks[block, ROWS], blocks[block, FIRST_KEY]
+        bag, rows, first_key = (
+            blocks[block, FIRST_BAG] + sample,
+            blocks[block, ROWS],
+            blocks[block, FIRST_KEY],
+        )
         if member == 0:
             scales[bag] = _bag_factor(indices, first, end, mean, padding, scales.dtype)
             details[bag, _SOURCE] = blocks[block, OUT_START] + sample * blocks[block, OUT_STEP]
@@ -109,11 +113,20 @@ def _row_kernels(width: int, rule: str, weighted: bool, tuning: str) -> tuple[Ke
         if weighted:
             scale *= dl.load(factors, dl.load(records, at, 1) & POSITION_MASK, 1)
         source = dl.load(details, 3 * bag + _SOURCE, 1) + column
-        return dl.fma(dl.load(grad, source, lanes, 1, lanes if exact else width - column), scale, total)
+        return dl.fma(
+            dl.load(grad, source, lanes, 1, lanes if exact else width - column), scale, total
+        )
 
     @serial_kernel
     def sum_whole_chunks(
-        item: Any, grad: Any, records: Any, details: Any, scales: Any, owners: Any, factors: Any, partials: Any
+        item: Any,
+        grad: Any,
+        records: Any,
+        details: Any,
+        scales: Any,
+        owners: Any,
+        factors: Any,
+        partials: Any,
     ) -> None:
         chunk, member = item.get_id(0) // team, item.get_id(0) % team
         first = chunk * _CHUNK
@@ -124,7 +137,9 @@ def _row_kernels(width: int, rule: str, weighted: bool, tuning: str) -> tuple[Ke
         for column in range(member * lanes, width, team * lanes):
             total = dl.full(lanes, 0, partials.dtype)
             for at in range(first, first + _CHUNK):
-                total = add_lookup(total, at, column, grad, (records, details, scales, owners, factors))
+                total = add_lookup(
+                    total, at, column, grad, (records, details, scales, owners, factors)
+                )
             dl.store(partials, chunk * width + column, total, 1, lanes if exact else width - column)
 
     def sum_row(at: int, column: int, grad: Any, lookups: tuple, partials: Any) -> Any:
@@ -144,9 +159,22 @@ def _row_kernels(width: int, rule: str, weighted: bool, tuning: str) -> tuple[Ke
 
     @serial_kernel
     def update_rows(
-        item: Any, grad: Any, records: Any, details: Any, scales: Any, owners: Any, factors: Any, partials: Any,
-        skipped_key: int, weights: Any, momenta: Any, lr: float, eps: float, l2: float, decoupled: float,
-    ) -> None:  # fmt: skip
+        item: Any,
+        grad: Any,
+        records: Any,
+        details: Any,
+        scales: Any,
+        owners: Any,
+        factors: Any,
+        partials: Any,
+        skipped_key: int,
+        weights: Any,
+        momenta: Any,
+        lr: float,
+        eps: float,
+        l2: float,
+        decoupled: float,
+    ) -> None:
         first, member = item.get_id(0) // team * span, item.get_id(0) % team
         lookups, fetched = (records, details, scales, owners, factors), first
         for at in range(first, min(first + span, records.size)):
@@ -172,7 +200,9 @@ def _row_kernels(width: int, rule: str, weighted: bool, tuning: str) -> tuple[Ke
                 # m += mean((G + l2 w)^2). The first member alone reads and writes m.
                 momentum = momenta[key] if member == 0 else 0.0
                 for column in range(member * lanes, width, team * lanes):
-                    row = dl.load(weights, address + column, lanes, 1, lanes if exact else width - column)
+                    row = dl.load(
+                        weights, address + column, lanes, 1, lanes if exact else width - column
+                    )
                     total = sum_row(at, column, grad, lookups, partials)
                     decayed = dl.fma(row, l2, total)
                     momentum += dl.lane_sum(decayed * decayed) / width
@@ -189,7 +219,13 @@ def _row_kernels(width: int, rule: str, weighted: bool, tuning: str) -> tuple[Ke
                     dl.store(weights, address + column, total, 1, count)
                 else:
                     row = dl.load(weights, address + column, lanes, 1, count)
-                    dl.store(weights, address + column, (1 - rate * l2 - lr * decoupled) * row - rate * total, 1, count)
+                    dl.store(
+                        weights,
+                        address + column,
+                        (1 - rate * l2 - lr * decoupled) * row - rate * total,
+                        1,
+                        count,
+                    )
 
     return sum_whole_chunks, update_rows
 
@@ -239,11 +275,19 @@ def apply_gradient(
     targets = (bags.lookup.keys, flat(weights), momenta, *update[1:])
     for running in (False, True)[len(widths) < 2 :]:
         for width in widths:
-            whole_chunks, rows = _row_kernels(width, update.rule, lookups.owners is not None, tuning)
+            whole_chunks, rows = _row_kernels(
+                width, update.rule, lookups.owners is not None, tuning
+            )
             team = Tiling.of(width, tuning).team
             group = team if team > 1 and update.rule == "adagrad" else None
             launch(whole_chunks, running * chunks * team, *inputs)
-            launch(rows, running * -(-count // _SPAN[tuning]) * team, *inputs, *targets, local_size=group)
+            launch(
+                rows,
+                running * -(-count // _SPAN[tuning]) * team,
+                *inputs,
+                *targets,
+                local_size=group,
+            )
 
 
 @functools.cache
@@ -261,9 +305,15 @@ def _dot_kernel(width: int, tuning: str) -> Kernel:
             return
         first, end = bag_span(blocks, block, sample, offsets, indices.size)
         factor = _bag_factor(indices, first, end, mean, padding, out.dtype)
-        source, start = blocks[block, OUT_START] + sample * blocks[block, OUT_STEP], blocks[block, START]
+        source, start = (
+            blocks[block, OUT_START] + sample * blocks[block, OUT_STEP],
+            blocks[block, START],
+        )
         for at in range(first + member, end, team):
-            dl.prefetch(weights, start + indices[min(at + _AHEAD, indices.size - 1)] * width, lanes)
+            if team == 1:
+                dl.prefetch(
+                    weights, start + indices[min(at + _AHEAD, indices.size - 1)] * width, lanes
+                )
             index, total = indices[at], dl.full(lanes, 0, out.dtype)
             if index < 0 or index >= blocks[block, ROWS]:
                 alarm[0] = 1
@@ -280,10 +330,22 @@ def _dot_kernel(width: int, tuning: str) -> Kernel:
 def sample_weight_gradient(grad: Any, weights: Any, bags: Bags) -> Any:
     """c * dot(g[bag of p], row(p)) for every position p."""
     lookup, device = bags.lookup, arrays.device_of(grad)
-    out, alarm = arrays.empty(bags.indices.size, promotion.working(weights.dtype), device), Alarm(device)
+    out, alarm = (
+        arrays.empty(bags.indices.size, promotion.working(weights.dtype), device),
+        Alarm(device),
+    )
     inputs = (flat(grad), flat(weights), bags.indices, bags.offsets)
     for width, (blocks, most) in lookup.by_width(device).items():
         extent = (blocks.shape[0], most * _BAG_TEAM[device.tuning])
-        launch(_dot_kernel(width, device.tuning), extent, *inputs, blocks, lookup.mean, lookup.padding, out, alarm.flag)
+        launch(
+            _dot_kernel(width, device.tuning),
+            extent,
+            *inputs,
+            blocks,
+            lookup.mean,
+            lookup.padding,
+            out,
+            alarm.flag,
+        )
     conclude(bags, alarm)
     return out

@@ -27,7 +27,14 @@ _NAME = "embedding_bag"
 
 @kernel
 def find_largest(
-    item: Any, weight: Any, rows: int, indices: Any, offsets: Any, padding: int, out: Any, alarm: Any
+    item: Any,
+    weight: Any,
+    rows: int,
+    indices: Any,
+    offsets: Any,
+    padding: int,
+    out: Any,
+    alarm: Any,
 ) -> None:
     """Where in the table each column's first largest value lies, or -1 for an empty bag."""
     bag, column, width = item.get_id(0), item.get_id(1), out.shape[1]
@@ -49,7 +56,16 @@ _or_zero = fixed(lambda places, values: where(places < 0, 0, values), _NAME)
 def _pool_largest(weight: Any, bags: Bags) -> Any:
     lookup, source = bags.lookup, forward.flat(stop_gradient(weight))
     places, alarm = arrays.empty(lookup.shape, np.int64, source.device), Alarm(source.device)
-    launch(find_largest, lookup.shape, source, len(weight), *bags[1:], lookup.padding, places, alarm.flag)
+    launch(
+        find_largest,
+        lookup.shape,
+        source,
+        len(weight),
+        *bags[1:],
+        lookup.padding,
+        places,
+        alarm.flag,
+    )
     conclude(bags, alarm)
     if not weight.size:
         return arrays.zeros(lookup.shape, weight.dtype, source.device)
@@ -58,16 +74,22 @@ def _pool_largest(weight: Any, bags: Bags) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _lookup(rows: int, width: int, bags: int, mean: bool, padding: int) -> Lookup:
-    return Lookup(_NAME, (Block(0, bags, 0, width, Table(0, rows, width, 0)),), (bags, width), mean, padding)
+    return Lookup(
+        _NAME, (Block(0, bags, 0, width, Table(0, rows, width, 0)),), (bags, width), mean, padding
+    )
 
 
 def _bounds(indices: Any, offsets: Any, include_last_offset: bool) -> Any:
     if indices.ndim == 2:
         if offsets is not None:
-            raise ValueError(f"{_NAME}: a 2-D input holds bags of one length, so offsets must be None")
+            raise ValueError(
+                f"{_NAME}: a 2-D input holds bags of one length, so offsets must be None"
+            )
         return even_offsets(indices, *indices.shape)
     if indices.ndim != 1 or offsets is None:
-        raise ValueError(f"{_NAME}: input must be 2-D, or 1-D with offsets; got shape {indices.shape}")
+        raise ValueError(
+            f"{_NAME}: input must be 2-D, or 1-D with offsets; got shape {indices.shape}"
+        )
     offsets = index_vector(_NAME, "offsets", offsets)
     if not include_last_offset:
         return concatenate([offsets, np.array([indices.size], offsets.dtype)])
@@ -91,19 +113,27 @@ def embedding_bag(
         raise ValueError(f"{_NAME}: mode must be 'sum', 'mean' or 'max', got {mode!r}")
     if per_sample_weights is not None and mode != "sum":
         raise ValueError(f"{_NAME}: per_sample_weights needs mode='sum', got {mode!r}")
-    call = Placement(_NAME, input=input, weight=weight, offsets=offsets, per_sample_weights=per_sample_weights)
+    call = Placement(
+        _NAME, input=input, weight=weight, offsets=offsets, per_sample_weights=per_sample_weights
+    )
     indices, weight, offsets, factors = call.arrays
     if weight.dtype.kind != "f":
         raise TypeError(f"{_NAME}: weight must hold floats, got {weight.dtype}")
     if weight.ndim != 2 or not weight.shape[1]:
-        raise ValueError(f"{_NAME}: weight must be (rows, width) with a width above 0, got {weight.shape}")
+        raise ValueError(
+            f"{_NAME}: weight must be (rows, width) with a width above 0, got {weight.shape}"
+        )
     rows, padding = weight.shape[0], NO_PADDING
     if padding_idx is not None:
         if not -rows <= operator.index(padding_idx) < rows:
-            raise ValueError(f"{_NAME}: padding_idx {padding_idx} is outside a table of {rows} rows")
+            raise ValueError(
+                f"{_NAME}: padding_idx {padding_idx} is outside a table of {rows} rows"
+            )
         padding = int(padding_idx) % rows
     offsets = _bounds(indices, offsets, include_last_offset)
-    factors = sample_weights(_NAME, "per_sample_weights", factors, indices, promotion.working(weight.dtype))
+    factors = sample_weights(
+        _NAME, "per_sample_weights", factors, indices, promotion.working(weight.dtype)
+    )
     if indices.ndim == 2:
         indices, factors = (x if x is None else reshape(x, (x.size,)) for x in (indices, factors))
     lookup = _lookup(*weight.shape, offsets.size - 1, mode == "mean", padding)

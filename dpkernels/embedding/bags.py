@@ -31,13 +31,17 @@ def index_vector(caller: str, name: str, values: Any) -> Any:
     return contiguous(values if values.dtype in (np.int32, np.int64) else astype(values, np.int64))
 
 
-def sample_weights(caller: str, name: str, values: Any, indices: Any, dtype: Any = np.float32) -> Any:
+def sample_weights(
+    caller: str, name: str, values: Any, indices: Any, dtype: Any = np.float32
+) -> Any:
     if values is None:
         return None
     if values.dtype.kind != "f":
         raise TypeError(f"{caller}: {name} must hold floats, got {values.dtype}")
     if values.shape != indices.shape:
-        raise ValueError(f"{caller}: {name} has shape {values.shape}, and the indices {indices.shape}")
+        raise ValueError(
+            f"{caller}: {name} has shape {values.shape}, and the indices {indices.shape}"
+        )
     return astype(values, dtype)
 
 
@@ -52,7 +56,11 @@ def bag_span(blocks: Any, block: int, sample: int, offsets: Any, count: int) -> 
 def check_offsets(item: Any, offsets: Any, count: int, alarm: Any) -> None:
     at = item.get_id(0)
     following = offsets[at + 1] if at + 1 < offsets.size else count
-    if offsets[at] > following or (at == 0 and offsets[at] != 0) or offsets[offsets.size - 1] != count:
+    if (
+        offsets[at] > following
+        or (at == 0 and offsets[at] != 0)
+        or offsets[offsets.size - 1] != count
+    ):
         alarm[0] = 1
 
 
@@ -73,7 +81,8 @@ def expect_valid_offsets(caller: str, offsets: np.ndarray, count: int) -> None:
     if (falls := np.flatnonzero(offsets[1:] < offsets[:-1])).size:
         at = falls[0] + 1
         raise BadOffsetsError(
-            f"{caller}: offsets must not fall, but offsets[{at}] is {offsets[at]} after {offsets[at - 1]}"
+            f"{caller}: offsets must not fall, "
+            f"but offsets[{at}] is {offsets[at]} after {offsets[at - 1]}"
         )
     if offsets[-1] != count:
         raise BadOffsetsError(
@@ -106,36 +115,57 @@ def conclude(bags: Bags, alarm: Alarm) -> None:
 
 
 def arrange(
-    caller: str, features: tuple[Table, ...], pooling: str, indices: Any, offsets: Any, sizes: Any = None
+    caller: str,
+    features: tuple[Table, ...],
+    pooling: str,
+    indices: Any,
+    offsets: Any,
+    sizes: Any = None,
 ) -> Bags:
     """The bags of a feature-major batch. `sizes[feature, rank]` makes its batch sizes variable."""
-    indices, offsets = index_vector(caller, "indices", indices), index_vector(caller, "offsets", offsets)
+    indices, offsets = (
+        index_vector(caller, "indices", indices),
+        index_vector(caller, "offsets", offsets),
+    )
     if sizes is not None:
         if pooling == "none":
             raise ValueError(f"{caller}: variable batch sizes need sum or mean pooling")
         if offsets.size != sizes.sum() + 1:
             raise ValueError(
-                f"{caller}: the batch sizes add up to {sizes.sum()} bags, so offsets needs one more "
+                f"{caller}: the batch sizes add up to {sizes.sum()} bags, "
+                "so offsets needs one more "
                 f"entry than that, got {offsets.size}"
             )
-        return Bags(layout.variable_batch(caller, features, sizes, pooling == "mean"), indices, offsets)
+        return Bags(
+            layout.variable_batch(caller, features, sizes, pooling == "mean"), indices, offsets
+        )
     batch = layout.batch_of(caller, offsets, len(features))
     if pooling != "none":
-        return Bags(layout.fixed_batch(caller, features, batch, pooling == "mean"), indices, offsets)
+        return Bags(
+            layout.fixed_batch(caller, features, batch, pooling == "mean"), indices, offsets
+        )
     host = arrays.asnumpy(offsets)
     expect_valid_offsets(caller, host, indices.size)
     bounds = [int(host[n * batch]) for n in range(len(features) + 1)]
-    return Bags(layout.unpooled(caller, features, bounds), indices, even_offsets(indices, indices.size, 1))
+    return Bags(
+        layout.unpooled(caller, features, bounds), indices, even_offsets(indices, indices.size, 1)
+    )
 
 
 def repaired(
     features: Sequence[Table], indices: Any, offsets: Any, sizes: Any
 ) -> tuple[Any, Any, int, int]:
     """Copies with the offsets clamped into order and bad indices at 0, and how many of each."""
-    device, given_offsets, given = arrays.device_of(indices), arrays.asnumpy(offsets), arrays.asnumpy(indices)
+    device, given_offsets, given = (
+        arrays.device_of(indices),
+        arrays.asnumpy(offsets),
+        arrays.asnumpy(indices),
+    )
     mended = np.maximum.accumulate(np.clip(np.concatenate([[0], given_offsets[1:]]), 0, given.size))
     mended[-1] = given.size
-    per_feature = sizes.sum(1) if sizes is not None else [(mended.size - 1) // len(features)] * len(features)
+    per_feature = (
+        sizes.sum(1) if sizes is not None else [(mended.size - 1) // len(features)] * len(features)
+    )
     lengths = np.diff(mended[np.cumsum([0, *per_feature])])
     bad = (given < 0) | (given >= np.repeat([table.rows for table in features], lengths))
     return (

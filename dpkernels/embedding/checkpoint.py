@@ -27,8 +27,13 @@ _BYTES_PER_READ = 64 << 20
 
 def description(spec: Spec, optimizer: Optimizer) -> dict[str, Any]:
     optimizer._update()
-    settings = {name: np.asarray(value).item() for name, value in dataclasses.asdict(optimizer).items()}
-    return {"spec": dataclasses.asdict(spec), "optimizer": {"name": type(optimizer).__name__, **settings}}
+    settings = {
+        name: np.asarray(value).item() for name, value in dataclasses.asdict(optimizer).items()
+    }
+    return {
+        "spec": dataclasses.asdict(spec),
+        "optimizer": {"name": type(optimizer).__name__, **settings},
+    }
 
 
 def write_part(path: Path, storage: Storage, optimizer: Optimizer) -> None:
@@ -36,7 +41,13 @@ def write_part(path: Path, storage: Storage, optimizer: Optimizer) -> None:
     for name, views in (("weights", storage.weights), ("momentum", storage.momenta(optimizer))):
         for shard, view in zip(storage.shards, views or ()):
             tensors[f"table.{shard.table}.{name}"] = arrays.asnumpy(view)
-    save_tensors(path, KIND, VERSION, tensors, {**description(storage.spec, optimizer), "shards": storage.shards})
+    save_tensors(
+        path,
+        KIND,
+        VERSION,
+        tensors,
+        {**description(storage.spec, optimizer), "shards": storage.shards},
+    )
 
 
 @contextlib.contextmanager
@@ -80,17 +91,33 @@ class Checkpoint(NamedTuple):
                         missing[number] -= end - first
                         for name, views in targets.items():
                             if views is not None:
-                                target = views[number][first - shard.first_row : end - shard.first_row]
-                                read_rows(path, file, f"table.{shard.table}.{name}", first - stored.first_row, target)
+                                target = views[number][
+                                    first - shard.first_row : end - shard.first_row
+                                ]
+                                read_rows(
+                                    path,
+                                    file,
+                                    f"table.{shard.table}.{name}",
+                                    first - stored.first_row,
+                                    target,
+                                )
         if any(missing):
-            raise ValueError(f"{self.parts[0]} lacks rows of its tables; open a sharded checkpoint by its folder")
+            raise ValueError(
+                f"{self.parts[0]} lacks rows of its tables; open a sharded checkpoint by its folder"
+            )
 
 
 def read_rows(path: Path, file: Any, name: str, first: int, target: Any) -> None:
     source, count = file.get_slice(name), target.shape[0]
     shape = tuple(source.get_shape())
-    if shape[1:] != target.shape[1:] or shape[0] < first + count or source[:1].dtype != target.dtype:
-        raise ValueError(f"{path} is damaged: {name} has another shape or type than its description")
+    if (
+        shape[1:] != target.shape[1:]
+        or shape[0] < first + count
+        or source[:1].dtype != target.dtype
+    ):
+        raise ValueError(
+            f"{path} is damaged: {name} has another shape or type than its description"
+        )
     step = max(_BYTES_PER_READ * count // (target.size * target.dtype.itemsize), 1)
     for start in range(0, count, step):
         end = min(start + step, count)
@@ -103,5 +130,7 @@ def _listed_parts(folder: Path) -> list[Path]:
         raise ValueError(f"{folder} holds no complete embedding checkpoint: {MANIFEST} is missing")
     manifest = json.loads((folder / MANIFEST).read_bytes())
     if manifest["format"] != KIND or manifest["format_version"] > VERSION or not manifest["parts"]:
-        raise ValueError(f"{folder / MANIFEST} is not a {KIND} manifest of version {VERSION} or earlier")
+        raise ValueError(
+            f"{folder / MANIFEST} is not a {KIND} manifest of version {VERSION} or earlier"
+        )
     return [folder / Path(name).name for name in manifest["parts"]]

@@ -13,7 +13,9 @@ from dpkernels.runtime import arrays
 class Collectives:
     def __init__(self, comm: Any) -> None:
         if not hasattr(comm, "Alltoallv"):
-            raise TypeError(f"expected an mpi4py communicator such as MPI.COMM_WORLD, got {type(comm).__name__}")
+            raise TypeError(
+                f"expected an mpi4py communicator such as MPI.COMM_WORLD, got {type(comm).__name__}"
+            )
         self.comm, self.rank, self.size = comm, comm.Get_rank(), comm.Get_size()
         self.bytes_sent = 0
 
@@ -45,11 +47,15 @@ class Collectives:
         if not failed.size:
             return
         plain = (kind for kind in type(failure).__mro__ if kind.__module__ == "builtins")
-        name, _, message = self.text_of(int(failed[0]), f"{next(plain).__name__}:{failure}").partition(":")
+        name, _, message = self.text_of(
+            int(failed[0]), f"{next(plain).__name__}:{failure}"
+        ).partition(":")
         kind = ValueError if name.startswith("Unicode") else getattr(builtins, name)
         raise failure or kind(f"on rank {failed[0]}: {message}")
 
-    def exchange(self, sent: Any, send_counts: np.ndarray, receive_counts: np.ndarray) -> np.ndarray:
+    def exchange(
+        self, sent: Any, send_counts: np.ndarray, receive_counts: np.ndarray
+    ) -> np.ndarray:
         """Alltoallv through host memory, so that MPI need not know the device."""
         host = arrays.asnumpy(sent)
         received = np.empty(int(receive_counts.sum()), host.dtype)

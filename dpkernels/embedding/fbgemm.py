@@ -37,14 +37,18 @@ def _expect(name: str, given: Any, derived: Any) -> None:
 
 
 @functools.lru_cache(maxsize=64)
-def _tables(starts: tuple, columns: tuple, keys: tuple, size: int, total: int, widest: int) -> tuple[Table, ...]:
+def _tables(
+    starts: tuple, columns: tuple, keys: tuple, size: int, total: int, widest: int
+) -> tuple[Table, ...]:
     widths = np.diff(columns)
     if columns[0] != 0 or widths.min() < 1:
         raise ValueError(f"{_NAME}: D_offsets must rise from 0, got {list(columns)}")
     _expect("total_D", total, columns[-1])
     _expect("max_D", widest, widths.max())
     if min(keys) < 0 or max(keys) > keys[-1]:
-        raise ValueError(f"{_NAME}: hash_size_cumsum must lie between 0 and its last entry, got {list(keys)}")
+        raise ValueError(
+            f"{_NAME}: hash_size_cumsum must lie between 0 and its last entry, got {list(keys)}"
+        )
     following = dict(itertools.pairwise(sorted(set(keys))))
     features = tuple(
         Table(start, following.get(key, key) - key, int(width), key)
@@ -54,11 +58,14 @@ def _tables(starts: tuple, columns: tuple, keys: tuple, size: int, total: int, w
         if table.start < 0 or table.start + table.rows * table.width > size:
             raise ValueError(
                 f"{_NAME}: feature {number}'s table of {table.rows} x {table.width} starts at "
-                f"weights_offsets[{number}] = {table.start}, and does not fit dev_weights of size {size}"
+                f"weights_offsets[{number}] = {table.start}, "
+                f"and does not fit dev_weights of size {size}"
             )
     distinct = sorted({table for table in features if table.rows})
     shares_keys = len({table.first_key for table in distinct}) < len(distinct)
-    if shares_keys or any(a.start + a.rows * a.width > b.start for a, b in itertools.pairwise(distinct)):
+    if shares_keys or any(
+        a.start + a.rows * a.width > b.start for a, b in itertools.pairwise(distinct)
+    ):
         raise ValueError(
             f"{_NAME}: features that share a table must agree in weights_offsets, width and "
             "hash_size_cumsum, and other tables must not overlap"
@@ -66,10 +73,18 @@ def _tables(starts: tuple, columns: tuple, keys: tuple, size: int, total: int, w
     return features
 
 
-def _batch_sizes(features: Sequence[Table], B_offsets: Any, output_offsets: Any, rank_offsets: Any, size: int) -> np.ndarray:
+def _batch_sizes(
+    features: Sequence[Table], B_offsets: Any, output_offsets: Any, rank_offsets: Any, size: int
+) -> np.ndarray:
     """The batch size of each feature and rank, once the redundant VBE arguments agree."""
     running = _integers("vbe_B_offsets_rank_per_feature", rank_offsets)
-    if running.ndim != 2 or len(running) != len(features) or running.shape[1] < 2 or running[:, 0].any() or (np.diff(running) < 0).any():
+    if (
+        running.ndim != 2
+        or len(running) != len(features)
+        or running.shape[1] < 2
+        or running[:, 0].any()
+        or (np.diff(running) < 0).any()
+    ):
         raise ValueError(
             f"{_NAME}: vbe_B_offsets_rank_per_feature must have a row rising from 0 for each of "
             f"{len(features)} features, got {running.tolist()}"
@@ -84,20 +99,39 @@ def _batch_sizes(features: Sequence[Table], B_offsets: Any, output_offsets: Any,
 
 
 def _arranged(
-    dev_weights: Any, weights_offsets: Any, D_offsets: Any, total_D: int, max_D: int,
-    hash_size_cumsum: Any, total_hash_size_bits: int, indices: Any, offsets: Any, pooling_mode: int,
-    indice_weights: Any, feature_requires_grad: Any, output_dtype: int, B_offsets: Any,
-    output_offsets: Any, rank_offsets: Any, max_B: int, max_B_feature_rank: int, vbe_output_size: int,
+    dev_weights: Any,
+    weights_offsets: Any,
+    D_offsets: Any,
+    total_D: int,
+    max_D: int,
+    hash_size_cumsum: Any,
+    total_hash_size_bits: int,
+    indices: Any,
+    offsets: Any,
+    pooling_mode: int,
+    indice_weights: Any,
+    feature_requires_grad: Any,
+    output_dtype: int,
+    B_offsets: Any,
+    output_offsets: Any,
+    rank_offsets: Any,
+    max_B: int,
+    max_B_feature_rank: int,
+    vbe_output_size: int,
     mixed_D: bool,
-) -> tuple[Bags, Any]:  # fmt: skip
+) -> tuple[Bags, Any]:
     """The bags, and the sample weights that take part."""
     if pooling_mode not in _POOLING:
-        raise ValueError(f"{_NAME}: pooling_mode must be 0 (SUM), 1 (MEAN) or 2 (NONE), got {pooling_mode}")
+        raise ValueError(
+            f"{_NAME}: pooling_mode must be 0 (SUM), 1 (MEAN) or 2 (NONE), got {pooling_mode}"
+        )
     if dev_weights.ndim != 1:
         raise ValueError(f"{_NAME}: dev_weights must be 1-D, got shape {dev_weights.shape}")
     starts = _integers("weights_offsets", weights_offsets)
     if starts.ndim != 1 or not starts.size:
-        raise ValueError(f"{_NAME}: weights_offsets needs an entry per feature, got shape {starts.shape}")
+        raise ValueError(
+            f"{_NAME}: weights_offsets needs an entry per feature, got shape {starts.shape}"
+        )
     columns = _integers("D_offsets", D_offsets, (starts.size + 1,))
     keys = _integers("hash_size_cumsum", hash_size_cumsum, (starts.size + 1,))
     listed = (tuple(each.tolist()) for each in (starts, columns, keys))
@@ -141,7 +175,9 @@ def dense_embedding_codegen_lookup_function(
     if output_dtype == 2:
         raise NotImplementedError(f"{_NAME}: 8-bit output (output_dtype=2, INT8) is not supported")
     if output_dtype not in _OUTPUT_TYPES:
-        raise ValueError(f"{_NAME}: output_dtype must be 0 (fp32), 1 (fp16) or 5 (bf16), got {output_dtype}")
+        raise ValueError(
+            f"{_NAME}: output_dtype must be 0 (fp32), 1 (fp16) or 5 (bf16), got {output_dtype}"
+        )
     bags, factors = _arranged(*arguments)
     factors = sample_weights(_NAME, "indice_weights", factors, indices)
     return pooling.pooled(dev_weights, factors, bags, _OUTPUT_TYPES[output_dtype])
@@ -158,17 +194,26 @@ def _gradient(grad: Any, out: Any, *arguments: Any, needs: Sequence[bool]) -> li
     factors = sample_weights(_NAME, "indice_weights", factors, bags.indices)
     wanted = (needs[_WEIGHTS], needs[_FACTORS] and factors is not None)
     found: list[Any] = [None] * len(arguments)
-    found[_WEIGHTS], found[_FACTORS] = pooling.gradients(grad, arguments[_WEIGHTS], factors, bags, wanted)
+    found[_WEIGHTS], found[_FACTORS] = pooling.gradients(
+        grad, arguments[_WEIGHTS], factors, bags, wanted
+    )
     if wanted[1] and arguments[_MASK] is not None:
         mask, offsets = arrays.asnumpy(arguments[_MASK]) != 0, arrays.asnumpy(bags.offsets)
-        firsts = [block.first_bag for block in bags.lookup.blocks[:: len(bags.lookup.blocks) // mask.size]]
-        found[_FACTORS] = where(np.repeat(mask, np.diff(offsets[[*firsts, -1]])), found[_FACTORS], 0)
+        firsts = [
+            block.first_bag for block in bags.lookup.blocks[:: len(bags.lookup.blocks) // mask.size]
+        ]
+        found[_FACTORS] = where(
+            np.repeat(mask, np.diff(offsets[[*firsts, -1]])), found[_FACTORS], 0
+        )
     return found
 
 
 @_op.register_reference
 def _reference(*arguments: Any) -> np.ndarray:
-    placed = [arrays.asarray(each) if n in (_INDICES, _OFFSETS) else each for n, each in enumerate(arguments)]
+    placed = [
+        arrays.asarray(each) if n in (_INDICES, _OFFSETS) else each
+        for n, each in enumerate(arguments)
+    ]
     bags, factors = _arranged(*placed)
     return pooling.pooled_reference(arguments[_WEIGHTS], factors, bags)
 

@@ -79,7 +79,10 @@ class Lookup:
             for block in self.blocks:
                 grouped.setdefault(block.table.width, []).append((*block[:-1], *block.table))
             self._uploads[device._context] = {
-                width: (arrays.describe(arrays.upload(np.array(rows, np.int64), device)), max(r[BAGS] for r in rows))
+                width: (
+                    arrays.describe(arrays.upload(np.array(rows, np.int64), device)),
+                    max(r[BAGS] for r in rows),
+                )
                 for width, rows in grouped.items()
             }
             device._synchronize()  # later calls may come on other streams
@@ -105,12 +108,15 @@ def fixed_batch(caller: str, features: tuple[Table, ...], batch: int, mean: bool
 
 
 def variable_batch(caller: str, features: Sequence[Table], sizes: np.ndarray, mean: bool) -> Lookup:
-    """`sizes[feature, rank]` bags, ordered by feature then rank; the output by rank then feature."""
+    """`sizes[feature, rank]` bags, ordered by feature then rank; the output by rank then
+    feature."""
     elements = sizes * np.array([[table.width] for table in features])
     first_bags = (np.cumsum(sizes) - sizes.ravel()).reshape(sizes.shape)
     starts = (np.cumsum(elements.T) - elements.T.ravel()).reshape(sizes.shape[::-1]).T
     blocks = (
-        Block(int(first_bags[n, rank]), int(sizes[n, rank]), int(starts[n, rank]), table.width, table)
+        Block(
+            int(first_bags[n, rank]), int(sizes[n, rank]), int(starts[n, rank]), table.width, table
+        )
         for n, table in enumerate(features)
         for rank in range(sizes.shape[1])
     )

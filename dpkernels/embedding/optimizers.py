@@ -11,7 +11,9 @@ _DECAY_MODES = ("none", "l2", "decoupled")  # FBGEMM's 0, 1 and 2
 def _non_negative(owner: object, name: str) -> float:
     value = float(getattr(owner, name))
     if not 0 <= value < math.inf:
-        raise ValueError(f"{type(owner).__name__}: {name} must be finite and not negative, got {value}")
+        raise ValueError(
+            f"{type(owner).__name__}: {name} must be finite and not negative, got {value}"
+        )
     return value
 
 
@@ -49,9 +51,13 @@ class RowwiseAdagrad:
         given = self.weight_decay_mode
         mode = given.lower() if isinstance(given, str) else dict(enumerate(_DECAY_MODES)).get(given)
         if mode not in _DECAY_MODES:
-            raise ValueError(f"RowwiseAdagrad: weight_decay_mode must be one of {_DECAY_MODES}, got {given!r}")
+            raise ValueError(
+                f"RowwiseAdagrad: weight_decay_mode must be one of {_DECAY_MODES}, got {given!r}"
+            )
         if decay and mode == "none":
-            raise ValueError("RowwiseAdagrad: weight_decay needs weight_decay_mode='l2' or 'decoupled'")
+            raise ValueError(
+                "RowwiseAdagrad: weight_decay needs weight_decay_mode='l2' or 'decoupled'"
+            )
         return Update("adagrad", lr, eps, decay * (mode == "l2"), decay * (mode == "decoupled"))
 
 

@@ -14,17 +14,25 @@ _TOLERATED_IMBALANCE = 1.1
 
 @dataclass(frozen=True)
 class ShardingPlan:
-    """`placement` has, for each table, the rank that holds it, or "row" for a share on every rank."""
+    """`placement` has, for each table, the rank that holds it, or "row" for a share on every
+    rank."""
 
     tables: tuple[tuple[int, int], ...]
     ranks: int
     placement: tuple[int | str, ...]
 
     def __post_init__(self) -> None:
-        placement = tuple(each if isinstance(each, str) else operator.index(each) for each in self.placement)
-        object.__setattr__(self, "tables", tuple((int(rows), int(width)) for rows, width in self.tables))
+        placement = tuple(
+            each if isinstance(each, str) else operator.index(each) for each in self.placement
+        )
+        object.__setattr__(
+            self, "tables", tuple((int(rows), int(width)) for rows, width in self.tables)
+        )
         object.__setattr__(self, "placement", placement)
-        if len(placement) != len(self.tables) or not set(placement) <= {_ROW_WISE, *range(self.ranks)}:
+        if len(placement) != len(self.tables) or not set(placement) <= {
+            _ROW_WISE,
+            *range(self.ranks),
+        }:
             raise ValueError(
                 f"a plan needs 'row' or a rank from 0 to {self.ranks - 1} for each of "
                 f"{len(self.tables)} tables, got {list(placement)}"
@@ -32,7 +40,11 @@ class ShardingPlan:
 
     @staticmethod
     def balanced(
-        tables: Sequence[tuple[int, int]], ranks: int, lookups: Sequence[float] | None = None, *, row_wise: bool = True
+        tables: Sequence[tuple[int, int]],
+        ranks: int,
+        lookups: Sequence[float] | None = None,
+        *,
+        row_wise: bool = True,
     ) -> ShardingPlan:
         """Balance memory and the elements read, given each table's expected lookups per sample.
 
@@ -41,18 +53,26 @@ class ShardingPlan:
         """
         lookups = [1.0] * len(tables) if lookups is None else list(lookups)
         if len(lookups) != len(tables) or min(lookups) < 0:
-            raise ValueError(f"lookups needs a number, not negative, for each of {len(tables)} tables")
+            raise ValueError(
+                f"lookups needs a number, not negative, for each of {len(tables)} tables"
+            )
         memory = [rows * width for rows, width in tables]
         reads = [count * width for count, (_, width) in zip(lookups, tables)]
-        shares = [(size / sum(memory), read / (sum(reads) or 1)) for size, read in zip(memory, reads)]
+        shares = [
+            (size / sum(memory), read / (sum(reads) or 1)) for size, read in zip(memory, reads)
+        ]
         order = sorted(range(len(tables)), key=lambda table: -max(shares[table]))
         placement: list[int | str] = [_ROW_WISE] * len(tables)
         for split in range(len(tables) + 1):
             placement = [_ROW_WISE] * len(tables)
-            loads = [[sum(shares[table][n] for table in order[:split]) / ranks for n in (0, 1)]] * ranks
+            loads = [
+                [sum(shares[table][n] for table in order[:split]) / ranks for n in (0, 1)]
+            ] * ranks
             for table in order[split:]:
                 grown = [list(map(operator.add, load, shares[table])) for load in loads]
-                placement[table] = rank = min(range(ranks), key=lambda r: (max(grown[r]), sum(grown[r])))
+                placement[table] = rank = min(
+                    range(ranks), key=lambda r: (max(grown[r]), sum(grown[r]))
+                )
                 loads[rank] = grown[rank]
             if not row_wise or max(map(max, loads)) * ranks <= _TOLERATED_IMBALANCE:
                 break
@@ -71,7 +91,9 @@ class ShardingPlan:
     def __str__(self) -> str:
         lines = [f"{len(self.tables)} tables on {self.ranks} ranks"]
         for table, ((rows, width), place) in enumerate(zip(self.tables, self.placement)):
-            where = "row-wise on every rank" if place == _ROW_WISE else f"table-wise on rank {place}"
+            where = (
+                "row-wise on every rank" if place == _ROW_WISE else f"table-wise on rank {place}"
+            )
             lines.append(f"  table {table}: {rows:,} x {width}, {where}")
         for rank in range(self.ranks):
             weights = sum(shard.rows * self.tables[shard.table][1] for shard in self._shards(rank))

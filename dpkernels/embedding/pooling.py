@@ -18,11 +18,17 @@ from dpkernels.runtime import arrays
 def _expect_fit(bags: Bags, table_size: int, factors: Any, grad: Any) -> None:
     lookup = bags.lookup
     if table_size < lookup.elements:
-        raise ValueError(f"{lookup.caller}: the tables need {lookup.elements} weights, got {table_size}")
+        raise ValueError(
+            f"{lookup.caller}: the tables need {lookup.elements} weights, got {table_size}"
+        )
     if factors is not None and factors.shape != bags.indices.shape:
-        raise ValueError(f"{lookup.caller}: expected {bags.indices.size} sample weights, got {factors.shape}")
+        raise ValueError(
+            f"{lookup.caller}: expected {bags.indices.size} sample weights, got {factors.shape}"
+        )
     if grad is not None and grad.shape != lookup.shape:
-        raise ValueError(f"{lookup.caller}: the gradient has shape {grad.shape}, and the output {lookup.shape}")
+        raise ValueError(
+            f"{lookup.caller}: the gradient has shape {grad.shape}, and the output {lookup.shape}"
+        )
 
 
 @custom_op("dk::_pool")
@@ -32,7 +38,9 @@ def pooled(weights: Array, factors: Array | None, bags: Bags, dtype: Any) -> Arr
 
 
 @custom_op("dk::_pool_table_gradient")
-def table_gradient(grad: Array, factors: Array | None, bags: Bags, shape: tuple, dtype: Any) -> Array:
+def table_gradient(
+    grad: Array, factors: Array | None, bags: Bags, shape: tuple, dtype: Any
+) -> Array:
     _expect_fit(bags, math.prod(shape), factors, grad)
     lookups = backward.sort_lookups(bags, factors, np.dtype(dtype))
     out = arrays.zeros(shape, dtype, arrays.device_of(grad))
@@ -54,12 +62,16 @@ def gradients(grad: Any, weights: Any, factors: Any, bags: Bags, needs: Sequence
 
 
 @pooled.register_vjp
-def _pooled_vjp(grad: Any, out: Any, weights: Any, factors: Any, bags: Bags, dtype: Any, needs: tuple) -> tuple:
+def _pooled_vjp(
+    grad: Any, out: Any, weights: Any, factors: Any, bags: Bags, dtype: Any, needs: tuple
+) -> tuple:
     return *gradients(grad, weights, factors, bags, needs), None, None
 
 
 @table_gradient.register_vjp
-def _table_vjp(table: Any, out: Any, grad: Any, factors: Any, bags: Bags, *_: Any, needs: tuple) -> tuple:
+def _table_vjp(
+    table: Any, out: Any, grad: Any, factors: Any, bags: Bags, *_: Any, needs: tuple
+) -> tuple:
     for_grad = pooled(table, factors, bags, grad.dtype) if needs[0] else None
     return for_grad, factor_gradient(grad, table, bags) if needs[1] else None, None, None, None
 
@@ -72,18 +84,32 @@ def _factor_vjp(factors: Any, out: Any, grad: Any, weights: Any, bags: Bags, nee
 
 def _terms(bags: Bags) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
     """Per block: the positions that count, their factors c, and their output and table elements."""
-    lookup, indices, offsets = bags.lookup, arrays.asnumpy(bags.indices), arrays.asnumpy(bags.offsets)
+    lookup, indices, offsets = (
+        bags.lookup,
+        arrays.asnumpy(bags.indices),
+        arrays.asnumpy(bags.offsets),
+    )
     for block in lookup.blocks:
         ends = offsets[block.first_bag : block.first_bag + block.bags + 1]
-        positions, samples = np.arange(ends[0], ends[-1]), np.repeat(np.arange(block.bags), np.diff(ends))
+        positions, samples = (
+            np.arange(ends[0], ends[-1]),
+            np.repeat(np.arange(block.bags), np.diff(ends)),
+        )
         kept = indices[positions] != np.int64(lookup.padding)
         positions, samples, columns = positions[kept], samples[kept], np.arange(block.table.width)
         scale = 1 / np.bincount(samples)[samples] if lookup.mean else np.ones(positions.size)
         rows = block.table.start + indices[positions].astype(np.int64) * block.table.width
-        yield positions, scale, (block.out_start + samples * block.out_step)[:, None] + columns, rows[:, None] + columns
+        yield (
+            positions,
+            scale,
+            (block.out_start + samples * block.out_step)[:, None] + columns,
+            rows[:, None] + columns,
+        )
 
 
-def _scattered(source: np.ndarray, factors: Any, bags: Bags, shape: tuple, to_table: bool) -> np.ndarray:
+def _scattered(
+    source: np.ndarray, factors: Any, bags: Bags, shape: tuple, to_table: bool
+) -> np.ndarray:
     out = np.zeros(math.prod(shape))
     for positions, scale, outputs, rows in _terms(bags):
         scale = scale if factors is None else scale * factors[positions]
@@ -93,12 +119,16 @@ def _scattered(source: np.ndarray, factors: Any, bags: Bags, shape: tuple, to_ta
 
 
 @pooled.register_reference
-def pooled_reference(weights: np.ndarray, factors: Any, bags: Bags, dtype: Any = None) -> np.ndarray:
+def pooled_reference(
+    weights: np.ndarray, factors: Any, bags: Bags, dtype: Any = None
+) -> np.ndarray:
     return _scattered(weights, factors, bags, bags.lookup.shape, to_table=False)
 
 
 @table_gradient.register_reference
-def _table_reference(grad: np.ndarray, factors: Any, bags: Bags, shape: tuple, dtype: Any) -> np.ndarray:
+def _table_reference(
+    grad: np.ndarray, factors: Any, bags: Bags, shape: tuple, dtype: Any
+) -> np.ndarray:
     return _scattered(grad, factors, bags, shape, to_table=True)
 
 
@@ -112,7 +142,9 @@ def _factor_reference(grad: np.ndarray, weights: np.ndarray, bags: Bags) -> np.n
 
 def _sample(rng: np.random.Generator) -> tuple:
     lookup = layout.fixed_batch("sample", (Table(0, 5, 8, 0), Table(40, 5, 8, 5)), 2, True)
-    bags = Bags(lookup, arrays.asarray(rng.integers(0, 5, 9)), arrays.asarray(np.array([0, 3, 3, 7, 9])))
+    bags = Bags(
+        lookup, arrays.asarray(rng.integers(0, 5, 9)), arrays.asarray(np.array([0, 3, 3, 7, 9]))
+    )
     return *(rng.standard_normal(shape, np.float32) for shape in (80, 9, (2, 16))), bags
 
 

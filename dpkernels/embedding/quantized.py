@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,22 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from dpkernels import language as dl
-from dpkernels.embedding import checkpoint, layout
-from dpkernels.embedding.bags import Bags, bag_span, conclude, even_offsets
-from dpkernels.embedding.forward import flat, rows_ahead
-from dpkernels.embedding.layout import BAGS, OUT_START, OUT_STEP, ROWS, START, Table, Tiling
+from dpkernels.embedding import checkpoint
+from dpkernels.embedding.quantized_rows import dequantize_rows, pool, quantize_into, row_bytes
 from dpkernels.embedding.spec import Spec, packed
-from dpkernels.functions.alarm import Alarm
-from dpkernels.functions.elementwise import astype, contiguous
-from dpkernels.jit.kernel import Kernel, serial_kernel
-from dpkernels.jit.launch import launch
-from dpkernels.operators.placement import Placement
 from dpkernels.operators.tape import Tracer
 from dpkernels.runtime import arrays, devices
 from dpkernels.runtime.interface import Device
 from dpkernels.tensor_files import open_tensors, save_tensors
-from dpkernels.embedding.quantized_rows import dequantize_rows, pool, quantize_into, row_bytes
 
 _NAME = "QuantizedEmbedding"
 _KIND, _VERSION = "dpkernels.embedding.quantized", 1
@@ -52,31 +42,48 @@ class QuantizedEmbedding:
     def weights(self) -> tuple[Any, ...]:
         """A (rows, bytes) uint8 view of each table's fused rows."""
         return tuple(
-            arrays.view(self._flat, (table.rows, row_bytes(table.width, self.bits)), offset=table.start)
+            arrays.view(
+                self._flat, (table.rows, row_bytes(table.width, self.bits)), offset=table.start
+            )
             for table in self._tables
         )
 
     def dequantize(self) -> tuple[Any, ...]:
         """Each table as a new float32 (rows, width) array."""
-        return tuple(dequantize_rows(rows, self.bits, t.width) for rows, t in zip(self.weights, self._tables))
+        return tuple(
+            dequantize_rows(rows, self.bits, t.width) for rows, t in zip(self.weights, self._tables)
+        )
 
-    def __call__(self, indices: Any, offsets: Any, per_sample_weights: Any = None, *, batch_sizes: Any = None) -> Any:
+    def __call__(
+        self, indices: Any, offsets: Any, per_sample_weights: Any = None, *, batch_sizes: Any = None
+    ) -> Any:
         if type(per_sample_weights) is Tracer:
             raise TypeError(f"{_NAME} is for inference, and has no gradient")
         call, factors = self._spec.place(_NAME, self.device, indices, offsets, per_sample_weights)
         look_up = functools.partial(pool, self._flat, self.bits, factors)
-        return call.result(self._spec.with_bags(_NAME, self._tables, *call.arrays[:2], batch_sizes, look_up))
+        return call.result(self._spec.with_bags(_NAME, self._tables, call, batch_sizes, look_up))
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the tables to one safetensors file, atomically."""
         tensors = {f"table.{n}.rows": arrays.asnumpy(rows) for n, rows in enumerate(self.weights)}
-        save_tensors(Path(path), _KIND, _VERSION, tensors, {"spec": dataclasses.asdict(self._spec), "bits": self.bits})
+        save_tensors(
+            Path(path),
+            _KIND,
+            _VERSION,
+            tensors,
+            {"spec": dataclasses.asdict(self._spec), "bits": self.bits},
+        )
 
     @classmethod
     def load(cls, path: str | os.PathLike, device: Any = None) -> QuantizedEmbedding:
         path = Path(path)
-        with checkpoint.refusing_damage(path), open_tensors(path, _KIND, _VERSION) as (file, described):
-            quantized = cls(checkpoint.spec_of(path, described), described["bits"], devices.device(device))
+        with (
+            checkpoint.refusing_damage(path),
+            open_tensors(path, _KIND, _VERSION) as (file, described),
+        ):
+            quantized = cls(
+                checkpoint.spec_of(path, described), described["bits"], devices.device(device)
+            )
             for number, rows in enumerate(quantized.weights):
                 checkpoint.read_rows(path, file, f"table.{number}.rows", 0, rows)
         return quantized

@@ -6,32 +6,23 @@ column in the low nibble, then a float16 scale and a float16 bias.
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
-import os
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dpkernels import language as dl
-from dpkernels.embedding import checkpoint, layout
+from dpkernels.embedding import layout
 from dpkernels.embedding.bags import Bags, bag_span, conclude, even_offsets
 from dpkernels.embedding.forward import flat, rows_ahead
 from dpkernels.embedding.layout import BAGS, OUT_START, OUT_STEP, ROWS, START, Table, Tiling
-from dpkernels.embedding.spec import Spec, packed
 from dpkernels.functions.alarm import Alarm
 from dpkernels.functions.elementwise import astype, contiguous
 from dpkernels.jit.kernel import Kernel, serial_kernel
 from dpkernels.jit.launch import launch
 from dpkernels.operators.placement import Placement
-from dpkernels.operators.tape import Tracer
-from dpkernels.runtime import arrays, devices
-from dpkernels.runtime.interface import Device
-from dpkernels.tensor_files import open_tensors, save_tensors
-
+from dpkernels.runtime import arrays
 
 
 def row_bytes(width: int, bits: int) -> int:
@@ -40,12 +31,12 @@ def row_bytes(width: int, bits: int) -> int:
     return width + 8 if bits == 8 else (width + 1) // 2 + 4
 
 
-def _write_bytes(out: Any, row: int, at: int, bits: int, count: int) -> None:
+def _write_bytes(out: Any, row: int, at: int, bits: Any, count: int) -> None:
     for byte in range(count):
         out[row, at + byte] = bits >> 8 * byte & 255
 
 
-def _range_of(x: Any, row: int) -> tuple[float, float]:
+def _range_of(x: Any, row: int) -> tuple[Any, Any]:
     low = high = dl.float32(x[row, 0])
     for column in range(1, x.shape[1]):
         low, high = min(low, x[row, column]), max(high, x[row, column])
@@ -85,13 +76,19 @@ def quantize_to_nibbles(item: Any, x: Any, out: Any, alarm: Any) -> None:
 
 def quantize_into(out: Any, x: Any, bits: int) -> None:
     alarm = Alarm(arrays.device_of(x))
-    launch(quantize_to_bytes if bits == 8 else quantize_to_nibbles, x.shape[0], contiguous(x), out, alarm.flag)
+    launch(
+        quantize_to_bytes if bits == 8 else quantize_to_nibbles,
+        x.shape[0],
+        contiguous(x),
+        out,
+        alarm.flag,
+    )
     if alarm.rang():
         limit = "finite" if bits == 8 else "finite, and within float16's range"
         raise ValueError(f"cannot quantise to {bits} bits: every row's values must be {limit}")
 
 
-def _read_short(rows: Any, at: int) -> int:
+def _read_short(rows: Any, at: int) -> Any:
     return dl.int32(dl.load(rows, at, 1)) | dl.int32(dl.load(rows, at + 1, 1)) << 8
 
 
@@ -111,7 +108,15 @@ def _pool_kernel(width: int, bits: int, weighted: bool, tuning: str) -> Kernel:
 
     @serial_kernel
     def pool_codes(
-        item: Any, table: Any, indices: Any, offsets: Any, factors: Any, blocks: Any, mean: bool, out: Any, alarm: Any
+        item: Any,
+        table: Any,
+        indices: Any,
+        offsets: Any,
+        factors: Any,
+        blocks: Any,
+        mean: bool,
+        out: Any,
+        alarm: Any,
     ) -> None:
         block, sample, member = item.get_id(0), item.get_id(1) // team, item.get_id(1) % team
         if sample >= blocks[block, BAGS]:
@@ -137,7 +142,10 @@ def _pool_kernel(width: int, bits: int, weighted: bool, tuning: str) -> Kernel:
                     scale = dl.from_half_bits(_read_short(table, row + codes))
                     bias = dl.from_half_bits(_read_short(table, row + codes + 2))
                 else:
-                    scale, bias = _read_float(table, row + codes), _read_float(table, row + codes + 4)
+                    scale, bias = (
+                        _read_float(table, row + codes),
+                        _read_float(table, row + codes + 4),
+                    )
                 if weighted:
                     scale, bias = scale * factors[at], bias * factors[at]
                 offset += bias
@@ -161,7 +169,12 @@ def _pool_kernel(width: int, bits: int, weighted: bool, tuning: str) -> Kernel:
 def pool(rows: Any, bits: int, factors: Any, bags: Bags) -> Any:
     lookup, device = bags.lookup, arrays.device_of(rows)
     out, alarm = arrays.empty(lookup.shape, np.float32, device), Alarm(device)
-    inputs = (flat(rows), bags.indices, bags.offsets, None if factors is None else contiguous(factors))
+    inputs = (
+        flat(rows),
+        bags.indices,
+        bags.offsets,
+        None if factors is None else contiguous(factors),
+    )
     for width, (blocks, most) in lookup.by_width(device).items():
         kernel = _pool_kernel(width, bits, factors is not None, device.tuning)
         extent = (blocks.shape[0], most * _tiling(width, bits, device.tuning).team)
@@ -177,7 +190,9 @@ def quantize_rows(x: Any, bits: int = 8) -> Any:
     if x.dtype.kind != "f":
         raise TypeError(f"quantize_rows: x must hold floats, got {x.dtype}")
     if x.ndim != 2 or not x.shape[1]:
-        raise ValueError(f"quantize_rows: x must be (rows, width) with a width above 0, got {x.shape}")
+        raise ValueError(
+            f"quantize_rows: x must be (rows, width) with a width above 0, got {x.shape}"
+        )
     out = arrays.empty((x.shape[0], row_bytes(x.shape[1], bits)), np.uint8, call.device)
     quantize_into(out, astype(x, np.float32), bits)
     return call.result(out)
@@ -192,8 +207,12 @@ def dequantize_rows(rows: Any, bits: int = 8, width: int | None = None) -> Any:
     if width is None and rows.ndim == 2:
         width = (rows.shape[1] - row_bytes(0, bits)) * 8 // bits
     if width is None or width < 1 or rows.shape[1:] != (row_bytes(width, bits),):
-        raise ValueError(f"dequantize_rows: shape {rows.shape} is not that of {bits}-bit rows of width {width}")
+        raise ValueError(
+            f"dequantize_rows: shape {rows.shape} is not that of {bits}-bit rows of width {width}"
+        )
     count = rows.shape[0]
     lookup = layout.unpooled("dequantize_rows", [Table(0, count, width, 0)], [0, count])
     offsets = even_offsets(rows, count, 1)
-    return call.result(pool(rows, bits, None, Bags(lookup, arrays.view(offsets, (count,)), offsets)))
+    return call.result(
+        pool(rows, bits, None, Bags(lookup, arrays.view(offsets, (count,)), offsets))
+    )

@@ -67,7 +67,11 @@ def _device(given: Any, place: int) -> Device:
         return devices.device(given)
     first = devices.default_device()
     backend = first.filter_string.rpartition(":")[0]
-    alike = [each for each in devices.devices(settings.device_filter() or backend) if each.filter_string.startswith(backend)]
+    alike = [
+        each
+        for each in devices.devices(settings.device_filter() or backend)
+        if each.filter_string.startswith(backend)
+    ]
     return alike[place % len(alike)]
 
 
@@ -103,13 +107,18 @@ class ShardedEmbedding:
         mpi, place = self._mpi, self._mpi.place_on_host()
         with mpi.together():
             self.plan = _plan(spec, mpi.size, plan)
-            agreed = {**checkpoint.description(spec, self.optimizer), "plan": self.plan.placement, "seed": str(seed)}
+            agreed = {
+                **checkpoint.description(spec, self.optimizer),
+                "plan": self.plan.placement,
+                "seed": str(seed),
+            }
         ours = json.dumps(agreed)
         theirs = mpi.text_of(0, ours)
         with mpi.together():
             if ours != theirs:
                 raise ValueError(
-                    f"{_NAME}: the ranks disagree on the tables: rank {mpi.rank} has {ours}, and rank 0 {theirs}"
+                    f"{_NAME}: the ranks disagree on the tables: rank {mpi.rank} has {ours}, "
+                    f"and rank 0 {theirs}"
                 )
         with mpi.together():
             self._storage = Storage(spec, self.plan._shards(mpi.rank), _device(device, place))
@@ -141,19 +150,25 @@ class ShardedEmbedding:
         mpi, storage, spec = self._mpi, self._storage, self._storage.spec
 
         def bucket(bags: Bags) -> routing.Outgoing:
-            return routing.Outgoing(bags, self._routes, len(spec.feature_table_map), mpi.size, self._index_type)
+            return routing.Outgoing(
+                bags, self._routes, len(spec.feature_table_map), mpi.size, self._index_type
+            )
 
         with mpi.together():
             if type(batch[2]) is Tracer:
-                raise TypeError(f"{_NAME}: the sample weights' gradient comes from step(), not dk.grad")
+                raise TypeError(
+                    f"{_NAME}: the sample weights' gradient comes from step(), not dk.grad"
+                )
             call, factors = spec.place(_NAME, storage.device, *batch)
-            out = spec.with_bags(_NAME, self._whole_tables, *call.arrays[:2], batch_sizes, bucket)
+            out = spec.with_bags(_NAME, self._whole_tables, call, batch_sizes, bucket)
             spread = out.spread(checked_gradient(call.arrays[3], out.bags)) if stepping else None
             sent_factors = np.ones(0, np.float32) if factors is None else take(factors, out.origins)
             action = zlib.crc32(repr(self.optimizer._update()).encode()) + 1 if stepping else 0
         header = mpi.gather_numbers([action, factors is not None, *out.batch_sizes])
         if len(set(header[:, 0])) > 1:
-            raise ValueError(f"{_NAME}: all ranks must make the same call, with the same optimizer settings")
+            raise ValueError(
+                f"{_NAME}: all ranks must make the same call, with the same optimizer settings"
+            )
         tables = [storage.tables[storage.shards.index(route.shard)] for route in self._served]
         sizes = header[:, 2:][:, [route.feature for route in self._served]]
         offsets = routing.running_total(mpi.exchange(out.lengths, out.bag_counts, sizes.sum(1)))
@@ -164,31 +179,54 @@ class ShardedEmbedding:
             sent_factors = np.ones(out.rows.size, np.float32) if factors is None else sent_factors
             served_factors = mpi.exchange(sent_factors, out.index_counts, index_counts)
         with mpi.together():
-            moved = Placement(_NAME, ("the table", storage.device), rows=rows, offsets=offsets, factors=served_factors).arrays
+            moved = Placement(
+                _NAME,
+                ("the table", storage.device),
+                rows=rows,
+                offsets=offsets,
+                factors=served_factors,
+            ).arrays
         bags = Bags(routing.incoming(_NAME, tables, sizes), *moved[:2])
         partial_counts = sizes @ np.array([table.width for table in tables], np.int64)
         return _Routed(call, out, bags, moved[2], index_counts, partial_counts, spread)
 
-    def __call__(self, indices: Any, offsets: Any, per_sample_weights: Any = None, *, batch_sizes: Any = None) -> Any:
+    def __call__(
+        self, indices: Any, offsets: Any, per_sample_weights: Any = None, *, batch_sizes: Any = None
+    ) -> Any:
         """The pooled rows for this rank's batch, which may be of any size, or empty."""
         if self._mpi.size == 1:
             return self._alone()(indices, offsets, per_sample_weights, batch_sizes=batch_sizes)
         routed = self._route((indices, offsets, per_sample_weights), batch_sizes, stepping=False)
         with self._mpi.together():
-            sums = arrays.asnumpy(pooling.pooled(self._storage.flat, routed.factors, routed.bags, np.float32))
+            sums = arrays.asnumpy(
+                pooling.pooled(self._storage.flat, routed.factors, routed.bags, np.float32)
+            )
         partials = self._mpi.exchange(sums, routed.partial_counts, routed.outgoing.partial_counts)
         return routed.call.result(routed.outgoing.collect(partials))
 
-    def step(self, grad_output: Any, indices: Any, offsets: Any, per_sample_weights: Any = None, *, batch_sizes: Any = None) -> Any:
-        """One exact update for all ranks' batches together. Returns the sample weights' gradient."""
+    def step(
+        self,
+        grad_output: Any,
+        indices: Any,
+        offsets: Any,
+        per_sample_weights: Any = None,
+        *,
+        batch_sizes: Any = None,
+    ) -> Any:
+        """One exact update for all ranks' batches together. Returns the sample weights'
+        gradient."""
         if self._mpi.size == 1:
-            return self._alone().step(grad_output, indices, offsets, per_sample_weights, batch_sizes=batch_sizes)
+            return self._alone().step(
+                grad_output, indices, offsets, per_sample_weights, batch_sizes=batch_sizes
+            )
         batch = stop_gradient((indices, offsets, per_sample_weights, grad_output))
         routed, mpi = self._route(batch, batch_sizes, stepping=True), self._mpi
         out = routed.outgoing
         grad = mpi.exchange(routed.spread_gradient, out.partial_counts, routed.partial_counts)
         with mpi.together():
-            served = self._storage.step(self.optimizer, arrays.upload(grad, self.device), routed.bags, routed.factors)
+            served = self._storage.step(
+                self.optimizer, arrays.upload(grad, self.device), routed.bags, routed.factors
+            )
         if served is None:
             return None
         returned = mpi.exchange(served, routed.index_counts, out.index_counts)
@@ -209,7 +247,9 @@ class ShardedEmbedding:
                 _commit(folder, parts)
 
     @classmethod
-    def load(cls, path: str | os.PathLike, comm: Any, device: Any = None, *, plan: Any = None) -> ShardedEmbedding:
+    def load(
+        cls, path: str | os.PathLike, comm: Any, device: Any = None, *, plan: Any = None
+    ) -> ShardedEmbedding:
         """Open a checkpoint of any number of ranks, or of a TableBatchedEmbedding."""
         tables = cls.__new__(cls)
         tables._mpi = Collectives(comm)
@@ -226,7 +266,11 @@ def _commit(folder: Path, parts: list[str]) -> None:
     if not all((folder / name).exists() for name in parts):
         raise OSError(f"{_NAME}: {folder} must be one folder that all ranks share")
     with replacing(folder / checkpoint.MANIFEST, durable=True) as scratch:
-        scratch.write_text(json.dumps({"format": checkpoint.KIND, "format_version": checkpoint.VERSION, "parts": parts}))
+        scratch.write_text(
+            json.dumps(
+                {"format": checkpoint.KIND, "format_version": checkpoint.VERSION, "parts": parts}
+            )
+        )
     for pattern in ("part-*-*.safetensors", ".part-*.partial"):
         for stale in folder.glob(pattern):
             if stale.name not in parts:

@@ -38,42 +38,72 @@ class Spec:
         try:
             sizes = tuple((operator.index(rows), operator.index(width)) for rows, width in shapes)
         except (TypeError, ValueError):
-            raise TypeError(f"{caller}: expected a list of (rows, width) integers, got {shapes!r}") from None
+            raise TypeError(
+                f"{caller}: expected a list of (rows, width) integers, got {shapes!r}"
+            ) from None
         if not sizes or min(map(min, sizes)) < 1 or sum(rows for rows, _ in sizes) >= MAX_KEYS:
             raise ValueError(
                 f"{caller}: expected one or more tables of positive size, with fewer than "
                 f"{MAX_KEYS:,} rows in all; got {list(sizes)}"
             )
         tables = range(len(sizes))
-        mapping = tuple(tables if feature_table_map is None else map(operator.index, feature_table_map))
+        mapping = tuple(
+            tables if feature_table_map is None else map(operator.index, feature_table_map)
+        )
         if not mapping or not set(mapping) <= set(tables):
-            raise ValueError(f"{caller}: feature_table_map must name tables 0 to {tables[-1]}, got {list(mapping)}")
+            raise ValueError(
+                f"{caller}: feature_table_map must name tables 0 to {tables[-1]}, "
+                f"got {list(mapping)}"
+            )
         spec = Spec(sizes, mapping, pooling, np.dtype(dtype).name, bad_indices)
         for name, allowed in _CHOICES.items():
             if getattr(spec, name) not in allowed:
-                raise ValueError(f"{caller}: {name} must be one of {allowed}, got {getattr(spec, name)!r}")
+                raise ValueError(
+                    f"{caller}: {name} must be one of {allowed}, got {getattr(spec, name)!r}"
+                )
         if pooling == "none" and len({sizes[table][1] for table in mapping}) > 1:
-            raise ValueError(f"{caller}: without pooling all widths must be equal, got {list(sizes)}")
+            raise ValueError(
+                f"{caller}: without pooling all widths must be equal, got {list(sizes)}"
+            )
         return spec
 
     def place(
-        self, caller: str, device: Device, indices: Any, offsets: Any, weights: Any, grad: Any = None
+        self,
+        caller: str,
+        device: Device,
+        indices: Any,
+        offsets: Any,
+        weights: Any,
+        grad: Any = None,
     ) -> tuple[Placement, Any]:
         """A call's arrays on the tables' device, and its checked sample weights."""
         if weights is not None and self.pooling == "none":
             raise ValueError(f"{caller}: per_sample_weights needs sum or mean pooling")
         if indices is None or offsets is None:
             raise TypeError(f"{caller}: indices and offsets must be arrays, got None")
-        named = {"indices": indices, "offsets": offsets, "per_sample_weights": weights, "grad_output": grad}
+        named = {
+            "indices": indices,
+            "offsets": offsets,
+            "per_sample_weights": weights,
+            "grad_output": grad,
+        }
         call = Placement(caller, ("the table", device), **named)
-        return call, bags.sample_weights(caller, "per_sample_weights", call.arrays[2], call.arrays[0])
+        return call, bags.sample_weights(
+            caller, "per_sample_weights", call.arrays[2], call.arrays[0]
+        )
 
     def batch_sizes(self, caller: str, given: Any) -> np.ndarray | None:
         """A size per feature, or per feature and rank, as a matrix."""
         if given is None:
             return None
         sizes = np.array([arrays.asnumpy(row) for row in given])
-        if sizes.dtype.kind not in "iu" or sizes.ndim > 2 or len(sizes) != len(self.feature_table_map) or not sizes.size or sizes.min() < 0:
+        if (
+            sizes.dtype.kind not in "iu"
+            or sizes.ndim > 2
+            or len(sizes) != len(self.feature_table_map)
+            or not sizes.size
+            or sizes.min() < 0
+        ):
             raise ValueError(
                 f"{caller}: batch_sizes needs a count, or a row of counts, for each of "
                 f"{len(self.feature_table_map)} features; got {given}"
@@ -81,9 +111,15 @@ class Spec:
         return sizes.astype(np.int64).reshape(len(sizes), -1)
 
     def with_bags(
-        self, caller: str, tables: Sequence[Table], indices: Any, offsets: Any, batch_sizes: Any, use: Callable[[Bags], Any]
+        self,
+        caller: str,
+        tables: Sequence[Table],
+        call: Placement,
+        batch_sizes: Any,
+        use: Callable[[Bags], Any],
     ) -> Any:
         """`use(bags)`, which checks them before it changes anything; again if they get repaired."""
+        indices, offsets = call.arrays[:2]
         features = tuple([tables[number] for number in self.feature_table_map])
         sizes = self.batch_sizes(caller, batch_sizes)
         try:
@@ -91,14 +127,20 @@ class Spec:
         except (IndexError, BadOffsetsError) as error:
             if self.bad_indices == "raise" or offsets.size == 1:
                 raise
-            indices, offsets, bad_indices, bad_offsets = bags.repaired(features, indices, offsets, sizes)
+            indices, offsets, bad_indices, bad_offsets = bags.repaired(
+                features, indices, offsets, sizes
+            )
             if self.bad_indices == "warn":
-                message = f"repaired {bad_indices} indices and {bad_offsets} offsets. The first: {error}"
+                message = (
+                    f"repaired {bad_indices} indices and {bad_offsets} offsets. The first: {error}"
+                )
                 warnings.warn(message, RuntimeWarning, stacklevel=3)
         return use(bags.arrange(caller, features, self.pooling, indices, offsets, sizes))
 
 
-def packed(shapes: Sequence[tuple[int, int]], row_length: Callable[[int], int] = int) -> tuple[list[Table], int]:
+def packed(
+    shapes: Sequence[tuple[int, int]], row_length: Callable[[int], int] = int
+) -> tuple[list[Table], int]:
     """Tables end to end, each starting on a multiple of 64 elements, and their total length."""
     tables, start, key = [], 0, 0
     for rows, width in shapes:

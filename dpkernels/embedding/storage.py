@@ -18,7 +18,9 @@ from dpkernels.operators.tape import note_write
 from dpkernels.runtime import arrays
 from dpkernels.runtime.interface import Device
 
-_GOLDEN, _MIX_A, _MIX_B = map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+_GOLDEN, _MIX_A, _MIX_B = map(
+    np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+)
 _PER_LAUNCH = 1 << 30
 
 
@@ -45,7 +47,9 @@ class Storage:
         self.spec, self.shards, self.device = spec, list(shards), device
         self.tables, size = packed([(shard.rows, spec.shapes[shard.table][1]) for shard in shards])
         self.flat = arrays.empty(size, spec.dtype, device)
-        self.weights = [arrays.view(self.flat, (t.rows, t.width), offset=t.start) for t in self.tables]
+        self.weights = [
+            arrays.view(self.flat, (t.rows, t.width), offset=t.start) for t in self.tables
+        ]
         self._momenta: Any = None
 
     def initialise(self, seed: int) -> None:
@@ -56,17 +60,28 @@ class Storage:
             whole = forward.flat(weights)
             for start in range(0, weights.size, _PER_LAUNCH):
                 part = whole.flat(start, min(start + _PER_LAUNCH, weights.size))
-                launch(fill_uniform, part.shape, stream, shard.first_row * width + start, 1 / math.sqrt(rows), part)
+                launch(
+                    fill_uniform,
+                    part.shape,
+                    stream,
+                    shard.first_row * width + start,
+                    1 / math.sqrt(rows),
+                    part,
+                )
 
     def _flat_momenta(self) -> Any:
         if self._momenta is None:
-            self._momenta = arrays.zeros(sum(shard.rows for shard in self.shards), np.float32, self.device)
+            self._momenta = arrays.zeros(
+                sum(shard.rows for shard in self.shards), np.float32, self.device
+            )
         return self._momenta
 
     def momenta(self, optimizer: Optimizer) -> list[Any] | None:
         if not isinstance(optimizer, RowwiseAdagrad):
             return None
-        return [arrays.view(self._flat_momenta(), (t.rows,), offset=t.first_key) for t in self.tables]
+        return [
+            arrays.view(self._flat_momenta(), (t.rows,), offset=t.first_key) for t in self.tables
+        ]
 
     def step(self, optimizer: Optimizer, grad: Any, bags: Bags, factors: Any) -> Any:
         """Update the rows, once all is checked. Returns the factors' gradient at the old rows."""

@@ -27,7 +27,9 @@ def checked_optimizer(caller: str, optimizer: Any) -> Optimizer:
     if optimizer is None:
         return SGD()
     if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"{caller}: optimizer must be SGD(...) or RowwiseAdagrad(...), got {optimizer!r}")
+        raise TypeError(
+            f"{caller}: optimizer must be SGD(...) or RowwiseAdagrad(...), got {optimizer!r}"
+        )
     return copy.copy(optimizer)
 
 
@@ -79,20 +81,34 @@ class TableBatchedEmbedding:
         """For RowwiseAdagrad, a writable view of each table's sums of squares; else nothing."""
         return tuple(self._storage.momenta(self.optimizer) or ())
 
-    def __call__(self, indices: Any, offsets: Any, per_sample_weights: Any = None, *, batch_sizes: Any = None) -> Any:
+    def __call__(
+        self, indices: Any, offsets: Any, per_sample_weights: Any = None, *, batch_sizes: Any = None
+    ) -> Any:
         """Pool feature-major bags into a float32 (batch, all widths) array.
 
         With `batch_sizes` the result is 1-D; without pooling it has a row per index.
         """
         storage = self._storage
-        call, factors = storage.spec.place(_NAME, storage.device, indices, offsets, per_sample_weights)
+        call, factors = storage.spec.place(
+            _NAME, storage.device, indices, offsets, per_sample_weights
+        )
 
         def look_up(bags: Bags) -> Any:
             return pooling.pooled(storage.flat, factors, bags, np.float32)
 
-        return call.result(storage.spec.with_bags(_NAME, storage.tables, *call.arrays[:2], batch_sizes, look_up))
+        return call.result(
+            storage.spec.with_bags(_NAME, storage.tables, call, batch_sizes, look_up)
+        )
 
-    def step(self, grad_output: Any, indices: Any, offsets: Any, per_sample_weights: Any = None, *, batch_sizes: Any = None) -> Any:
+    def step(
+        self,
+        grad_output: Any,
+        indices: Any,
+        offsets: Any,
+        per_sample_weights: Any = None,
+        *,
+        batch_sizes: Any = None,
+    ) -> Any:
         """Update the rows that a batch read. Returns the sample weights' gradient, or None."""
         storage = self._storage
         batch = stop_gradient((indices, offsets, per_sample_weights, grad_output))
@@ -101,7 +117,7 @@ class TableBatchedEmbedding:
         def update(bags: Bags) -> Any:
             return storage.step(self.optimizer, call.arrays[3], bags, factors)
 
-        return call.result(storage.spec.with_bags(_NAME, storage.tables, *call.arrays[:2], batch_sizes, update))
+        return call.result(storage.spec.with_bags(_NAME, storage.tables, call, batch_sizes, update))
 
     def quantize(self, bits: int = 8) -> QuantizedEmbedding:
         """A lookup-only copy with row-wise 8-bit or 4-bit rows."""

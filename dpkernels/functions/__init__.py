@@ -1,1 +1,2 @@
-"""The NumPy-style layer: elementwise ops and `fuse`, shapes, indexing, reductions, normalisation."""
+"""The NumPy-style layer: elementwise ops and `fuse`, shapes, indexing, reductions,
+normalisation."""

@@ -17,7 +17,8 @@ class Alarm:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._idle = vars(_per_thread).setdefault("flags", {})
-        # Taken out while in use: after an exception it is dropped, and cannot ring for a later call.
+        # Taken out while in use: after an exception it is dropped, and cannot ring for a later
+        # call.
         self.flag = self._idle.pop(device._context, None)
         if self.flag is None or self.flag.device is not device:
             self.flag = arrays.describe(arrays.zeros(1, np.int32, device))

@@ -112,7 +112,9 @@ def _astype(x: Array, dtype: Any) -> Array:
     return elementwise_launch.evaluate("astype", _cast_to(dtype), [x], [None])[0]
 
 
-_astype.register_reference(lambda x, dtype: x.astype(np.result_type(x, dtype) if np.dtype(dtype).kind == "f" else dtype))
+_astype.register_reference(
+    lambda x, dtype: x.astype(np.result_type(x, dtype) if np.dtype(dtype).kind == "f" else dtype)
+)
 _astype.register_vjp(lambda grad, out, x, dtype: (grad, None))
 _astype.register_samples(lambda rng: [(rng.standard_normal((3, 21), np.float32), np.float64)])
 

@@ -54,7 +54,7 @@ def infer(expression: Expression, operands: tuple[Operand, ...]) -> Typed:
     return Typed(kinds, casts)
 
 
-def integer_power(base: int, exponent: int) -> int:
+def integer_power(base: int, exponent: int) -> Any:
     """A negative exponent, which only an array can bring here, truncates the result."""
     if exponent < 0 and abs(base) != 1:
         return 0
@@ -76,7 +76,7 @@ class Generated(NamedTuple):
 
 
 def _dtype_name(dtype: np.dtype) -> str:
-    return "np.bool_" if dtype == bool else f"np.{promotion.working(dtype).name}"
+    return "np.bool_" if dtype.kind == "b" else f"np.{promotion.working(dtype).name}"
 
 
 class _Body:
@@ -96,7 +96,9 @@ class _Body:
             if step[0] == "input" and operands[step[1]][1]:
                 name = f"a{len(self.arrays)}"
                 self.arrays.append(step[1])
-                self._assign(index, f"dl.load({name}, {_address(name)}, LANES, {name}_walk[-1], count)")
+                self._assign(
+                    index, f"dl.load({name}, {_address(name)}, LANES, {name}_walk[-1], count)"
+                )
             elif index in self.typed.casts:
                 self._compute(index)
 
@@ -109,7 +111,9 @@ class _Body:
         texts = [self.value(*pair) for pair in zip(operands_of(self.steps[index]), dtypes)]
         if name == "cast":
             narrows = dtypes[0] == np.float16
-            self._assign(index, f"dl.from_half_bits(dl.to_half_bits({texts[0]}))" if narrows else texts[0])
+            self._assign(
+                index, f"dl.from_half_bits(dl.to_half_bits({texts[0]}))" if narrows else texts[0]
+            )
             return
         kind, result = dtypes[-1].kind, self.typed.kinds[index]
         self.needs_scalars |= kind in "iu" and name in _SCALAR_ONLY
@@ -118,7 +122,9 @@ class _Body:
         template = EXACT_EXPRESSIONS.get((name, kind), PRIMITIVES[name].expression)
         text = template.format(*texts, dtype=_dtype_name(result))
         # numba widens scalar integers, where NumPy wraps them.
-        self._assign(index, f"dl.cast({text}, {_dtype_name(result)})" if result.kind in "iu" else text)
+        self._assign(
+            index, f"dl.cast({text}, {_dtype_name(result)})" if result.kind in "iu" else text
+        )
 
     def value(self, index: int, dtype: np.dtype) -> str:
         self.used.add(dtype)
@@ -156,7 +162,9 @@ def generate(
     span = _CPU_SPAN if tuning == "cpu" else lanes
     written = [f"out{n}" for n in range(len(outputs))]
     names = [f"a{n}" for n in range(len(body.arrays))] + written
-    parameters = [f"{name}, {name}_walk" for name in names] + [f"s{n}" for n in range(len(body.scalars))]
+    parameters = [f"{name}, {name}_walk" for name in names] + [
+        f"s{n}" for n in range(len(body.scalars))
+    ]
 
     def stores(options: str) -> list[str]:
         return [
@@ -177,10 +185,14 @@ def generate(
         "if part >= parts:",
         "    i0 = part // parts",
         "    part -= i0 * parts",
-        *(f"    i{axis}, i0 = i0 % shape[{axis - 1}], i0 // shape[{axis - 1}]" for axis in outer[:0:-1]),
+        *(
+            f"    i{axis}, i0 = i0 % shape[{axis - 1}], i0 // shape[{axis - 1}]"
+            for axis in outer[:0:-1]
+        ),
         f"first = part * {span}",
         *(
-            f"{name}_row = {name}_walk[0] + " + " + ".join(f"i{a} * {name}_walk[{a + 1}]" for a in outer)
+            f"{name}_row = {name}_walk[0] + "
+            + " + ".join(f"i{a} * {name}_walk[{a + 1}]" for a in outer)
             for name in names
         ),
         *run,

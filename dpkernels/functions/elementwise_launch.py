@@ -72,7 +72,9 @@ def _plan(name: str, expression: Expression, inputs: tuple, outs: tuple, tuning:
             if _broadcast_shape(name, [shape, out[1]]) != out[1]:
                 raise ValueError(f"{name}: out has shape {out[1]}, and the result {shape}")
             if not np.can_cast(dtype, out[0], "same_kind"):
-                raise TypeError(f"{name}: out has type {out[0]}, which cannot hold a {dtype} result")
+                raise TypeError(
+                    f"{name}: out has type {out[0]}, which cannot hold a {dtype} result"
+                )
         geometry.append(out or (dtype, shape, c_strides(shape)))
     launches = []
     for shape in dict.fromkeys(shape for _, shape, _ in geometry):
@@ -82,7 +84,8 @@ def _plan(name: str, expression: Expression, inputs: tuple, outs: tuple, tuning:
         generated = elementwise_kernel.generate(expression, operands, stored, rank, tuning)
         walked = [inputs[n] for n in generated.arrays] + [geometry[n] for n in members]
         strides = [
-            (0,) * (len(shape) - len(sizes)) + tuple(0 if n == 1 else s for n, s in zip(sizes, steps))
+            (0,) * (len(shape) - len(sizes))
+            + tuple(0 if n == 1 else s for n, s in zip(sizes, steps))
             for _, sizes, steps in walked
         ]
         sizes, walks = _collapsed(shape, strides, rank)
@@ -138,7 +141,11 @@ def evaluate(
             inputs.append((kind, promotion.is_weak(kind)))
         else:
             inputs.append((array.dtype, array.shape, array.strides))  # type: ignore[arg-type]
-            device = array.device if device is None or device is array.device else device._beside(array.device)
+            device = (
+                array.device
+                if device is None or device is array.device
+                else device._beside(array.device)
+            )
     targets = [None if out is None else arrays.describe(out) for out in outs]
     given = tuple([t and (t.dtype, t.shape, t.strides) for t in targets])
     device = device or next((t.device for t in targets if t), None) or devices.default_device()
@@ -155,12 +162,16 @@ def evaluate(
         for index in generated.exponents:
             exponent = operands[index] if index < len(operands) else expression.steps[index][-1]
             if isinstance(exponent, (int, np.integer)) and exponent < 0:
-                raise ValueError(f"{name}: integers cannot be raised to the negative power {exponent}")
+                raise ValueError(
+                    f"{name}: integers cannot be raised to the negative power {exponent}"
+                )
         arguments: list[Any] = []
         walked: list[Any] = [found[n] for n in generated.arrays] + [targets[n] for n in members]
         for array, (low, high, walk) in zip(walked, spans):
             arguments += (array.flat(low, high), walk)
-        arguments += [promotion.converted(values[index], dtype) for index, dtype in generated.scalars]
+        arguments += [
+            promotion.converted(values[index], dtype) for index, dtype in generated.scalars
+        ]
         launch(generated.kernel, (items,), *leading, *arguments)
     return results
 

@@ -31,12 +31,14 @@ class Symbol:
         )
 
     def __float__(self) -> float:
-        raise TypeError("a fused function cannot turn an array into a number; use dk.exp, not math.exp")
+        raise TypeError(
+            "a fused function cannot turn an array into a number; use dk.exp, not math.exp"
+        )
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         name = {"true_divide": "divide", "fabs": "absolute"}.get(ufunc.__name__, ufunc.__name__)
         if name == "square" and method == "__call__":
-            return self * self
+            return apply("multiply", self, self)
         if method != "__call__" or options or name not in PRIMITIVES:
             raise TypeError(f"np.{ufunc.__name__}.{method} is not available in a fused function")
         return apply(name, *operands)
@@ -59,7 +61,8 @@ def _index_of(steps: dict[Step, int], value: Any) -> int:
         return value.index
     if not isinstance(value, NUMBERS):
         raise TypeError(
-            f"a fused function computes on its arguments and on numbers, got {type(value).__name__}; "
+            "a fused function computes on its arguments and on numbers, "
+            f"got {type(value).__name__}; "
             "pass every array as an argument"
         )
     return steps.setdefault(("constant", type(value), repr(value), value), len(steps))
@@ -109,7 +112,9 @@ class Expression(NamedTuple):
                 values.append(step[3])
             elif step[0] == "cast":
                 (value,) = operands
-                values.append(value.astype(step[2]) if hasattr(value, "astype") else step[2].type(value))
+                values.append(
+                    value.astype(step[2]) if hasattr(value, "astype") else step[2].type(value)
+                )
             else:
                 values.append(apply(step[0], *operands))
         return values
@@ -128,7 +133,8 @@ class Expression(NamedTuple):
         return sorted(live)
 
     def pullback(self, results: Sequence[int], wanted: Sequence[int]) -> Expression:
-        """From (*inputs, a cotangent for each of `results`) to the gradients of the wanted inputs."""
+        """From (*inputs, a cotangent for each of `results`) to the gradients of the wanted
+        inputs."""
 
         def gradients(*symbols: Any) -> list[Any]:
             values = self.values(symbols)
@@ -147,7 +153,9 @@ class Expression(NamedTuple):
                     add(step[1], adjoints[index] if step[2].kind == "f" else 0)
                 elif derivative := PRIMITIVES[step[0]].derivative:
                     operands = [values[operand] for operand in step[1:]]
-                    for pair in zip(step[1:], derivative(apply, adjoints[index], values[index], *operands)):
+                    for pair in zip(
+                        step[1:], derivative(apply, adjoints[index], values[index], *operands)
+                    ):
                         add(*pair)
             return [adjoints.get(number, 0.0) for number in wanted]
 

@@ -30,10 +30,16 @@ class ElementwiseOp(Op):
 
         style = inspect.Parameter.POSITIONAL_OR_KEYWORD
         listed = [inspect.Parameter(each, style) for each in inputs]
-        function.__signature__ = inspect.Signature([*listed, inspect.Parameter("out", style, default=None)])  # type: ignore[attr-defined]
+        vars(function)["__signature__"] = inspect.Signature(
+            [*listed, inspect.Parameter("out", style, default=None)]
+        )
         function.__name__ = function.__qualname__ = name.rpartition("::")[2]
-        out = Parameter("out", Kind.ARRAYS if expression.returns_tuple else Kind.ARRAY, optional=True)
-        super().__init__(name, function, [*(Parameter(each, Kind.OPERAND) for each in inputs), out], ["out"])
+        out = Parameter(
+            "out", Kind.ARRAYS if expression.returns_tuple else Kind.ARRAY, optional=True
+        )
+        super().__init__(
+            name, function, [*(Parameter(each, Kind.OPERAND) for each in inputs), out], ["out"]
+        )
         self.register_reference(self._with_numpy)
         self.register_vjp(self._gradients)
         self._takes_absent_cotangents = True
@@ -116,7 +122,7 @@ def builtin(function: Callable[..., Any], name: str = "", domain: Any = (-2, 2))
         if domain is bool:
             yield [rng.random(shape) < 0.5 for shape in shapes]
         else:
-            yield [rng.uniform(*domain, shape).astype(np.float32) for shape in shapes]
+            yield [rng.uniform(domain[0], domain[1], shape).astype(np.float32) for shape in shapes]
 
     register(op)
     return op
@@ -134,19 +140,25 @@ class Fused:
         keywords = dict(keywords)
         out = keywords.pop("out", None)
         values = [*given, *keywords.values()]
-        traced = [n for n, value in enumerate(values) if not isinstance(value, (bool, str, type(None)))]
+        traced = [
+            n for n, value in enumerate(values) if not isinstance(value, (bool, str, type(None)))
+        ]
 
         def body(*symbols: Symbol) -> Any:
             merged = list(values)
             for position, symbol in zip(traced, symbols):
                 merged[position] = symbol
-            return self._function(*merged[: len(given)], **dict(zip(keywords, merged[len(given) :])))
+            return self._function(
+                *merged[: len(given)], **dict(zip(keywords, merged[len(given) :]))
+            )
 
         code = getattr(self._function, "__code__", None)
         known = code.co_varnames[: min(code.co_argcount, len(given))] if code else ()
         names = [*known, *(f"argument{n}" for n in range(len(known), len(given))), *keywords]
         names = [f"{name}_" if name == "out" else name for name in names]
-        op = anonymous(self._name, Expression.trace(body, len(traced)), tuple(names[n] for n in traced))
+        op = anonymous(
+            self._name, Expression.trace(body, len(traced)), tuple(names[n] for n in traced)
+        )
         return op, (*(values[position] for position in traced), out), {}
 
     def __call__(self, *given: Any, **keywords: Any) -> Any:

@@ -32,7 +32,9 @@ def count_digits(item: Any, records: Any, span: int, shift: int, mask: int, coun
 
 
 @serial_kernel
-def place_by_digit(item: Any, records: Any, span: int, shift: int, mask: int, counts: Any, out: Any) -> None:
+def place_by_digit(
+    item: Any, records: Any, span: int, shift: int, mask: int, counts: Any, out: Any
+) -> None:
     block, cursors, seen = item.get_id(0), dl.private_array(_DIGITS, dl.int32), 0
     for digit in range(mask + 1):
         for other in range(counts.shape[0]):
@@ -70,7 +72,7 @@ def sort_records(records: Any, keys: int) -> Any:
 @kernel
 def make_records(item: Any, ids: Any, count: int, lowest: int, records: Any, alarm: Any) -> None:
     at = item.get_id(0)
-    key = dl.int64(ids[at])
+    key: Any = dl.int64(ids[at])
     if key < lowest or key >= count or (key < 0 and ids[at] > 0):
         alarm[0], key = 1, 0
     records[at] = (key + count if key < 0 else key) << POSITION_BITS | at

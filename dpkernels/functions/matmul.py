@@ -56,7 +56,9 @@ def matmul(a: Array, b: Array) -> Array:
 
 
 def _as_matrices(a: Any, b: Any) -> tuple[Any, Any]:
-    return reshape(a, (1, a.size)) if a.ndim == 1 else a, reshape(b, (b.size, 1)) if b.ndim == 1 else b
+    return reshape(a, (1, a.size)) if a.ndim == 1 else a, reshape(
+        b, (b.size, 1)
+    ) if b.ndim == 1 else b
 
 
 @matmul.register_vjp
@@ -81,5 +83,10 @@ matmul.register_reference(lambda a, b: a @ b)
 
 @matmul.register_samples
 def _matmul_samples(rng: np.random.Generator) -> Any:
-    for shapes in [((3, 4), (4, 5)), ((2, 3, 4), (4,)), ((4,), (2, 4, 5)), ((2, 1, 3, 4), (5, 4, 2))]:
+    for shapes in [
+        ((3, 4), (4, 5)),
+        ((2, 3, 4), (4,)),
+        ((4,), (2, 4, 5)),
+        ((2, 1, 3, 4), (5, 4, 2)),
+    ]:
         yield [rng.standard_normal(shape, np.float32) for shape in shapes]

@@ -29,9 +29,15 @@ def _parts(x: Tracer, index: Any) -> list[Any]:
     """The index as slices, None, integers and integer arrays, one for each axis."""
     parts: list[Any] = []
     given = [untraced(part) for part in (index if isinstance(index, tuple) else (index,))]
-    given = [np.asarray(part, None if part else int) if isinstance(part, list) else part for part in given]
+    given = [
+        np.asarray(part, None if part else int) if isinstance(part, list) else part
+        for part in given
+    ]
     masks = [arrays.is_array(part) and part.dtype == bool for part in given]
-    used = [part.ndim if mask else part is not None and part is not ... for part, mask in zip(given, masks)]
+    used = [
+        part.ndim if mask else part is not None and part is not ...
+        for part, mask in zip(given, masks)
+    ]
     if sum(used) > x.ndim or sum(part is ... for part in given) > 1:
         raise IndexError(f"too many indices for an array of shape {x.shape}")
     axis = 0
@@ -41,14 +47,18 @@ def _parts(x: Tracer, index: Any) -> list[Any]:
             parts += [slice(None)] * count
         elif mask:
             if part.shape != x.shape[axis : axis + count]:
-                raise IndexError(f"a mask of shape {part.shape} does not fit an array of shape {x.shape}")
+                raise IndexError(
+                    f"a mask of shape {part.shape} does not fit an array of shape {x.shape}"
+                )
             parts += np.nonzero(arrays.asnumpy(part))
         elif part is None or isinstance(part, slice) or arrays.is_array(part):
             parts.append(part)
         elif isinstance(part, (int, np.integer)) and not isinstance(part, bool):
             parts.append(operator.index(part))
         else:
-            raise IndexError(f"an index is an integer, a slice, None, ... or an array, got {part!r}")
+            raise IndexError(
+                f"an index is an integer, a slice, None, ... or an array, got {part!r}"
+            )
         axis += count
     return parts
 
@@ -59,13 +69,17 @@ def _index(x: Tracer, index: Any) -> Any:
         return shapes.basic_index(x, tuple(parts))
     # As in NumPy, integers beside arrays count as arrays, and all of them broadcast together.
     chosen = [n for n, part in enumerate(parts) if part is not None and not isinstance(part, slice)]
-    base = shapes.basic_index(x, tuple(slice(None) if n in chosen else p for n, p in enumerate(parts)))
+    base = shapes.basic_index(
+        x, tuple(slice(None) if n in chosen else p for n, p in enumerate(parts))
+    )
     if len(chosen) == 1:
         return take(base, parts[chosen[0]], chosen[0])
     flat: Any = 0
     for axis in chosen:
         ids, size = arrays.asarray(parts[axis], device=arrays.device_of(x)), base.shape[axis]
-        records = arrays.view(checked_records("indexing", f"index {axis}", ids, size, wrap=True), ids.shape)
+        records = arrays.view(
+            checked_records("indexing", f"index {axis}", ids, size, wrap=True), ids.shape
+        )
         flat = elementwise.muladd(flat, size, _operate("floor_divide", records, 1 << POSITION_BITS))
     others = [n for n in range(base.ndim) if n not in chosen]
     place = chosen[0] if chosen[-1] - chosen[0] < len(chosen) else 0
@@ -76,7 +90,9 @@ def _index(x: Tracer, index: Any) -> Any:
 
 
 def _refuse_assignment(x: Tracer, index: Any, value: Any) -> None:
-    raise TypeError("a traced array cannot be assigned to; build a new one with dk.where or dk.concatenate")
+    raise TypeError(
+        "a traced array cannot be assigned to; build a new one with dk.where or dk.concatenate"
+    )
 
 
 def _spread_out(given: tuple) -> Any:

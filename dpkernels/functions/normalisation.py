@@ -9,8 +9,15 @@ import numpy as np
 
 from dpkernels import language as dl
 from dpkernels.functions import promotion, reductions, teams
-from dpkernels.functions.elementwise import astype, contiguous, exp, multiply, rsqrt, square
-from dpkernels.functions.elementwise import subtract
+from dpkernels.functions.elementwise import (
+    astype,
+    contiguous,
+    exp,
+    multiply,
+    rsqrt,
+    square,
+    subtract,
+)
 from dpkernels.functions.fuse import fixed
 from dpkernels.functions.shapes import checked_axes, transpose
 from dpkernels.jit.kernel import Kernel, serial_kernel
@@ -29,6 +36,24 @@ def _real_type(name: str, *operands: Any) -> np.dtype:
     return dtype if dtype.kind == "f" else np.dtype(np.float64)
 
 
+def _load_share(x: Any, first: int, stride: int, end: int, fill: Any) -> tuple:
+    """On a GPU, a work-item's whole share of a row that fits its team's registers."""
+    second, third, fourth = first + stride, first + 2 * stride, first + 3 * stride
+    return (
+        dl.load(x, first, 4, 1, end - first, fill),
+        dl.load(x, second, 4, 1, end - second, fill),
+        dl.load(x, third, 4, 1, end - third, fill),
+        dl.load(x, fourth, 4, 1, end - fourth, fill),
+    )
+
+
+def _store_share(
+    out: Any, first: int, stride: int, end: int, share: tuple, scale: Any, shift: Any
+) -> None:
+    for n in range(4):
+        dl.store(out, first + n * stride, share[n] * scale + shift, 1, end - first - n * stride)
+
+
 @functools.cache
 def _softmax_kernel(logarithm: bool, tuning: str) -> Kernel:
     lanes, cooperates = teams.LANES[tuning], tuning == "gpu"
@@ -38,6 +63,22 @@ def _softmax_kernel(logarithm: bool, tuning: str) -> Kernel:
         row = item.get_id(0) // team
         first, stride = row * length + item.get_id(0) % team * lanes, team * lanes
         end = (row + 1) * length if row < rows else first
+        if cooperates and team > 1 and length <= team * teams.ELEMENTS_PER_MEMBER:
+            a, b, c, d = _load_share(x, first, stride, end, -math.inf)
+            top = dl.group_max(item, dl.lane_max(max(a, b, c, d)))
+            shifted = a - top, b - top, c - top, d - top
+            a, b, c, d = (
+                math.exp(shifted[0]),
+                math.exp(shifted[1]),
+                math.exp(shifted[2]),
+                math.exp(shifted[3]),
+            )
+            total = dl.group_sum(item, dl.lane_sum(a + b + c + d))
+            if logarithm:
+                _store_share(out, first, stride, end, shifted, 1, -math.log(total))
+            else:
+                _store_share(out, first, stride, end, (a, b, c, d), 1 / total, 0)
+            return
         tops = dl.full(lanes, -math.inf, x.dtype)
         for at in range(first, end, stride):
             values = dl.load(x, at, lanes, 1, end - at, -math.inf)
@@ -49,7 +90,8 @@ def _softmax_kernel(logarithm: bool, tuning: str) -> Kernel:
         for block in range(first, end, stride * _BLOCK):
             part = dl.full(lanes, 0, x.dtype)
             for at in range(block, min(end, block + stride * _BLOCK), stride):
-                dl.prefetch(x, at + length, lanes)
+                if not cooperates:
+                    dl.prefetch(x, at + length, lanes)
                 part += math.exp(dl.load(x, at, lanes, 1, end - at, -math.inf) - top)
             totals += part
         total = dl.lane_sum(totals)
@@ -57,8 +99,8 @@ def _softmax_kernel(logarithm: bool, tuning: str) -> Kernel:
             total = dl.group_sum(item, total)
         scale = math.log(total) if logarithm else 1 / total
         for at in range(first, end, stride):
-            shifted = dl.load(x, at, lanes, 1, end - at) - top
-            result = shifted - scale if logarithm else math.exp(shifted) * scale
+            values = dl.load(x, at, lanes, 1, end - at) - top
+            result = values - scale if logarithm else math.exp(values) * scale
             if out.size * out.itemsize >= _STREAM_BYTES:
                 dl.store(out, at, result, 1, end - at, True)
             else:
@@ -73,7 +115,9 @@ def _run_rows(kernel: Kernel, x: Any, length: int, dtype: np.dtype, *arguments: 
     size = math.prod(source.shape)
     flat, target = source.flat(0, size), arrays.describe(out).flat(0, size)
     team = teams.team_size(length, tuning)
-    teams.launch_teams(kernel, size // max(length, 1), team, tuning, flat, length, *arguments, target)
+    teams.launch_teams(
+        kernel, size // max(length, 1), team, tuning, flat, length, *arguments, target
+    )
     return out
 
 
@@ -89,7 +133,9 @@ def _softmax_op(name: str, summary: str) -> Op:
 
     function.__name__, function.__doc__ = name, summary
     op = custom_op(f"dk::{name}")(function)
-    op.register_samples(lambda rng: [(rng.standard_normal((3, 4, 37), np.float32), n) for n in (-1, 0)])
+    op.register_samples(
+        lambda rng: [(rng.standard_normal((3, 4, 37), np.float32), n) for n in (-1, 0)]
+    )
     return op
 
 
@@ -140,30 +186,68 @@ def _norm_kernel(centred: bool, scaled: bool, shifted: bool, tuning: str) -> Ker
             total, square_total = dl.group_sum(item, total), dl.group_sum(item, square_total)
         return total, square_total
 
+    def inverse_deviation(total: Any, squares: Any, length: int, eps: float, dtype: Any) -> Any:
+        return 1 / math.sqrt(max(squares / length - (total / length) ** 2, 0) + dl.cast(eps, dtype))
+
+    def affine(unit: Any, weight: Any, bias: Any, column: int, count: int) -> Any:
+        if scaled:
+            unit *= dl.load(weight, column, lanes, 1, count)
+        if shifted:
+            unit += dl.load(bias, column, lanes, 1, count)
+        return unit
+
     @serial_kernel
     def normalise_rows(
-        item: Any, rows: int, team: int, x: Any, length: int, weight: Any, bias: Any, eps: float, out: Any
+        item: Any,
+        rows: int,
+        team: int,
+        x: Any,
+        length: int,
+        weight: Any,
+        bias: Any,
+        eps: float,
+        out: Any,
     ) -> None:
         row = item.get_id(0) // team
         start = row * length
         first = start + item.get_id(0) % team * lanes
         end = start + length if row < rows else first
+        stride, in_registers = team * lanes, team > 1 and length <= team * teams.ELEMENTS_PER_MEMBER
         centre = drift = dl.cast(0, x.dtype)
         if centred:
-            centre = moments(item, team, x, first, end, drift)[0] / length
+            if cooperates and in_registers:
+                a, b, c, d = _load_share(x, first, stride, end, 0)
+                centre = dl.group_sum(item, dl.lane_sum(a + b + c + d)) / length
+            else:
+                centre = moments(item, team, x, first, end, drift)[0] / length
             # In the stored type, so that it can stand for the lanes past the row's end.
             centre = dl.from_half_bits(dl.to_half_bits(centre)) if x.itemsize == 2 else centre
+        if cooperates and in_registers:
+            a, b, c, d = _load_share(x, first, stride, end, centre)
+            a, b, c, d = a - centre, b - centre, c - centre, d - centre
+            total = dl.group_sum(item, dl.lane_sum(a + b + c + d)) if centred else drift
+            squares = dl.group_sum(item, dl.lane_sum(a * a + b * b + c * c + d * d))
+            scale = inverse_deviation(total, squares, length, eps, x.dtype)
+            drift, share = total / length, (a, b, c, d)
+            for n in range(4):
+                at = first + n * stride
+                dl.store(
+                    out,
+                    at,
+                    affine((share[n] - drift) * scale, weight, bias, at - start, end - at),
+                    1,
+                    end - at,
+                )
+            return
         total, squares = moments(item, team, x, first, end, centre)
         if centred:  # what the first estimate of the mean missed
             drift = total / length
-        scale = 1 / math.sqrt(max(squares / length - drift * drift, 0) + dl.cast(eps, x.dtype))
+        scale = inverse_deviation(total if centred else drift, squares, length, eps, x.dtype)
         for at in range(first, end, team * lanes):
-            dl.prefetch(x, at + length, lanes)
-            result = (dl.load(x, at, lanes, 1, end - at) - centre - drift) * scale
-            if scaled:
-                result *= dl.load(weight, at - start, lanes, 1, end - at)
-            if shifted:
-                result += dl.load(bias, at - start, lanes, 1, end - at)
+            if not cooperates:
+                dl.prefetch(x, at + length, lanes)
+            unit = (dl.load(x, at, lanes, 1, end - at) - centre - drift) * scale
+            result = affine(unit, weight, bias, at - start, end - at)
             if out.size * out.itemsize >= _STREAM_BYTES:
                 dl.store(out, at, result, 1, end - at, True)
             else:
@@ -181,15 +265,23 @@ def _normalised_axes(x: Any, *parameters: Any) -> tuple[int, ...]:
 def _norm(name: str, x: Any, weight: Any, bias: Any, eps: float) -> Any:
     axes = _normalised_axes(x, weight, bias)
     if not x.ndim or not eps >= 0:
-        raise ValueError(f"{name}: expected an array with an axis and eps >= 0, got {x.shape} and {eps}")
+        raise ValueError(
+            f"{name}: expected an array with an axis and eps >= 0, got {x.shape} and {eps}"
+        )
     for label, each in (("weight", weight), ("bias", bias)):
         if each is not None and (not axes or axes[0] < 0 or each.shape != x.shape[axes[0] :]):
-            raise ValueError(f"{name}: {label} has shape {each.shape}, which does not end x's {x.shape}")
+            raise ValueError(
+                f"{name}: {label} has shape {each.shape}, which does not end x's {x.shape}"
+            )
     dtype = _real_type(name, x, weight, bias)
-    weight, bias = (None if each is None else contiguous(astype(each, dtype)) for each in (weight, bias))
+    weight, bias = (
+        None if each is None else contiguous(astype(each, dtype)) for each in (weight, bias)
+    )
     tuning = arrays.device_of(x).tuning
     kernel = _norm_kernel(name == "layer_norm", weight is not None, bias is not None, tuning)
-    return _run_rows(kernel, astype(x, dtype), math.prod(x.shape[axes[0] :]), dtype, weight, bias, eps)
+    return _run_rows(
+        kernel, astype(x, dtype), math.prod(x.shape[axes[0] :]), dtype, weight, bias, eps
+    )
 
 
 def _norm_reference(x: Any, weight: Any, bias: Any, eps: float, centred: bool) -> np.ndarray:
@@ -202,14 +294,16 @@ def _norm_reference(x: Any, weight: Any, bias: Any, eps: float, centred: bool) -
 
 _scaled_down = fixed(lambda x, variance, eps: x * rsqrt(variance + eps), "normalise")
 _norm_step = fixed(
-    lambda g, unit, mean, along, variance, eps: (g - mean - unit * along) * rsqrt(variance + eps), "norm'"
+    lambda g, unit, mean, along, variance, eps: (g - mean - unit * along) * rsqrt(variance + eps),
+    "norm'",
 )
 
 
 def _norm_gradients(
     grad: Any, x: Any, weight: Any, axes: tuple, eps: float, centred: bool, needs: Sequence[bool]
 ) -> tuple:
-    """With u = (x - mean) / sigma and g = grad * weight: dx = (g - mean(g) - u mean(g u)) / sigma."""
+    """With u = (x - mean) / sigma and g = grad * weight: dx = (g - mean(g) - u mean(g u)) /
+    sigma."""
     working = promotion.working(grad.dtype)
     grad, x = astype(grad, working), astype(x, working)
     for _ in range(2 * centred):  # the second time removes the first one's rounding
@@ -219,13 +313,18 @@ def _norm_gradients(
     if needs[0]:
         g = grad if weight is None else multiply(grad, weight)
         mean = reductions.mean(g, axes, True) if centred else 0.0
-        for_x = _norm_step(g, unit, mean, reductions.mean(multiply(g, unit), axes, True), variance, eps)
+        for_x = _norm_step(
+            g, unit, mean, reductions.mean(multiply(g, unit), axes, True), variance, eps
+        )
     return for_x, multiply(grad, unit) if needs[1] else None
 
 
 @custom_op("dk::layer_norm")
-def layer_norm(x: Array, weight: Array | None = None, bias: Array | None = None, eps: float = 1e-5) -> Array:
-    """(x - mean) / sqrt(variance + eps) * weight + bias, over the last axis or the weight's axes."""
+def layer_norm(
+    x: Array, weight: Array | None = None, bias: Array | None = None, eps: float = 1e-5
+) -> Array:
+    """(x - mean) / sqrt(variance + eps) * weight + bias, over the last axis or the weight's
+    axes."""
     return _norm("layer_norm", x, weight, bias, eps)
 
 
@@ -244,7 +343,9 @@ def rms_norm(x: Array, weight: Array | None = None, eps: float = 1e-5) -> Array:
 
 
 @rms_norm.register_vjp
-def _rms_norm_gradient(grad: Any, out: Any, x: Any, weight: Any, eps: float, needs: Sequence[bool]) -> tuple:
+def _rms_norm_gradient(
+    grad: Any, out: Any, x: Any, weight: Any, eps: float, needs: Sequence[bool]
+) -> tuple:
     return *_norm_gradients(grad, x, weight, _normalised_axes(x, weight), eps, False, needs), None
 
 

@@ -1,4 +1,5 @@
-"""The elementwise primitives: each one's type rule, kernel expression, NumPy form and derivative."""
+"""The elementwise primitives: each one's type rule, kernel expression, NumPy form and
+derivative."""
 
 import enum
 import math
@@ -67,15 +68,25 @@ _SIGN = "dl.where({0} == {0}, dl.cast({0} > 0, {dtype}) - dl.cast({0} < 0, {dtyp
 
 PRIMITIVES: dict[str, Primitive] = {
     "add": Primitive(Rule.SAME, "{0} + {1}", np.add, lambda f, g, y, a, b: (g, g), _ALL),
-    "subtract": Primitive(Rule.SAME, "{0} - {1}", np.subtract, lambda f, g, y, a, b: (g, -g), "iufc"),
-    "multiply": Primitive(Rule.SAME, "{0} * {1}", np.multiply, lambda f, g, y, a, b: (g * b, g * a), _ALL),
-    "divide": Primitive(Rule.DIVIDE, "{0} / {1}", np.divide, lambda f, g, y, a, b: (g / b, -g * y / b), _ALL),
+    "subtract": Primitive(
+        Rule.SAME, "{0} - {1}", np.subtract, lambda f, g, y, a, b: (g, -g), "iufc"
+    ),
+    "multiply": Primitive(
+        Rule.SAME, "{0} * {1}", np.multiply, lambda f, g, y, a, b: (g * b, g * a), _ALL
+    ),
+    "divide": Primitive(
+        Rule.DIVIDE, "{0} / {1}", np.divide, lambda f, g, y, a, b: (g / b, -g * y / b), _ALL
+    ),
     "floor_divide": Primitive(Rule.SAME, "{0} // {1}", np.floor_divide, None, "iuf"),
-    "remainder": Primitive(Rule.SAME, "{0} % {1}", np.remainder, lambda f, g, y, a, b: (g, -g * (a // b)), "iuf"),
+    "remainder": Primitive(
+        Rule.SAME, "{0} % {1}", np.remainder, lambda f, g, y, a, b: (g, -g * (a // b)), "iuf"
+    ),
     "power": Primitive(Rule.SAME, "{0} ** {1}", np.power, _power_derivative, "iuf"),
     "negative": Primitive(Rule.SAME, "-{0}", np.negative, lambda f, g, y, x: (-g,), "iufc"),
     "positive": Primitive(Rule.SAME, "{0}", np.copy, lambda f, g, y, x: (g,), _ALL),
-    "absolute": Primitive(Rule.SAME, "abs({0})", np.absolute, lambda f, g, y, x: (g * f("sign", x),)),
+    "absolute": Primitive(
+        Rule.SAME, "abs({0})", np.absolute, lambda f, g, y, x: (g * f("sign", x),)
+    ),
     "sign": Primitive(Rule.SAME, _SIGN, np.sign, None, "iuf"),
     "maximum": Primitive(Rule.SAME, "max({0}, {1})", np.maximum, _extreme_derivative),
     "minimum": Primitive(Rule.SAME, "min({0}, {1})", np.minimum, _extreme_derivative),
@@ -114,7 +125,9 @@ PRIMITIVES: dict[str, Primitive] = {
         np.arctan2,
         lambda f, g, y, a, b: (g * b / (a * a + b * b), -g * a / (a * a + b * b)),
     ),
-    "hypot": Primitive(Rule.INEXACT, "math.hypot({0}, {1})", np.hypot, lambda f, g, y, a, b: (g * a / y, g * b / y)),
+    "hypot": Primitive(
+        Rule.INEXACT, "math.hypot({0}, {1})", np.hypot, lambda f, g, y, a, b: (g * a / y, g * b / y)
+    ),
     "less": _compare("less", "<"),
     "less_equal": _compare("less_equal", "<="),
     "greater": _compare("greater", ">"),

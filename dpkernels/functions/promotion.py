@@ -51,7 +51,11 @@ def signature(name: str, kinds: Sequence[Any]) -> tuple[list[np.dtype], np.dtype
         common = np.result_type(common, np.float16)
     elif primitive.rule is Rule.DIVIDE and common.kind in "biu":
         common = np.dtype(np.float64)
-    elif primitive.rule is Rule.COMPARE and common.kind in "iu" and any(kind is int for kind in kinds):
+    elif (
+        primitive.rule is Rule.COMPARE
+        and common.kind in "iu"
+        and any(kind is int for kind in kinds)
+    ):
         common = common if common.itemsize == 8 else np.dtype(np.int64)
     return [common] * len(kinds), BOOL if primitive.rule in (Rule.COMPARE, Rule.TEST) else common
 

@@ -44,7 +44,9 @@ _STEPS: dict[str, tuple[Any, Any, Any]] = {
 def _neutral(operation: str, dtype: np.dtype) -> Any:
     if operation == "sum" or dtype.kind == "b":
         return dtype.type(operation == "min")
-    low, high = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    low, high = (
+        (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    )
     return dtype.type(low if operation == "max" else high)
 
 
@@ -56,7 +58,9 @@ def _row_kernel(operation: str, source: np.dtype, tuning: str) -> Kernel:
     least = builtins.min
 
     @serial_kernel
-    def reduce_rows(item: Any, units: int, team: int, x: Any, length: int, chunk: int, parts: int, out: Any) -> None:
+    def reduce_rows(
+        item: Any, units: int, team: int, x: Any, length: int, chunk: int, parts: int, out: Any
+    ) -> None:
         unit, member = item.get_id(0) // team, item.get_id(0) % team
         first = unit // parts * length + unit % parts * chunk
         end = first + least(chunk, length - unit % parts * chunk) if unit < units else first
@@ -98,8 +102,11 @@ def _column_kernel(operation: str, source: np.dtype, tuning: str) -> Kernel:
     return reduce_columns
 
 
-def _reduce_once(operation: str, x: Any, shape: Shape, dtype: np.dtype, by_rows: bool) -> tuple[Any, int]:
-    """Reduce chunks along the middle axis of (outer, length, width). Returns how many there were."""
+def _reduce_once(
+    operation: str, x: Any, shape: Shape, dtype: np.dtype, by_rows: bool
+) -> tuple[Any, int]:
+    """Reduce chunks along the middle axis of (outer, length, width). Returns how many there
+    were."""
     (outer, length, width), source = shape, arrays.describe(x)
     device, flat = source.device, source.flat(0, math.prod(shape))
     tuning = device.tuning
@@ -111,7 +118,9 @@ def _reduce_once(operation: str, x: Any, shape: Shape, dtype: np.dtype, by_rows:
         teams.launch_teams(kernel, outer * parts, team, tuning, flat, length, chunk, parts, out)
     else:
         extent = (outer * parts, -(-width // _COLUMN_LANES[tuning]))
-        launch(_column_kernel(operation, source.dtype, tuning), extent, flat, length, width, parts, out)
+        launch(
+            _column_kernel(operation, source.dtype, tuning), extent, flat, length, width, parts, out
+        )
     return out, parts
 
 
@@ -120,7 +129,9 @@ def _axes(name: str, x: Any, axis: Any) -> Shape:
 
 
 def _result_shape(shape: Shape, axes: Shape, keepdims: bool) -> Shape:
-    return tuple(1 if n in axes else size for n, size in enumerate(shape) if keepdims or n not in axes)
+    return tuple(
+        1 if n in axes else size for n, size in enumerate(shape) if keepdims or n not in axes
+    )
 
 
 def _reduce(operation: str, x: Any, axis: Any, keepdims: bool) -> Any:
@@ -132,7 +143,9 @@ def _reduce(operation: str, x: Any, axis: Any, keepdims: bool) -> Any:
         dtype = np.dtype(np.uint64 if dtype.kind == "u" else np.int64)
     shape, length = _result_shape(x.shape, axes, keepdims), math.prod([x.shape[n] for n in axes])
     if not length and operation != "sum":
-        raise ValueError(f"{operation}: an empty axis has no {operation}imum; the shape is {x.shape}")
+        raise ValueError(
+            f"{operation}: an empty axis has no {operation}imum; the shape is {x.shape}"
+        )
     inner = x.shape[axes[-1] + 1 :] if axes else ()
     outer = x.shape[: axes[0]] if axes else x.shape
     if len(outer) + len(axes) + len(inner) < x.ndim:
@@ -165,7 +178,9 @@ def sum(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
 
 
 sum.register_reference(lambda x, axis, keepdims: np.sum(x, axis, keepdims=keepdims))
-sum.register_vjp(lambda grad, out, x, axis, keepdims: (broadcast_to(_spread(grad, x, axis), x.shape), None, None))
+sum.register_vjp(
+    lambda grad, out, x, axis, keepdims: (broadcast_to(_spread(grad, x, axis), x.shape), None, None)
+)
 sum.register_samples(_samples)
 
 
@@ -173,12 +188,18 @@ sum.register_samples(_samples)
 def sum_to_shape(x: Array, shape: tuple) -> Array:
     """Undo the broadcast of `shape` to that of `x`."""
     padded = (1,) * (x.ndim - len(shape)) + shape
-    axes = tuple(n for n, size in enumerate(padded) if size == 1 and (x.shape[n] != 1 or n < x.ndim - len(shape)))
+    axes = tuple(
+        n
+        for n, size in enumerate(padded)
+        if size == 1 and (x.shape[n] != 1 or n < x.ndim - len(shape))
+    )
     return reshape(sum(x, axes) if axes else x, shape)
 
 
 sum_to_shape.register_reference(
-    lambda x, shape: x.sum(tuple(range(x.ndim - len(shape)))).sum(tuple(n for n, size in enumerate(shape) if size == 1), keepdims=True)
+    lambda x, shape: x.sum(tuple(range(x.ndim - len(shape)))).sum(
+        tuple(n for n, size in enumerate(shape) if size == 1), keepdims=True
+    )
 )
 sum_to_shape.register_vjp(lambda grad, out, x, shape: (broadcast_to(grad, x.shape), None))
 sum_to_shape.register_samples(lambda rng: [(rng.standard_normal((2, 3, 5), np.float32), (3, 1))])
@@ -226,9 +247,13 @@ def _extreme(operation: str) -> Op:
         return _shared(attains, _spread(grad, x, axis), ties), None, None
 
     extreme.__name__ = operation
-    extreme.__doc__ = f"The {operation}imum over the axes. NaN passes through; ties share the gradient."
+    extreme.__doc__ = (
+        f"The {operation}imum over the axes. NaN passes through; ties share the gradient."
+    )
     op = custom_op(f"dk::{operation}")(extreme)
-    op.register_reference(lambda x, axis, keepdims: getattr(np, operation)(x, axis, keepdims=keepdims))
+    op.register_reference(
+        lambda x, axis, keepdims: getattr(np, operation)(x, axis, keepdims=keepdims)
+    )
     op.register_vjp(gradient)
     op.register_samples(_samples)
     return op
@@ -248,7 +273,9 @@ def logsumexp(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
     wide = astype(x, promotion.working(dtype))
     top = max(wide, axis, True) if x.size else 0.0
     result = _unshifted_log(sum(_shifted_exp(wide, top), axis, True), top)
-    return astype(reshape(result, _result_shape(x.shape, _axes("logsumexp", x, axis), keepdims)), dtype)
+    return astype(
+        reshape(result, _result_shape(x.shape, _axes("logsumexp", x, axis), keepdims)), dtype
+    )
 
 
 @logsumexp.register_reference
@@ -259,5 +286,11 @@ def _logsumexp_reference(x: np.ndarray, axis: Any, keepdims: bool) -> np.ndarray
     return total.reshape(_result_shape(x.shape, _axes("logsumexp", x, axis), keepdims))
 
 
-logsumexp.register_vjp(lambda grad, out, x, axis, keepdims: (_weighted(_spread(grad, x, axis), x, _spread(out, x, axis)), None, None))
+logsumexp.register_vjp(
+    lambda grad, out, x, axis, keepdims: (
+        _weighted(_spread(grad, x, axis), x, _spread(out, x, axis)),
+        None,
+        None,
+    )
+)
 logsumexp.register_samples(_samples)

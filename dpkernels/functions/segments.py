@@ -23,14 +23,20 @@ _CHUNK = 128
 
 
 def _lanes(width: int, tuning: str) -> int:
-    return 1 if tuning == "gpu" or width < 16 else 16 if width < 64 else 64
+    if tuning == "gpu":
+        return 1 if width % 4 else 4
+    return 1 if width < 16 else 16 if width < 64 else 64
 
 
 class RowIndex:
     """Checked row numbers, kept apart from the caller's array, and grouped on first need."""
 
     def __init__(self, caller: str, name: str, ids: Any, rows: int, wrap: bool = False) -> None:
-        self.records, self.rows, self.size = checked_records(caller, name, ids, rows, wrap), rows, ids.size
+        self.records, self.rows, self.size = (
+            checked_records(caller, name, ids, rows, wrap),
+            rows,
+            ids.size,
+        )
 
     @functools.cached_property
     def groups(self) -> Groups:
@@ -45,7 +51,9 @@ def _take_kernel(lanes: int) -> Kernel:
     @serial_kernel
     def take_rows(item: Any, x: Any, records: Any, out: Any) -> None:
         at, column, width = item.get_id(0), item.get_id(1) * lanes, x.shape[1]
-        values = dl.load(x, (records[at] >> POSITION_BITS) * width + column, lanes, 1, width - column)
+        values = dl.load(
+            x, (records[at] >> POSITION_BITS) * width + column, lanes, 1, width - column
+        )
         dl.store(out, at * width + column, values, 1, width - column)
 
     return take_rows
@@ -62,7 +70,9 @@ def _sum_kernels(lanes: int) -> tuple[Kernel, Kernel]:
         if records[first] >> POSITION_BITS == records[first + _CHUNK - 1] >> POSITION_BITS:
             total = dl.full(lanes, 0, x.dtype)
             for at in range(first, first + _CHUNK):
-                total += dl.load(x, (records[at] & POSITION_MASK) * width + column, lanes, 1, width - column)
+                total += dl.load(
+                    x, (records[at] & POSITION_MASK) * width + column, lanes, 1, width - column
+                )
             dl.store(partials, chunk * width + column, total, 1, width - column)
 
     @serial_kernel
@@ -75,7 +85,9 @@ def _sum_kernels(lanes: int) -> tuple[Kernel, Kernel]:
                 part += dl.load(partials, at // _CHUNK * width + column, lanes, 1, width - column)
                 at += _CHUNK
             else:
-                part += dl.load(x, (records[at] & POSITION_MASK) * width + column, lanes, 1, width - column)
+                part += dl.load(
+                    x, (records[at] & POSITION_MASK) * width + column, lanes, 1, width - column
+                )
                 at += 1
             if at % (_CHUNK * _CHUNK) == 0:
                 total, part = total + part, dl.full(lanes, 0, x.dtype)
@@ -140,7 +152,9 @@ def segment_sum(data: Any, segment_ids: Any, num_segments: int | None = None) ->
     call = Placement("segment_sum", data=data, segment_ids=segment_ids)
     data, ids = call.arrays
     if ids.shape != data.shape[: ids.ndim] or not ids.ndim:
-        raise ValueError(f"segment_sum: segment_ids of shape {ids.shape} do not fit data of shape {data.shape}")
+        raise ValueError(
+            f"segment_sum: segment_ids of shape {ids.shape} do not fit data of shape {data.shape}"
+        )
     if num_segments is None:
         num_segments = max(int(arrays.asnumpy(ids).max()) + 1, 0) if ids.size else 0
     if operator.index(num_segments) < 0:

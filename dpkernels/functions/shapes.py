@@ -11,7 +11,7 @@ import numpy as np
 from dpkernels.functions import promotion
 from dpkernels.functions.elementwise import contiguous
 from dpkernels.functions.elementwise_launch import assign
-from dpkernels.operators.registry import custom_op
+from dpkernels.operators.registry import custom_op, ops
 from dpkernels.operators.schema import Array
 from dpkernels.runtime import arrays
 from dpkernels.runtime.interface import Shape
@@ -45,7 +45,9 @@ def reshape(x: Array, shape: Any) -> Array:
         raise ValueError(f"reshape: cannot give an array of shape {x.shape} the shape {shape}")
     found = arrays.describe(x)
     moving = [(size, step) for size, step in zip(found.shape, found.strides) if size != 1]
-    if not found.contiguous and [size for size in sizes if size != 1] == [size for size, _ in moving]:
+    if not found.contiguous and [size for size in sizes if size != 1] == [
+        size for size, _ in moving
+    ]:
         steps = (step for _, step in moving)
         return arrays.view(found, sizes, tuple(0 if size == 1 else next(steps) for size in sizes))
     return arrays.view(contiguous(x), sizes)
@@ -67,11 +69,14 @@ def _permutation(axes: Any, ndim: int) -> Shape:
 def transpose(x: Array, axes: Any = None) -> Array:
     """A view with the axes permuted; by default reversed."""
     found, order = arrays.describe(x), _permutation(axes, x.ndim)
-    return arrays.view(found, *(tuple(each[n] for n in order) for each in (found.shape, found.strides)))
+    shape, strides = (tuple(each[n] for n in order) for each in (found.shape, found.strides))
+    return arrays.view(found, shape, strides)
 
 
 transpose.register_reference(lambda x, axes: np.transpose(x, axes))
-transpose.register_vjp(lambda grad, out, x, axes: (transpose(grad, np.argsort(_permutation(axes, x.ndim))), None))
+transpose.register_vjp(
+    lambda grad, out, x, axes: (transpose(grad, np.argsort(_permutation(axes, x.ndim))), None)
+)
 transpose.register_samples(lambda rng: [(_sample(rng, 2, 3, 4), (1, 2, 0))])
 
 
@@ -86,7 +91,11 @@ def broadcast_to(x: Array, shape: Any) -> Array:
     """A view that repeats `x` to fill a shape."""
     found, sizes = arrays.describe(x), integers(shape)
     extra = len(sizes) - x.ndim
-    if extra < 0 or min(sizes, default=0) < 0 or any(n not in (1, m) for n, m in zip(x.shape, sizes[extra:])):
+    if (
+        extra < 0
+        or min(sizes, default=0) < 0
+        or any(n not in (1, m) for n, m in zip(x.shape, sizes[extra:]))
+    ):
         raise ValueError(f"broadcast_to: cannot broadcast shape {x.shape} to {sizes}")
     strides = tuple(0 if size == 1 else step for size, step in zip(x.shape, found.strides))
     return arrays.view(found, sizes, (0,) * extra + strides)
@@ -125,7 +134,7 @@ def basic_index(x: Array, index: tuple) -> Array:
 
 
 basic_index.register_reference(lambda x, index: x[index])
-basic_index.register_vjp(lambda grad, out, x, index: (_unslice(grad, index, x.shape), None))
+basic_index.register_vjp(lambda grad, out, x, index: (ops.dk._unslice(grad, index, x.shape), None))
 basic_index.register_samples(lambda rng: [(_sample(rng, 5, 3, 4), (slice(4, 0, -2), None, -1))])
 
 
@@ -173,7 +182,9 @@ def concatenate(arrays_to_join: Sequence[Array], axis: int = 0) -> Array:
 
 @concatenate.register_vjp
 def _concatenate_gradient(grad: Any, out: Any, parts: Sequence[Any], axis: int) -> tuple:
-    return split(grad, list(itertools.accumulate(part.shape[axis] for part in parts[:-1])), axis), None
+    return split(
+        grad, list(itertools.accumulate(part.shape[axis] for part in parts[:-1])), axis
+    ), None
 
 
 concatenate.register_reference(lambda parts, axis: np.concatenate(parts, axis))
@@ -190,7 +201,9 @@ def split(x: Array, indices_or_sections: Any, axis: int = 0) -> tuple[Array, ...
     elif indices_or_sections > 0 and size % indices_or_sections == 0:
         bounds = [n * size // indices_or_sections for n in range(indices_or_sections + 1)]
     else:
-        raise ValueError(f"split: cannot cut {size} elements into {indices_or_sections} equal parts")
+        raise ValueError(
+            f"split: cannot cut {size} elements into {indices_or_sections} equal parts"
+        )
     if bounds != sorted(bounds):
         raise ValueError(f"split: the indices must rise, got {indices_or_sections}")
     return tuple(_pieces(x, bounds, axis))

@@ -10,7 +10,7 @@ from dpkernels.jit.launch import launch
 
 LANES = {"cpu": 32, "gpu": 4}
 _SHORT_ROW = 32
-_ELEMENTS_PER_MEMBER = 16
+ELEMENTS_PER_MEMBER = 16
 _SOLO_GROUP = 64
 _LARGEST_TEAM = 256
 
@@ -18,7 +18,7 @@ _LARGEST_TEAM = 256
 def team_size(length: int, tuning: str) -> int:
     if tuning == "cpu" or length <= _SHORT_ROW:
         return 1
-    return min(max(1 << (length // _ELEMENTS_PER_MEMBER).bit_length() >> 1, 32), _LARGEST_TEAM)
+    return min(max(1 << ((length - 1) // ELEMENTS_PER_MEMBER).bit_length(), 32), _LARGEST_TEAM)
 
 
 def launch_teams(kernel: Any, rows: int, team: int, tuning: str, *arguments: Any) -> None:

@@ -55,7 +55,9 @@ def read(folder: Path, key: str, target: str) -> Binary | None:
         entry = _index(folder).get(key)
         return None if entry is None else _binary(folder, key, entry)
     except ValueError as error:
-        raise KernelUnavailableError(f"the bundle {folder} {error}. {cure(target, folder)}") from None
+        raise KernelUnavailableError(
+            f"the bundle {folder} {error}. {cure(target, folder)}"
+        ) from None
 
 
 def recording() -> tuple[str, Path] | None:

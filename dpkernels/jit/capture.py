@@ -1,4 +1,5 @@
-"""A kernel, its helpers and its constants as plain data: the cache key, and the compiler's input."""
+"""A kernel, its helpers and its constants as plain data: the cache key, and the compiler's
+input."""
 
 import ast
 import copy
@@ -48,7 +49,8 @@ def _read_source(function: types.FunctionType) -> tuple[str, int]:
 
 
 def python_function(value: Any) -> types.FunctionType | None:
-    """The function itself, or the one inside a kernel or device function of ours or numba-dpex's."""
+    """The function itself, or the one inside a kernel or device function of ours or
+    numba-dpex's."""
     function = getattr(value, "py_func", value)
     return function if isinstance(function, types.FunctionType) else None
 
@@ -63,11 +65,14 @@ def _same(now: Any, then: Any) -> bool:
         return alike and now.tobytes() == then.tobytes()
     if isinstance(then, (list, tuple)):
         return type(now) is type(then) and len(now) == len(then) and all(map(_same, now, then))
-    return now is then or (type(now) is type(then) and isinstance(then, _PLAIN_DATA) and repr(now) == repr(then))
+    return now is then or (
+        type(now) is type(then) and isinstance(then, _PLAIN_DATA) and repr(now) == repr(then)
+    )
 
 
 class Capture:
-    """`program` holds one record per function, the kernel first; `places` says where each stands."""
+    """`program` holds one record per function, the kernel first; `places` says where each
+    stands."""
 
     def __init__(self, kernel: types.FunctionType) -> None:
         self.program: list[dict[str, Any]] = []
@@ -144,7 +149,9 @@ class Capture:
         if isinstance(value, (np.generic, np.ndarray)):
             if value.dtype.kind not in "biuf" + "c" * (value.ndim == 0) or not value.size:
                 raise LookupError("a constant array holds one or more real numbers")
-            stored = np.asarray(value, "f4" if value.dtype == "f2" else value.dtype.newbyteorder("="))
+            stored = np.asarray(
+                value, "f4" if value.dtype == "f2" else value.dtype.newbyteorder("=")
+            )
             return ["numpy", stored.dtype.name, stored.shape, stored.tobytes().hex()]
         if isinstance(value, enum.Enum) and _package_of(value) in _STACK_PACKAGES:
             return ["import", value.__module__, type(value).__name__, value.name]
@@ -156,7 +163,9 @@ class Capture:
             return ["complex", repr(value)]
         if isinstance(value, (tuple, list)):
             return ["tuple", *map(self._encode, value)]
-        if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
+        if isinstance(value, np.dtype) or (
+            isinstance(value, type) and issubclass(value, np.generic)
+        ):
             return ["dtype", np.dtype(value).name]
         if isinstance(value, Builtin):
             return ["builtin", value.name]

@@ -60,7 +60,9 @@ class Kernel:
                 self._loaded = {}
                 self._capture = Capture(self.py_func)
             if key not in self._loaded:
-                self._loaded[key] = self._load(self._capture, device, rank, describe(signature), checked)
+                self._loaded[key] = self._load(
+                    self._capture, device, rank, describe(signature), checked
+                )
             return self._loaded[key]
 
     def _load(
@@ -77,7 +79,9 @@ class Kernel:
             "vectorise": self._vectorise,
         }
         on_host = device._kind == "cpu" and device.tuning == "cpu"
-        code, facts = store.obtain(name, request, capture.places, "spirv-host" if on_host else device._target)
+        code, facts = store.obtain(
+            name, request, capture.places, "spirv-host" if on_host else device._target
+        )
         if facts["local_bytes"] > limits.local_bytes:
             raise ValueError(
                 f"{name} needs {facts['local_bytes']:,} bytes of local memory, and "
@@ -113,7 +117,9 @@ def serial_kernel(function: Any) -> Kernel:
     return Kernel(function, vectorise=False)
 
 
-def generated_kernel(name: str, source: str, names: dict[str, Any], float64: bool = False) -> Kernel:
+def generated_kernel(
+    name: str, source: str, names: dict[str, Any], float64: bool = False
+) -> Kernel:
     """The kernel `name` that `source` defines, with `names` as its globals."""
     stem = f"{name}-{hashlib.sha256(source.encode()).hexdigest()[:12]}"
     filename = f"<{stem}>"

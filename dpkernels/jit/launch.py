@@ -39,7 +39,9 @@ def _sizes(name: str, what: str, given: Any) -> Shape:
     try:
         sizes = tuple(map(operator.index, given if hasattr(given, "__len__") else (given,)))
     except TypeError:
-        raise TypeError(f"{name}: {what} must be an integer or a tuple of them, got {given!r}") from None
+        raise TypeError(
+            f"{name}: {what} must be an integer or a tuple of them, got {given!r}"
+        ) from None
     if not 1 <= len(sizes) <= 3 or min(sizes) < 0:
         raise ValueError(f"{name}: {what} must have 1 to 3 sizes, none negative, got {sizes}")
     return sizes
@@ -107,7 +109,9 @@ def _scalar(value: Any, values: list[Any]) -> Any:
     if kind.__name__ == "LocalAccessor":  # numba-dpex's
         return ("local", np.dtype(value._dtype).name, tuple(value._shape))
     cure = "; copy it over with dk.asarray" if isinstance(value, np.ndarray) else ""
-    raise TypeError(f"expected a device array, a number or a tuple of numbers, got {kind.__name__}{cure}")
+    raise TypeError(
+        f"expected a device array, a number or a tuple of numbers, got {kind.__name__}{cure}"
+    )
 
 
 def _described(signature: tuple) -> list:
@@ -115,7 +119,11 @@ def _described(signature: tuple) -> list:
 
     def names(real: str, part: Any) -> list:
         if isinstance(part, type):
-            python = {int: "int64", float: real, complex: "complex64" if real == "float32" else "complex128"}
+            python = {
+                int: "int64",
+                float: real,
+                complex: "complex64" if real == "float32" else "complex128",
+            }
             return ["scalar", python.get(part) or np.dtype(part).name]
         if part[0] == "tuple":
             return ["tuple", *(names(real, member) for member in part[1:])]

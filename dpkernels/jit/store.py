@@ -73,7 +73,9 @@ def obtain(name: str, request: dict[str, Any], places: list, target: str) -> Bin
     keys = {each: _key(described, each) for each in targets}
     found = {each: binary for each in targets if (binary := _stored(name, keys[each], each))}
     if missing := [each for each in targets if each not in found]:
-        for each, binary in zip(missing, _compile(name, {**request, "places": places, "targets": missing})):
+        for each, binary in zip(
+            missing, _compile(name, {**request, "places": places, "targets": missing})
+        ):
             cache.write(keys[each], name, binary)
             found[each] = binary
     if recording:

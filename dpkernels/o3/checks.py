@@ -9,7 +9,10 @@ from dpkernels.o3.irreps import Irreps
 
 def expect_one_precision(caller: str, **named: Any) -> None:
     dtypes = {name: array.dtype for name, array in named.items() if array is not None}
-    if len(set(dtypes.values())) > 1 or not set(dtypes.values()) <= {np.dtype("f4"), np.dtype("f8")}:
+    if len(set(dtypes.values())) > 1 or not set(dtypes.values()) <= {
+        np.dtype("f4"),
+        np.dtype("f8"),
+    }:
         listed = ", ".join(f"{name} is {dtype}" for name, dtype in dtypes.items())
         raise TypeError(f"{caller}: expected all float32 or all float64, but {listed}")
 
@@ -17,4 +20,6 @@ def expect_one_precision(caller: str, **named: Any) -> None:
 def expect_features(caller: str, name: str, array: Any, irreps: Irreps) -> None:
     if array is None or array.shape[-1:] != (irreps.dim,):
         got = None if array is None else f"shape {array.shape}"
-        raise ValueError(f"{caller}: the last axis of {name} must hold {irreps}, {irreps.dim} values; got {got}")
+        raise ValueError(
+            f"{caller}: the last axis of {name} must hold {irreps}, {irreps.dim} values; got {got}"
+        )

@@ -39,7 +39,12 @@ class _Coupling(NamedTuple):
 def _couplings(irs: tuple[Irrep, ...], order: int) -> list[_Coupling]:
     paths = [_Coupling(ir, None, n) for n, ir in enumerate(irs)]
     for _ in range(order - 1):
-        longer = [_Coupling(out, path, n) for path in paths for n, ir in enumerate(irs) for out in path.ir * ir]
+        longer = [
+            _Coupling(out, path, n)
+            for path in paths
+            for n, ir in enumerate(irs)
+            for out in path.ir * ir
+        ]
         if order == 4:  # MACE's own economy
             longer = [path for path in longer if path.ir.p == (-1) ** path.ir.l and path.ir.l < 12]
         paths = sorted(longer, key=lambda path: path.ir)
@@ -47,8 +52,11 @@ def _couplings(irs: tuple[Irrep, ...], order: int) -> list[_Coupling]:
 
 
 @functools.cache
-def _polynomial(path: _Coupling, irs: tuple[Irrep, ...], cg_signs: str) -> dict[tuple[Monomial, int], float]:
-    """The coefficient of each monomial in each component. All of x's copies are one, so it is symmetric."""
+def _polynomial(
+    path: _Coupling, irs: tuple[Irrep, ...], cg_signs: str
+) -> dict[tuple[Monomial, int], float]:
+    """The coefficient of each monomial in each component. All of x's copies are one, so it is
+    symmetric."""
     first = sum(ir.dim for ir in irs[: path.segment])
     if path.shorter is None:
         return {((first + m,), m): 1.0 for m in range(path.ir.dim)}
@@ -77,21 +85,36 @@ def _independent(polynomials: list[dict]) -> list[tuple[dict, list[float]]]:
             reduced[row] = unit
             pivots.append((row, column))
     return [
-        ({key: value for key, value in zip(keys, reduced[row].tolist()) if abs(value) > _NEGLIGIBLE}, original[:, column].tolist())
+        (
+            {
+                key: value
+                for key, value in zip(keys, reduced[row].tolist())
+                if abs(value) > _NEGLIGIBLE
+            },
+            original[:, column].tolist(),
+        )
         for row, column in pivots
     ]
 
 
 @functools.cache
-def _formula(irs: tuple[Irrep, ...], outs: tuple[Irrep, ...], correlation: int, cg_signs: str, weights: int) -> Formula:
+def _formula(
+    irs: tuple[Irrep, ...], outs: tuple[Irrep, ...], correlation: int, cg_signs: str, weights: int
+) -> Formula:
     def contract(x: list, w: list) -> list:
         results, used = [], 0
         for out in outs:
             totals: list[Any] = [0.0] * out.dim
             for order in range(correlation, 0, -1):
                 paths = [path for path in _couplings(irs, order) if path.ir == out]
-                for polynomial, shares in _independent([_polynomial(path, irs, cg_signs) for path in paths]):
-                    weight = sum(share * each for share, each in zip(shares, w[used:]) if abs(share) > _NEGLIGIBLE)
+                for polynomial, shares in _independent(
+                    [_polynomial(path, irs, cg_signs) for path in paths]
+                ):
+                    weight = sum(
+                        share * each
+                        for share, each in zip(shares, w[used:])
+                        if abs(share) > _NEGLIGIBLE
+                    )
                     for m in range(out.dim):
                         totals[m] = totals[m] + weight * _evaluated(polynomial, m, x)
                 used += max(len(paths), 1)
@@ -106,7 +129,9 @@ def _evaluated(polynomial: dict, component: int, x: list) -> Any:
     by_last: dict[int, Any] = {}
     for (monomial, m), value in polynomial.items():
         if m == component:
-            by_last[monomial[-1]] = by_last.get(monomial[-1], 0.0) + value * math.prod(x[n] for n in monomial[:-1])
+            by_last[monomial[-1]] = by_last.get(monomial[-1], 0.0) + value * math.prod(
+                x[n] for n in monomial[:-1]
+            )
     return sum(inner * x[last] for last, inner in by_last.items())
 
 
@@ -117,25 +142,50 @@ class SymmetricContraction:
     paths, by output segment and then by falling order. `path_counts` gives the pieces' sizes.
     """
 
-    def __init__(self, irreps_in: Any, irreps_out: Any, correlation: int, num_elements: int, *, cg_signs: str = "0.5") -> None:
+    def __init__(
+        self,
+        irreps_in: Any,
+        irreps_out: Any,
+        correlation: int,
+        num_elements: int,
+        *,
+        cg_signs: str = "0.5",
+    ) -> None:
         self.irreps_in, self.irreps_out = Irreps(irreps_in), Irreps(irreps_out)
-        self.correlation, self.num_elements = operator.index(correlation), operator.index(num_elements)
+        self.correlation, self.num_elements = (
+            operator.index(correlation),
+            operator.index(num_elements),
+        )
         muls = {mul for mul, _ in self.irreps_in + self.irreps_out}
         if len(muls) != 1 or 0 in muls or not self.irreps_in or not self.irreps_out:
-            raise ValueError(f"{_NAME}: all segments need one multiplicity above 0, got {self.irreps_in} -> {self.irreps_out}")
+            raise ValueError(
+                f"{_NAME}: all segments need one multiplicity above 0, "
+                f"got {self.irreps_in} -> {self.irreps_out}"
+            )
         if not 1 <= correlation <= MAX_CORRELATION or num_elements < 1:
             raise ValueError(
-                f"{_NAME}: correlation must be from 1 to the limit of {MAX_CORRELATION} and num_elements at least 1, "
+                f"{_NAME}: correlation must be from 1 to the limit of {MAX_CORRELATION} and "
+                "num_elements at least 1, "
                 f"got {correlation} and {num_elements}"
             )
         checked_degree(_NAME, (self.irreps_in + self.irreps_out).lmax)
         sign_convention(_NAME, cg_signs)
         (self._channels,), self._cg_signs = muls, cg_signs
-        self._irs, self._outs = (tuple(ir for _, ir in each) for each in (self.irreps_in, self.irreps_out))
+        self._irs, self._outs = (
+            tuple(ir for _, ir in each) for each in (self.irreps_in, self.irreps_out)
+        )
         self._components = self.irreps_in.dim // self._channels
-        if (monomials := math.comb(self._components + correlation - 1, correlation)) > MAX_MONOMIALS:
-            raise ValueError(f"{_NAME}: the limit is {MAX_MONOMIALS:,} monomials of the highest order, got {monomials:,}")
-        counts = [Counter(path.ir for path in _couplings(self._irs, order)) for order in range(correlation, 0, -1)]
+        if (
+            monomials := math.comb(self._components + correlation - 1, correlation)
+        ) > MAX_MONOMIALS:
+            raise ValueError(
+                f"{_NAME}: the limit is {MAX_MONOMIALS:,} monomials of the highest order, "
+                f"got {monomials:,}"
+            )
+        counts = [
+            Counter(path.ir for path in _couplings(self._irs, order))
+            for order in range(correlation, 0, -1)
+        ]
         self.path_counts = [max(count[out], 1) for out in self._outs for count in counts]
         self.weight_shape = (self.num_elements, sum(self.path_counts), self._channels)
         self.weight_numel = math.prod(self.weight_shape)
@@ -146,9 +196,14 @@ class SymmetricContraction:
     @functools.cached_property
     def _mapping(self) -> PolynomialMap:
         channels, size, paths = self._channels, self._components, self.weight_shape[1]
-        x, w = Slot((Segment(0, channels, size, size, 1),)), Slot((Segment(0, channels, paths, 1, channels),), True)
+        x, w = (
+            Slot((Segment(0, channels, size, size, 1),)),
+            Slot((Segment(0, channels, paths, 1, channels),), True),
+        )
         formula = _formula(self._irs, self._outs, self.correlation, self._cg_signs, paths)
-        return PolynomialMap(formula, (x, w), (Slot(tuple(segments_of(self.irreps_out, "mul_ir"))),))
+        return PolynomialMap(
+            formula, (x, w), (Slot(tuple(segments_of(self.irreps_out, "mul_ir"))),)
+        )
 
     def __call__(self, x: Any, w: Any, species: Any) -> Any:
         """`species` holds each node's element number. The result is (nodes, irreps_out.dim)."""
@@ -156,11 +211,17 @@ class SymmetricContraction:
         x, w, species = call.arrays
         expect_one_precision(_NAME, x=x, w=w)
         if x.shape[1:] != (self._channels, self._components):
-            raise ValueError(f"{_NAME}: x must have shape (nodes, {self._channels}, {self._components}), got {x.shape}")
+            raise ValueError(
+                f"{_NAME}: x must have shape (nodes, {self._channels}, {self._components}), "
+                f"got {x.shape}"
+            )
         if w.shape != self.weight_shape:
             raise ValueError(f"{_NAME}: w must have shape {self.weight_shape}, got {w.shape}")
         if species.shape != x.shape[:1]:
-            raise ValueError(f"{_NAME}: species needs a number for each of {x.shape[0]} nodes, got shape {species.shape}")
+            raise ValueError(
+                f"{_NAME}: species needs a number for each of {x.shape[0]} nodes, "
+                f"got shape {species.shape}"
+            )
         index = RowIndex(_NAME, "species", species, self.num_elements)
         rows = [reshape(each, (each.shape[0], math.prod(each.shape[1:]))) for each in (x, w)]
         return call.result(apply_map(rows, self._mapping, index)[0])

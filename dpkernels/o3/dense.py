@@ -28,7 +28,11 @@ class DenseMixing:
         for path in form.paths:
             if form.shared and path.mode == "uvw" and path.z.mul >= _SMALLEST_SIDE:
                 into.setdefault(path.z, []).append(path)
-        self.blocks = {z: paths for z, paths in sorted(into.items()) if _SMALLEST_SIDE <= _rows(paths) <= _MOST_PRODUCTS}
+        self.blocks = {
+            z: paths
+            for z, paths in sorted(into.items())
+            if _SMALLEST_SIDE <= _rows(paths) <= _MOST_PRODUCTS
+        }
         rest = tuple(path for path in form.paths if path not in self.blocks.get(path.z, ()))
         self.rest = form_of(rest, form.dims, form.shared)
         self._products = {z: _products(form, paths) for z, paths in self.blocks.items()}
@@ -47,7 +51,10 @@ class DenseMixing:
         for z, paths in self.blocks.items():
             (products,) = partials(x, y, None, None, self._products[z], edges, (Z,))
             matrix = _joined([blocks[path.w.offset] for path in paths if path.w], 0)
-            mixed = matmul(reshape(products, (count * z.dim, _rows(paths))), reshape(matrix, (_rows(paths), z.mul)))
+            mixed = matmul(
+                reshape(products, (count * z.dim, _rows(paths))),
+                reshape(matrix, (_rows(paths), z.mul)),
+            )
             if z.channel_step > 1:
                 mixed = transpose(reshape(mixed, (count, z.dim, z.mul)), (0, 2, 1))
             skip_to(z.offset)
@@ -69,7 +76,11 @@ def _products(form: Form, paths: Sequence[Path]) -> Form:
     rows, dim = _rows(paths), paths[0].z.dim
     starts = itertools.accumulate((path.x.mul * path.y.mul for path in paths), initial=0)
     unweighted = tuple(
-        path._replace(w=None, z=Segment(start, path.x.mul * path.y.mul, dim, 1, rows), mode="uvu" if path.y.mul == 1 else "uvuv")
+        path._replace(
+            w=None,
+            z=Segment(start, path.x.mul * path.y.mul, dim, 1, rows),
+            mode="uvu" if path.y.mul == 1 else "uvuv",
+        )
         for path, start in zip(paths, starts)
     )
     return form_of(unweighted, (form.dims[X], form.dims[Y], 0, dim * rows), True)

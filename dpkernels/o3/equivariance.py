@@ -16,7 +16,9 @@ def random_rotation(rng: Any = None) -> np.ndarray:
     return q * np.sign(np.linalg.det(q))
 
 
-def _transformed(x: np.ndarray, irreps: Irreps | None, matrix: np.ndarray, layout: str) -> np.ndarray:
+def _transformed(
+    x: np.ndarray, irreps: Irreps | None, matrix: np.ndarray, layout: str
+) -> np.ndarray:
     if irreps is None:
         return x
     if x.shape[-1:] != (irreps.dim,):
@@ -56,7 +58,9 @@ def assert_equivariant(
     rng, inputs, outputs = np.random.default_rng(seed), _listed(irreps_in), _listed(irreps_out)
     checked_layout("assert_equivariant", layout)
     if args is None:
-        args = [rng.standard_normal((4, each.dim), np.float32) for each in inputs if each is not None]
+        args = [
+            rng.standard_normal((4, each.dim), np.float32) for each in inputs if each is not None
+        ]
     if len(args) != len(inputs):
         raise ValueError(f"assert_equivariant: expected args for all {len(inputs)} of irreps_in")
 
@@ -68,17 +72,22 @@ def assert_equivariant(
                 if place := arrays.place_of(args[n]):
                     moved[n] = arrays.upload(moved[n], place)
         result = function(*moved)
-        return [arrays.asnumpy(each) for each in (result if isinstance(result, tuple) else [result])]
+        return [
+            arrays.asnumpy(each) for each in (result if isinstance(result, tuple) else [result])
+        ]
 
     plain = run(np.eye(3))
     for sign in [1, -1][: 1 + reflections] * trials:
         matrix = sign * random_rotation(rng)
-        for number, (got, before, irreps) in enumerate(zip(run(matrix), plain, outputs, strict=True)):
+        for number, (got, before, irreps) in enumerate(
+            zip(run(matrix), plain, outputs, strict=True)
+        ):
             wanted = _transformed(before, irreps, matrix, layout)
             allowed = tolerance or (1e-10 if got.dtype == np.float64 else 1e-4)
             error, scale = np.abs(got - wanted).max(initial=0), np.abs(wanted).max(initial=0)
             if not error <= allowed * scale:
                 raise AssertionError(
-                    f"result {number} is not equivariant under a {'rotation' if sign > 0 else 'reflection'}: "
+                    f"result {number} is not equivariant under a "
+                    f"{'rotation' if sign > 0 else 'reflection'}: "
                     f"it is off by {error:.3g}, beside values up to {scale:.3g}"
                 )

@@ -35,7 +35,10 @@ class Segment(NamedTuple):
 
 
 def segments_of(irreps: Irreps, layout: str) -> list[Segment]:
-    found = [Segment(part.start, mul, ir.dim, ir.dim, 1) for (mul, ir), part in zip(irreps, irreps.slices())]
+    found = [
+        Segment(part.start, mul, ir.dim, ir.dim, 1)
+        for (mul, ir), part in zip(irreps, irreps.slices())
+    ]
     return found if layout == "mul_ir" else [segment.in_ir_mul() for segment in found]
 
 

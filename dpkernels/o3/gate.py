@@ -44,7 +44,9 @@ class Activation:
 
     def parity(self, given: int) -> int:
         if given == -1 and not (self.is_even or self.is_odd):
-            raise ValueError(f"{_NAME}: an odd scalar needs an even or odd activation, such as dk.tanh or dk.abs")
+            raise ValueError(
+                f"{_NAME}: an odd scalar needs an even or odd activation, such as dk.tanh or dk.abs"
+            )
         return 1 if self.is_even else given
 
 
@@ -65,10 +67,19 @@ class Gate:
         layout: str = "mul_ir",
     ) -> None:
         scalars, gates, gated = Irreps(irreps_scalars), Irreps(irreps_gates), Irreps(irreps_gated)
-        if (scalars + gates).lmax or (len(scalars), len(gates)) != (len(act_scalars), len(act_gates)):
-            raise ValueError(f"{_NAME}: {scalars} and {gates} must be scalars, with an activation for each segment")
+        if (scalars + gates).lmax or (len(scalars), len(gates)) != (
+            len(act_scalars),
+            len(act_gates),
+        ):
+            raise ValueError(
+                f"{_NAME}: {scalars} and {gates} must be scalars, "
+                "with an activation for each segment"
+            )
         if gates.num_irreps != gated.num_irreps:
-            raise ValueError(f"{_NAME}: {gates} has {gates.num_irreps} gates for the {gated.num_irreps} irreps of {gated}")
+            raise ValueError(
+                f"{_NAME}: {gates} has {gates.num_irreps} gates for the {gated.num_irreps} "
+                f"irreps of {gated}"
+            )
         self._by_channel = checked_layout(_NAME, layout) == "mul_ir"
         self._scalars = [Activation(each) for each in act_scalars]
         activations = [Activation(each) for each in act_gates]
@@ -79,13 +90,25 @@ class Gate:
             for low, high in itertools.pairwise(sorted({0, *ends[0], *ends[1]}))
         ]
         self._gates = [activations[gate] for _, gate, _ in runs]
-        self._pieces = scalars + [(mul, gates[n].ir) for mul, n, _ in runs] + [(mul, gated[n].ir) for mul, _, n in runs]
+        self._pieces = (
+            scalars
+            + [(mul, gates[n].ir) for mul, n, _ in runs]
+            + [(mul, gated[n].ir) for mul, _, n in runs]
+        )
         self._order = self._pieces.sort()
         self.irreps_in = self._order.irreps.simplify()
-        if not self._by_channel and sum(ir.l > 0 for _, ir in self.irreps_in) != sum(ir.l > 0 for _, ir in self._pieces):
-            raise ValueError(f"{_NAME}: in the ir_mul layout, each gated irrep must be one segment with one segment of gates")
-        self.irreps_out = Irreps([(mul, (0, act.parity(ir.p))) for (mul, ir), act in zip(scalars, self._scalars)]) + [
-            (mul, (gated[n].ir.l, gated[n].ir.p * activations[gate].parity(gates[gate].ir.p))) for mul, gate, n in runs
+        if not self._by_channel and sum(ir.l > 0 for _, ir in self.irreps_in) != sum(
+            ir.l > 0 for _, ir in self._pieces
+        ):
+            raise ValueError(
+                f"{_NAME}: in the ir_mul layout, "
+                "each gated irrep must be one segment with one segment of gates"
+            )
+        self.irreps_out = Irreps(
+            [(mul, (0, act.parity(ir.p))) for (mul, ir), act in zip(scalars, self._scalars)]
+        ) + [
+            (mul, (gated[n].ir.l, gated[n].ir.p * activations[gate].parity(gates[gate].ir.p)))
+            for mul, gate, n in runs
         ]
 
     def __repr__(self) -> str:
@@ -97,11 +120,18 @@ class Gate:
         expect_one_precision(_NAME, x=x)
         expect_features(_NAME, "x", x, self.irreps_in)
         cut = split(x, [part.start for part in self._order.irreps.slices()[1:]], -1)
-        pieces, leading, count = [cut[place] for place in self._order.p], x.shape[:-1], len(self._scalars)
+        pieces, leading, count = (
+            [cut[place] for place in self._order.p],
+            x.shape[:-1],
+            len(self._scalars),
+        )
         out = [activation.apply(piece) for activation, piece in zip(self._scalars, pieces)]
         for number, activation in enumerate(self._gates, count):
             mul, ir = self._pieces[number + len(self._gates)]
             shapes = [(mul, 1), (mul, ir.dim)] if self._by_channel else [(1, mul), (ir.dim, mul)]
-            pair = (reshape(piece, leading + shape) for piece, shape in zip(pieces[number :: len(self._gates)], shapes))
+            pair = (
+                reshape(piece, leading + shape)
+                for piece, shape in zip(pieces[number :: len(self._gates)], shapes)
+            )
             out.append(reshape(activation.gate(*pair), (*leading, mul * ir.dim)))
         return call.result(concatenate(out, -1))

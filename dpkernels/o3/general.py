@@ -80,16 +80,23 @@ def _write_path(source: Source, path: Path, slot: int, tuning: str) -> None:
 
     def gather(n: int, array: str) -> str:
         segment: Any = path[n]
-        return source.gather(array, start(n), segment.offsets, lanes if along in mode[n] else 1, segment.channel_step)
+        return source.gather(
+            array, start(n), segment.offsets, lanes if along in mode[n] else 1, segment.channel_step
+        )
 
-    with source.block(f"for channel in range(member * {own_lanes}, {target.mul}, {TEAM[tuning] * own_lanes})"):
+    with source.block(
+        f"for channel in range(member * {own_lanes}, {target.mul}, {TEAM[tuning] * own_lanes})"
+    ):
         rest = "channel"
         for name in reversed(own[1:]):
             source.line(f"{name} = {rest} % {sizes[name]}")
             rest = f"{rest} // {sizes[name]}"
         source.line(f"{own[0]} = {rest}")
         if "q" in own:
-            first, second = (source.constant("PAIR", each.astype(np.int32)) for each in np.triu_indices(sizes["u"], 1))
+            first, second = (
+                source.constant("PAIR", each.astype(np.int32))
+                for each in np.triu_indices(sizes["u"], 1)
+            )
             source.line(f"u, v = {first}[q], {second}[q]")
         source.line(f"sums = {source.zeros(target.dim, lanes, 'out')}")
         known = own.replace("q", "uv")
@@ -98,16 +105,29 @@ def _write_path(source: Source, path: Path, slot: int, tuning: str) -> None:
                 if name not in known:
                     low = "u + 1" if paired and name == "v" else "0"
                     high = "v" if paired and name == "u" and "v" in known else sizes[name]
-                    loops.enter_context(source.block(f"for {name} in range({low}, {high}, {lanes if name == along else 1})"))
+                    loops.enter_context(
+                        source.block(
+                            f"for {name} in range({low}, {high}, {lanes if name == along else 1})"
+                        )
+                    )
             if paired and "q" not in own:
                 source.line(f"q = u * ({2 * sizes['u'] - 1} - u) // 2 + v - u - 1")
             read = [n for n in (X, Y, W, Z) if n != slot and path[n]]
             operands = ", ".join(gather(n, SLOT_NAMES[n]) for n in read)
-            source.line(f"sums = {source.constant('ADD', _partial(path, slot, read))}(sums, {operands})")
+            source.line(
+                f"sums = {source.constant('ADD', _partial(path, slot, read))}(sums, {operands})"
+            )
         if own_lanes < lanes:
-            source.line(f"totals = ({''.join(f'dl.lane_sum(sums[{n}]), ' for n in range(target.dim))})")
-        add = Formula.trace(lambda old, new: [a + b for a, b in zip(old, new)], target.dim, target.dim)
-        values = f"{source.constant('ADD', add)}({gather(slot, 'out')}, {'totals' if own_lanes < lanes else 'sums'})"
+            source.line(
+                f"totals = ({''.join(f'dl.lane_sum(sums[{n}]), ' for n in range(target.dim))})"
+            )
+        add = Formula.trace(
+            lambda old, new: [a + b for a, b in zip(old, new)], target.dim, target.dim
+        )
+        values = (
+            f"{source.constant('ADD', add)}({gather(slot, 'out')}, "
+            f"{'totals' if own_lanes < lanes else 'sums'})"
+        )
         source.scatter("out", start(slot), target.offsets, values, target.channel_step)
 
 
@@ -121,13 +141,28 @@ def partial_kernel(form: Form, slot: int, graph: bool, tuning: str) -> Kernel:
         with source.block(f"def path{number}({arguments})"):
             _write_path(source, path, slot, tuning)
     by_node, team = graph and slot in (X, Z), TEAM[tuning]
-    with source.block("def general_partial(item, x, y, w, z, senders, receivers, order, starts, span, edges, out)"):
+    with source.block(
+        "def general_partial(item, x, y, w, z, senders, receivers, order, starts, span, edges, out)"
+    ):
         source.line(f"row, member = item.get_id(0) // {team}, item.get_id(0) % {team}")
-        bounds = "starts[row], starts[row + 1]" if by_node else "row * span, min(row * span + span, edges)"
+        bounds = (
+            "starts[row], starts[row + 1]"
+            if by_node
+            else "row * span, min(row * span + span, edges)"
+        )
         with source.block(f"for at in range({bounds})"):
             source.line(f"edge = order[at] & {POSITION_MASK}" if by_node else "edge = at")
-            ends = [f"({name}[edge] >> {POSITION_BITS})" if graph else "edge" for name in ("senders", "receivers")]
-            rows = {X: ends[0], Y: "edge", W: "0" if form.shared else "edge", Z: ends[1], slot: "row"}
+            ends = [
+                f"({name}[edge] >> {POSITION_BITS})" if graph else "edge"
+                for name in ("senders", "receivers")
+            ]
+            rows = {
+                X: ends[0],
+                Y: "edge",
+                W: "0" if form.shared else "edge",
+                Z: ends[1],
+                slot: "row",
+            }
             for n, row in rows.items():
                 source.line(f"{SLOT_NAMES[n]}_row = {row} * {form.dims[n]}")
             for number in range(len(paths)):

@@ -45,16 +45,29 @@ class Graph:
     keeps its own copy of the indices.
     """
 
-    def __init__(self, rows: Any, cols: Any, num_nodes: int, num_senders: int | None = None, *, device: Any = None) -> None:
+    def __init__(
+        self,
+        rows: Any,
+        cols: Any,
+        num_nodes: int,
+        num_senders: int | None = None,
+        *,
+        device: Any = None,
+    ) -> None:
         self.num_nodes = operator.index(num_nodes)
         self.num_senders = self.num_nodes if num_senders is None else operator.index(num_senders)
         if not all(0 <= count <= POSITION_MASK for count in (self.num_nodes, self.num_senders)):
-            raise ValueError(f"Graph: node counts must be from 0 to 2**31 - 1, got {num_nodes} and {num_senders}")
+            raise ValueError(
+                f"Graph: node counts must be from 0 to 2**31 - 1, got {num_nodes} and {num_senders}"
+            )
         home = None if device is None else ("the graph", devices.device(device))
         call = Placement("Graph", home, rows=rows, cols=cols)
         rows, cols = call.arrays
         if rows.ndim != 1 or rows.shape != cols.shape:
-            raise ValueError(f"Graph: rows and cols must be 1-D and of one length, got {rows.shape} and {cols.shape}")
+            raise ValueError(
+                "Graph: rows and cols must be 1-D and of one length, "
+                f"got {rows.shape} and {cols.shape}"
+            )
         self.num_edges = rows.size
         self._first = Edges(rows, cols, self.num_nodes, self.num_senders)
         self._placed = {call.device._context: self._first}
@@ -64,6 +77,9 @@ class Graph:
 
     def _on(self, device: Device) -> Edges:
         if device._context not in self._placed:
-            ends = (arrays.upload(index.to_numpy(), device) for index in (self._first.receivers, self._first.senders))
+            ends = (
+                arrays.upload(index.to_numpy(), device)
+                for index in (self._first.receivers, self._first.senders)
+            )
             self._placed[device._context] = Edges(*ends, self.num_nodes, self.num_senders)  # type: ignore[call-arg]
         return self._placed[device._context]

@@ -73,7 +73,9 @@ def spherical_harmonics(l: Any, x: Any, normalize: bool, normalization: str = "i
     if not degrees:
         raise ValueError(f"{_NAME}: expected at least one degree")
     if normalization not in _SQUARED_SCALES:
-        raise ValueError(f"{_NAME}: normalization must be one of {list(_SQUARED_SCALES)}, got {normalization!r}")
+        raise ValueError(
+            f"{_NAME}: normalization must be one of {list(_SQUARED_SCALES)}, got {normalization!r}"
+        )
     call = Placement(_NAME, x=x)
     (x,) = call.arrays
     expect_one_precision(_NAME, x=x)

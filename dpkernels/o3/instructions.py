@@ -27,19 +27,27 @@ class Instruction(NamedTuple):
     path_shape: tuple[int, ...]
 
 
-def _checked(number: int, given: Sequence[Any], irreps: Sequence[Irreps]) -> tuple[Instruction, int]:
+def _checked(
+    number: int, given: Sequence[Any], irreps: Sequence[Irreps]
+) -> tuple[Instruction, int]:
     """The instruction with its path weight as given, and its fan-in."""
 
     def refuse(problem: str) -> ValueError:
         return ValueError(f"{_NAME}: instruction {number}, {tuple(given)}: {problem}")
 
     if len(given) not in (5, 6):
-        raise refuse("expected (i_in1, i_in2, i_out, mode, has_weight) and optionally a path weight")
-    *positions, mode, weighted, weight = (*given, 1.0)[:6]
-    for name, position, listed in zip(("irreps_in1", "irreps_in2", "irreps_out"), positions, irreps):
+        raise refuse(
+            "expected (i_in1, i_in2, i_out, mode, has_weight) and optionally a path weight"
+        )
+    *positions, mode, weighted, weight = given if len(given) == 6 else [*given, 1]
+    for name, position, listed in zip(
+        ("irreps_in1", "irreps_in2", "irreps_out"), positions, irreps
+    ):
         if not 0 <= operator.index(position) < len(listed):
             raise refuse(f"{name} = {listed} has no segment {position}")
-    (m1, ir1), (m2, ir2), (m3, ir3) = (listed[position] for listed, position in zip(irreps, positions))
+    (m1, ir1), (m2, ir2), (m3, ir3) = (
+        listed[position] for listed, position in zip(irreps, positions)
+    )
     if max(ir1.l, ir2.l, ir3.l) > MAX_DEGREE:
         raise refuse(f"the limit on degrees is {MAX_DEGREE}, got {ir1} x {ir2} -> {ir3}")
     if ir3 not in ir1 * ir2:
@@ -63,7 +71,9 @@ def _checked(number: int, given: Sequence[Any], irreps: Sequence[Irreps]) -> tup
 def _variances(name: str, given: Any, irreps: Irreps) -> list[float]:
     values = [1.0] * len(irreps) if given is None else [float(value) for value in given]
     if len(values) != len(irreps) or not all(0 <= value < math.inf for value in values):
-        raise ValueError(f"{_NAME}: {name} needs a variance for each segment of {irreps}, got {given}")
+        raise ValueError(
+            f"{_NAME}: {name} needs a variance for each segment of {irreps}, got {given}"
+        )
     return values
 
 
@@ -76,25 +86,45 @@ def normalised(
 ) -> list[Instruction]:
     """c = sqrt(a * out_var * path_weight / D), with a and D set by the two normalisations."""
     if irrep_normalization not in ("component", "norm", "none"):
-        raise ValueError(f"{_NAME}: irrep_normalization must be 'component', 'norm' or 'none', got {irrep_normalization!r}")
+        raise ValueError(
+            f"{_NAME}: irrep_normalization must be 'component', 'norm' or 'none', "
+            f"got {irrep_normalization!r}"
+        )
     if path_normalization not in ("element", "path", "none"):
-        raise ValueError(f"{_NAME}: path_normalization must be 'element', 'path' or 'none', got {path_normalization!r}")
+        raise ValueError(
+            f"{_NAME}: path_normalization must be 'element', 'path' or 'none', "
+            f"got {path_normalization!r}"
+        )
     if len(instructions) > MAX_PATHS:
         raise ValueError(f"{_NAME}: the limit is {MAX_PATHS} paths, got {len(instructions)}")
-    in1_var, in2_var, out_var = map(_variances, ("in1_var", "in2_var", "out_var"), variances, irreps)
+    in1_var, in2_var, out_var = map(
+        _variances, ("in1_var", "in2_var", "out_var"), variances, irreps
+    )
     checked = [_checked(number, given, irreps) for number, given in enumerate(instructions)]
     siblings: dict[int, list[float]] = {}
     for each, fan_in in checked:
-        siblings.setdefault(each.i_out, []).append(in1_var[each.i_in1] * in2_var[each.i_in2] * fan_in)
+        siblings.setdefault(each.i_out, []).append(
+            in1_var[each.i_in1] * in2_var[each.i_in2] * fan_in
+        )
     result, pairs = [], 0
     for each, fan_in in checked:
         d1, d2, d3 = (listed[position].ir.dim for listed, position in zip(irreps, each[:3]))
         own, family = in1_var[each.i_in1] * in2_var[each.i_in2] * fan_in, siblings[each.i_out]
         scale = {"component": d3, "norm": d1 * d2, "none": 1}[irrep_normalization]
-        divisor = {"element": math.fsum(family), "path": own * len(family), "none": 1}[path_normalization]
-        result.append(each._replace(path_weight=math.sqrt(scale * out_var[each.i_out] * each.path_weight / (divisor or 1))))
+        divisor = {"element": math.fsum(family), "path": own * len(family), "none": 1}[
+            path_normalization
+        ]
+        result.append(
+            each._replace(
+                path_weight=math.sqrt(
+                    scale * out_var[each.i_out] * each.path_weight / (divisor or 1)
+                )
+            )
+        )
         pairs += d1 * d2
-    largest = max(sum(math.prod(each.path_shape) for each in result), *(each.dim for each in irreps))
+    largest = max(
+        sum(math.prod(each.path_shape) for each in result), *(each.dim for each in irreps)
+    )
     if pairs > MAX_COMPONENT_PAIRS or largest > MAX_ELEMENTS:
         raise ValueError(
             f"{_NAME}: the limits are {MAX_COMPONENT_PAIRS:,} component pairs over all paths and "

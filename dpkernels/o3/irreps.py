@@ -30,7 +30,9 @@ class Irrep(tuple):
         if isinstance(l, str):
             parsed = re.fullmatch(r"\s*([0-9]+)([eoy])\s*", l)
             if parsed is None:
-                raise ValueError(f"{l!r} is not an irrep: expected a degree and e, o or y, like '1o'")
+                raise ValueError(
+                    f"{l!r} is not an irrep: expected a degree and e, o or y, like '1o'"
+                )
             l = int(parsed[1])
             p = {"e": 1, "o": -1, "y": (-1) ** l}[parsed[2]]
         elif p is None:
@@ -57,7 +59,9 @@ class Irrep(tuple):
     def __mul__(self, other: Any) -> Iterator[Irrep]:  # type: ignore[override]
         """The irreps that the two couple to."""
         other = Irrep(other)
-        return (Irrep(l, self.p * other.p) for l in range(abs(self.l - other.l), self.l + other.l + 1))
+        return (
+            Irrep(l, self.p * other.p) for l in range(abs(self.l - other.l), self.l + other.l + 1)
+        )
 
 
 class MulIrrep(NamedTuple):
@@ -101,7 +105,9 @@ class Irreps(tuple):
         if isinstance(irreps, Irrep):
             parts: Any = [irreps]
         else:
-            parts = (irreps.split("+") if irreps.strip() else []) if isinstance(irreps, str) else irreps
+            parts = (
+                (irreps.split("+") if irreps.strip() else []) if isinstance(irreps, str) else irreps
+            )
         try:
             return super().__new__(cls, map(_segment, parts))
         except (ValueError, TypeError) as error:
@@ -142,7 +148,9 @@ class Irreps(tuple):
 
     def simplify(self) -> Irreps:
         """Merge neighbours with one irrep, and drop empty segments."""
-        runs = itertools.groupby((segment for segment in self if segment.mul), lambda segment: segment.ir)
+        runs = itertools.groupby(
+            (segment for segment in self if segment.mul), lambda segment: segment.ir
+        )
         return Irreps([(sum(mul for mul, _ in run), ir) for ir, run in runs])
 
     def D_from_matrix(self, matrix: Any, layout: str = "mul_ir") -> np.ndarray:
@@ -150,7 +158,9 @@ class Irreps(tuple):
         result = np.zeros((self.dim, self.dim))
         for (mul, _), part, block in zip(self, self.slices(), self._blocks(matrix)):
             factors = (np.eye(mul), block)
-            result[part, part] = np.kron(*(factors if checked_layout("D_from_matrix", layout) == "mul_ir" else factors[::-1]))
+            result[part, part] = np.kron(
+                *(factors if checked_layout("D_from_matrix", layout) == "mul_ir" else factors[::-1])
+            )
         return result
 
     def _blocks(self, matrix: Any) -> list[np.ndarray]:

@@ -18,7 +18,8 @@ _NAME = "Linear"
 
 
 class Linear:
-    """Mixes the channels of equal irreps. With `biases`, `b` has an entry per `0e` output channel."""
+    """Mixes the channels of equal irreps. With `biases`, `b` has an entry per `0e` output
+    channel."""
 
     def __init__(
         self,
@@ -33,7 +34,10 @@ class Linear:
     ) -> None:
         self.irreps_in, self.irreps_out = Irreps(irreps_in), Irreps(irreps_out)
         if path_normalization not in ("element", "path"):
-            raise ValueError(f"{_NAME}: path_normalization must be 'element' or 'path', got {path_normalization!r}")
+            raise ValueError(
+                f"{_NAME}: path_normalization must be 'element' or 'path', "
+                f"got {path_normalization!r}"
+            )
         if instructions is None:
             instructions = [
                 (i, k)
@@ -42,11 +46,19 @@ class Linear:
                 if given == wanted
             ]
         self._product = TensorProduct(
-            self.irreps_in, "0e", self.irreps_out, [(i, 0, k, "uvw", True) for i, k in instructions],
-            path_normalization=path_normalization, shared_weights=shared_weights, layout=layout,
-        )  # fmt: skip
+            self.irreps_in,
+            "0e",
+            self.irreps_out,
+            [(i, 0, k, "uvw", True) for i, k in instructions],
+            path_normalization=path_normalization,
+            shared_weights=shared_weights,
+            layout=layout,
+        )
         self.weight_numel, self.shared_weights = self._product.weight_numel, bool(shared_weights)
-        biased = np.repeat([ir == Irrep("0e") and bool(biases) for _, ir in self.irreps_out], [s.dim for s in self.irreps_out])
+        biased = np.repeat(
+            [ir == Irrep("0e") and bool(biases) for _, ir in self.irreps_out],
+            [s.dim for s in self.irreps_out],
+        )
         self.bias_numel = int(np.sum(biased))
         self._bias_places = (np.cumsum(biased) * biased).astype(np.int64)  # into (0, *b)
 
@@ -57,7 +69,10 @@ class Linear:
         call = Placement(_NAME, x=x, w=w, b=b)
         x, w, b = call.arrays
         if (0 if b is None else b.shape[-1] if b.ndim else None) != self.bias_numel:
-            raise ValueError(f"{_NAME}: the layer has {self.bias_numel} biases, got {None if b is None else b.shape}")
+            raise ValueError(
+                f"{_NAME}: the layer has {self.bias_numel} biases, "
+                f"got {None if b is None else b.shape}"
+            )
         expect_one_precision(_NAME, x=x, b=b if self.bias_numel else None)
         ones = arrays.upload(np.ones((*x.shape[:-1], 1), x.dtype), call.device)
         z = self._product._on_samples(_NAME, x, ones, w)

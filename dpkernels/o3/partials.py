@@ -13,7 +13,7 @@ from dpkernels.functions.elementwise import add, contiguous
 from dpkernels.functions.segments import sum_rows
 from dpkernels.jit.kernel import kernel
 from dpkernels.jit.launch import launch
-from dpkernels.o3 import channelwise, general
+from dpkernels.o3 import channelwise, channelwise_backward, channelwise_forward, general
 from dpkernels.o3.form import Form, Path, Segment, W, X, Y, Z, form_of
 from dpkernels.o3.graph import Edges
 from dpkernels.operators.registry import custom_op
@@ -35,7 +35,9 @@ def _transposition(form: Form, back: bool, context: Any, device: Device) -> Any:
     """The columns of x in `ir_mul`, where a vector of channels is one load; None if they are so."""
     order = np.arange(form.dims[X], dtype=np.int32)
     for x in {path.x for path in form.paths}:
-        order[x.offset : x.offset + x.mul * x.dim] = np.add.outer(x.offsets, np.arange(x.mul) * x.channel_step).ravel()
+        order[x.offset : x.offset + x.mul * x.dim] = np.add.outer(
+            x.offsets, np.arange(x.mul) * x.channel_step
+        ).ravel()
     if (np.diff(order) == 1).all():
         return None
     uploaded = arrays.upload(np.argsort(order).astype(np.int32) if back else order, device)
@@ -62,16 +64,25 @@ class _Call:
         self.count = slots[Y].shape[0] if edges is None else edges.count
         for slot, array in enumerate(self.slots):
             if array is not None and (array.shape, array.dtype) != (self.shape(slot), self.dtype):
-                raise ValueError(f"a tensor product expected {self.dtype} of shape {self.shape(slot)}, got {array.dtype} of {array.shape}")
+                raise ValueError(
+                    f"a tensor product expected {self.dtype} of shape {self.shape(slot)}, "
+                    f"got {array.dtype} of {array.shape}"
+                )
 
     def shape(self, slot: int) -> Shape:
         if slot == W and self.form.shared:
             return (self.form.dims[W],)
-        ends = {} if self.edges is None else {X: self.edges.senders.rows, Z: self.edges.receivers.rows}
+        ends = (
+            {} if self.edges is None else {X: self.edges.senders.rows, Z: self.edges.receivers.rows}
+        )
         return ends.get(slot, self.count), self.form.dims[slot]
 
     def new(self, shape: Shape, zeroed: bool) -> Any:
-        return arrays.zeros(shape, self.dtype, self.device) if zeroed else arrays.allocate(shape, self.dtype, self.device)
+        return (
+            arrays.zeros(shape, self.dtype, self.device)
+            if zeroed
+            else arrays.allocate(shape, self.dtype, self.device)
+        )
 
     def by_channel(self, fast: Form, wanted: tuple[int, ...]) -> dict[int, Any]:
         form, edges, found = self.form, self.edges, {}
@@ -81,22 +92,40 @@ class _Call:
         options = (edges is not None, self.tuning, self.dtype.itemsize)
         if Z in wanted:
             found[Z] = self.new(self.shape(Z), not form.covers(Z))
-            self._run(channelwise.forward(fast, *options), x, y, w, *graph, found[Z])
+            self._run(channelwise_forward.forward(fast, *options), x, y, w, *graph, found[Z])
         if others := tuple(slot for slot in wanted if slot != Z):
-            generated = channelwise.backward(fast, others, *options)
-            shapes = {X: (self.count, form.dims[X]), Y: (self.count * generated.slots * form.dims[Y],), W: self.shape(W)}
-            found.update({slot: self.new(shapes[slot], slot != Y and not form.covers(slot)) for slot in others})
+            generated = channelwise_backward.backward(fast, others, *options)
+            shapes = {
+                X: (self.count, form.dims[X]),
+                Y: (self.count * generated.slots * form.dims[Y],),
+                W: self.shape(W),
+            }
+            found.update(
+                {
+                    slot: self.new(shapes[slot], slot != Y and not form.covers(slot))
+                    for slot in others
+                }
+            )
             self._run(generated, x, y, w, z, *graph, *map(found.get, (X, Y, W)))
             if X in found and edges is not None:
                 found[X] = _transposed(form, sum_rows(found[X], edges.senders), back=True)
             if Y in found:
                 parts = arrays.view(found[Y], (self.count, generated.slots, form.dims[Y]))
-                found[Y] = reductions.sum(parts, 1) if generated.slots > 1 else arrays.view(parts, self.shape(Y))
+                found[Y] = (
+                    reductions.sum(parts, 1)
+                    if generated.slots > 1
+                    else arrays.view(parts, self.shape(Y))
+                )
         return found
 
     def _run(self, generated: channelwise.Generated, *arguments: Any) -> None:
-        group = channelwise.WARP if self.tuning == "gpu" else None
-        launch(generated.kernel, self.shape(Z)[0] * generated.members, *arguments, local_size=group)
+        group = (1, channelwise.WARP) if self.tuning == "gpu" else None
+        launch(
+            generated.kernel,
+            (generated.layers, self.shape(Z)[0] * generated.members),
+            *arguments,
+            local_size=group,
+        )
 
     def by_path(self, slot: int) -> Any:
         form, edges, span, shape = self.form, self.edges, 1, self.shape(slot)
@@ -110,21 +139,34 @@ class _Call:
             graph[:2] = edges.senders.records, edges.receivers.records
             if slot in (X, Z):
                 graph[2:] = (edges.senders if slot == X else edges.receivers).groups
-        out, inputs = self.new(shape, True), [None if n == slot else each for n, each in enumerate(self.slots)]
+        out, inputs = (
+            self.new(shape, True),
+            [None if n == slot else each for n, each in enumerate(self.slots)],
+        )
         generated = general.partial_kernel(form, slot, edges is not None, self.tuning)
-        launch(generated, shape[0] * general.TEAM[self.tuning], *inputs, *graph, span, self.count, out)
+        launch(
+            generated, shape[0] * general.TEAM[self.tuning], *inputs, *graph, span, self.count, out
+        )
         return reductions.sum(out, 0) if summed else out
 
 
 @custom_op("dk::_tensor_product")
 def partials(
-    x: Array, y: Array, w: Array | None, z: Array | None, form: Form, edges: Edges | None, wanted: tuple
+    x: Array,
+    y: Array,
+    w: Array | None,
+    z: Array | None,
+    form: Form,
+    edges: Edges | None,
+    wanted: tuple,
 ) -> tuple[Array, ...]:
     """dS/dslot for each wanted slot. `z` may be None if only its own partial is wanted."""
     call, found = _Call(form, edges, (x, y, w, z)), {}
     fast = channelwise.as_channelwise(form, edges is not None) if form.paths else None
     if fast is not None:
-        found = call.by_channel(fast, tuple(slot for slot in wanted if slot != W or not form.shared))
+        found = call.by_channel(
+            fast, tuple(slot for slot in wanted if slot != W or not form.shared)
+        )
     return tuple(found[slot] if slot in found else call.by_path(slot) for slot in wanted)
 
 
@@ -153,16 +195,25 @@ def _channels(path: Path) -> list[np.ndarray]:
     values = dict(zip(mode.w, points.T))
     if "q" in values:
         values["u"], values["v"] = (each[values["q"]] for each in np.triu_indices(sizes["u"], 1))
-    return [np.ravel_multi_index([values[n] for n in names], [sizes[n] for n in names]) for names in mode]
+    return [
+        np.ravel_multi_index([values[n] for n in names], [sizes[n] for n in names])
+        for names in mode
+    ]
 
 
 @partials.register_reference
-def partials_reference(x: Any, y: Any, w: Any, z: Any, form: Form, edges: Edges | None, wanted: tuple) -> tuple:
+def partials_reference(
+    x: Any, y: Any, w: Any, z: Any, form: Form, edges: Edges | None, wanted: tuple
+) -> tuple:
     every = np.arange(len(y))
     rows = [every, every, 0 * every if form.shared else every, every]
     if edges is not None:
         rows[X], rows[Z] = edges.senders.to_numpy(), edges.receivers.to_numpy()
-    z = np.zeros((len(y) if edges is None else edges.receivers.rows, form.dims[Z])) if z is None else z
+    z = (
+        np.zeros((len(y) if edges is None else edges.receivers.rows, form.dims[Z]))
+        if z is None
+        else z
+    )
     slots = [x, y, np.zeros(0) if w is None else w, z]
     found = {slot: np.zeros(slots[slot].shape) for slot in wanted}
     for path in form.paths:
@@ -172,11 +223,15 @@ def partials_reference(x: Any, y: Any, w: Any, z: Any, form: Form, edges: Edges 
         places: dict[int, Any] = {}
         for slot, channels in enumerate(_channels(path)):
             if isinstance(segment := path[slot], Segment):
-                places[slot] = rows[slot][:, None, None], np.add.outer(channels * segment.channel_step, segment.offsets)
+                places[slot] = (
+                    rows[slot][:, None, None],
+                    np.add.outer(channels * segment.channel_step, segment.offsets),
+                )
         values = {slot: np.atleast_2d(slots[slot])[place] for slot, place in places.items()}
         for slot in found.keys() & places.keys():
             operands = [each for n in places if n != slot for each in (values[n], [4, 5, n])]
-            terms = np.einsum(tensor, [X, Y, W, Z], *operands, [4, 5, slot], optimize=True)
+            subscripted: list[Any] = [tensor, [X, Y, W, Z], *operands, [4, 5, slot]]
+            terms = np.einsum(*subscripted, optimize=True)
             np.add.at(np.atleast_2d(found[slot]), places[slot], terms)
     return tuple(found[slot] for slot in wanted)
 
@@ -185,5 +240,12 @@ def partials_reference(x: Any, y: Any, w: Any, z: Any, form: Form, edges: Edges 
 def _samples(rng: np.random.Generator) -> Any:
     x, y, z = Segment(0, 2, 3, 3, 1), Segment(0, 1, 3, 3, 1), Segment(0, 2, 3, 3, 1)
     form = form_of((Path(x, y, Segment(0, 2, 1, 1, 1), z, "uvu", 1.0),), (6, 3, 2, 6), False)
-    edges = Edges(*(arrays.asarray(rng.integers(0, 3, 7)) for _ in range(2)), 3, 3)
-    yield *(rng.standard_normal(shape, np.float32) for shape in ((3, 6), (7, 3), (7, 2))), None, form, edges, (Z,)
+    rows, cols = map(arrays.asarray, rng.integers(0, 3, (2, 7)))
+    edges = Edges(rows, cols, 3, 3)
+    yield (
+        *(rng.standard_normal(shape, np.float32) for shape in ((3, 6), (7, 3), (7, 2))),
+        None,
+        form,
+        edges,
+        (Z,),
+    )

@@ -32,13 +32,26 @@ class Source:
         self._names[name] = value
         return name
 
-    def gather(self, array: str, start: str, offsets: Sequence[int], lanes: int, step: int = 1) -> str:
-        return f"dl.gather({array}, {start}, {self.constant('AT', tuple(offsets))}, {lanes}, {step})"
+    def gather(
+        self, array: str, start: str, offsets: Sequence[int], lanes: int, step: int = 1
+    ) -> str:
+        return (
+            f"dl.gather({array}, {start}, {self.constant('AT', tuple(offsets))}, {lanes}, {step})"
+        )
 
     def scatter(
-        self, array: str, start: str, offsets: Sequence[int], values: str, step: int = 1, stream: bool = False
+        self,
+        array: str,
+        start: str,
+        offsets: Sequence[int],
+        values: str,
+        step: int = 1,
+        stream: bool = False,
     ) -> None:
-        self.line(f"dl.scatter({array}, {start}, {self.constant('AT', tuple(offsets))}, {values}, {step}, {stream})")
+        self.line(
+            f"dl.scatter({array}, {start}, {self.constant('AT', tuple(offsets))}, {values}, "
+            f"{step}, {stream})"
+        )
 
     def zeros(self, count: int, lanes: int, like: str) -> str:
         formula = Formula.trace(lambda zero: zero * count, 1)

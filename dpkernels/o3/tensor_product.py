@@ -49,14 +49,22 @@ class TensorProduct:
         self.irreps_in1, self.irreps_in2, self.irreps_out = irreps
         self.shared_weights, self.layout = bool(shared_weights), checked_layout(name, layout)
         self.instructions = normalised(
-            list(instructions), irreps, (in1_var, in2_var, out_var), irrep_normalization or "component", path_normalization or "element"
+            list(instructions),
+            irreps,
+            (in1_var, in2_var, out_var),
+            irrep_normalization or "component",
+            path_normalization or "element",
         )
         sign_convention(name, cg_signs)
         segments = [segments_of(each, layout) for each in irreps]
         paths, self.weight_numel = [], 0
         for each in self.instructions:
             x, y, z = (listed[position] for listed, position in zip(segments, each[:3]))
-            w = Segment(self.weight_numel, math.prod(each.path_shape), 1, 1, 1) if each.has_weight else None
+            w = (
+                Segment(self.weight_numel, math.prod(each.path_shape), 1, 1, 1)
+                if each.has_weight
+                else None
+            )
             self.weight_numel += w.mul if w else 0
             sign = sign_convention(name, cg_signs, x.dim // 2, y.dim // 2, z.dim // 2)
             if math.prod(each.path_shape) and z.mul:
@@ -77,10 +85,17 @@ class TensorProduct:
         expect_features(caller, "y", y, self.irreps_in2)
         if not self.weight_numel and (w is None or not w.size):
             w = None
-        elif w is None or w.shape[-1:] != (self.weight_numel,) or (w.ndim == 1) != self.shared_weights:
-            wanted = f"({self.weight_numel},)" if self.shared_weights else f"(..., {self.weight_numel})"
+        elif (
+            w is None
+            or w.shape[-1:] != (self.weight_numel,)
+            or (w.ndim == 1) != self.shared_weights
+        ):
+            wanted = (
+                f"({self.weight_numel},)" if self.shared_weights else f"(..., {self.weight_numel})"
+            )
             raise ValueError(
-                f"{caller}: with weight_numel={self.weight_numel} and shared_weights={self.shared_weights}, "
+                f"{caller}: with weight_numel={self.weight_numel} and "
+                f"shared_weights={self.shared_weights}, "
                 f"w must have shape {wanted}; got {None if w is None else w.shape}"
             )
         expect_one_precision(caller, x=x, y=y, w=w)
@@ -91,7 +106,11 @@ class TensorProduct:
         if not dense.blocks:
             return partials(x, y, w, None, self._form, edges, (Z,))[0]
         mixed = dense(x, y, w, edges)
-        return add(mixed, partials(x, y, w, None, dense.rest, edges, (Z,))[0]) if dense.rest.paths else mixed
+        return (
+            add(mixed, partials(x, y, w, None, dense.rest, edges, (Z,))[0])
+            if dense.rest.paths
+            else mixed
+        )
 
     def _on_samples(self, caller: str, x: Any, y: Any, w: Any) -> Any:
         w = self._checked(caller, x, y, w)
@@ -100,10 +119,16 @@ class TensorProduct:
             leading = np.broadcast_shapes(*(each.shape[:-1] for each in batched))
         except ValueError:
             shapes = [each.shape for each in batched]
-            raise ValueError(f"{caller}: the leading axes of the shapes {shapes} do not broadcast") from None
+            raise ValueError(
+                f"{caller}: the leading axes of the shapes {shapes} do not broadcast"
+            ) from None
 
         def as_rows(each: Any) -> Any:
-            each = each if each.shape[:-1] == leading else broadcast_to(each, (*leading, each.shape[-1]))
+            each = (
+                each
+                if each.shape[:-1] == leading
+                else broadcast_to(each, (*leading, each.shape[-1]))
+            )
             return each if each.ndim == 2 else reshape(each, (math.prod(leading), each.shape[-1]))
 
         x, y, w = (*map(as_rows, batched), w)[:3]
@@ -134,7 +159,9 @@ class ChannelwiseTensorProduct(TensorProduct):
     """MACE's and NequIP's product: a weighted `uvu` path, with an output segment of its own, for
     each coupling to an irrep in `filter_irreps_out`. The segments are sorted and not merged."""
 
-    def __init__(self, irreps_in1: Any, irreps_in2: Any, filter_irreps_out: Any = None, **options: Any) -> None:
+    def __init__(
+        self, irreps_in1: Any, irreps_in2: Any, filter_irreps_out: Any = None, **options: Any
+    ) -> None:
         kept = None if filter_irreps_out is None else Irreps(filter_irreps_out)
         couplings = sorted(
             (out, i, j, mul)
@@ -144,7 +171,13 @@ class ChannelwiseTensorProduct(TensorProduct):
             if kept is None or out in kept
         )
         instructions = [(i, j, k, "uvu", True) for k, (_, i, j, _) in enumerate(couplings)]
-        super().__init__(irreps_in1, irreps_in2, [(mul, out) for out, _, _, mul in couplings], instructions, **options)
+        super().__init__(
+            irreps_in1,
+            irreps_in2,
+            [(mul, out) for out, _, _, mul in couplings],
+            instructions,
+            **options,
+        )
 
 
 class TensorProductConv:
@@ -158,8 +191,11 @@ class TensorProductConv:
     def __repr__(self) -> str:
         return f"TensorProductConv({self.tp})"
 
-    def __call__(self, x: Any, y: Any, w: Any, rows: Any, cols: Any = None, sender_perm: Any = None) -> Any:
-        """`rows` may be a Graph. `sender_perm` is accepted for OpenEquivariance's callers, and unused."""
+    def __call__(
+        self, x: Any, y: Any, w: Any, rows: Any, cols: Any = None, sender_perm: Any = None
+    ) -> Any:
+        """`rows` may be a Graph. `sender_perm` is accepted for OpenEquivariance's callers, and
+        unused."""
         name, graph = "TensorProductConv", rows if isinstance(rows, Graph) else None
         if (graph is None) == (cols is None):
             raise TypeError(f"{name}: pass either a Graph, or both rows and cols")
@@ -172,5 +208,8 @@ class TensorProductConv:
             expected.append(("w", w, graph.num_edges, "edge"))
         for label, array, count, what in expected:
             if array.shape[:-1] != (count,):
-                raise ValueError(f"{name}: {label} needs a row for each of {count} {what}s, got shape {array.shape}")
+                raise ValueError(
+                    f"{name}: {label} needs a row for each of {count} {what}s, "
+                    f"got shape {array.shape}"
+                )
         return call.result(self.tp._apply(x, y, w, graph._on(call.device)))

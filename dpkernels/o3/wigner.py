@@ -33,11 +33,20 @@ def sign_convention(caller: str, cg_signs: str, *degrees: int) -> int:
 def _clebsch_gordan(l1: int, m1: int, l2: int, m2: int, l3: int) -> float:
     """Racah's formula, in exact arithmetic up to the final square root."""
     f, m3 = math.factorial, m1 + m2
-    square = Fraction((2 * l3 + 1) * f(l1 + l2 - l3) * f(l1 - l2 + l3) * f(l2 + l3 - l1), f(l1 + l2 + l3 + 1))
+    square = Fraction(
+        (2 * l3 + 1) * f(l1 + l2 - l3) * f(l1 - l2 + l3) * f(l2 + l3 - l1), f(l1 + l2 + l3 + 1)
+    )
     square *= math.prod(f(l + m) * f(l - m) for l, m in ((l1, m1), (l2, m2), (l3, m3)))
     series = Fraction(0)
     for t in range(l1 + l2 - l3 + 1):
-        factors = (t, l1 + l2 - l3 - t, l1 - m1 - t, l2 + m2 - t, l3 - l2 + m1 + t, l3 - l1 - m2 + t)
+        factors = (
+            t,
+            l1 + l2 - l3 - t,
+            l1 - m1 - t,
+            l2 + m2 - t,
+            l3 - l2 + m1 + t,
+            l3 - l1 - m2 + t,
+        )
         if min(factors) >= 0:
             series += Fraction((-1) ** t, math.prod(map(f, factors)))
     return math.copysign(math.sqrt(square * series**2), series)
@@ -90,10 +99,13 @@ def checked_orthogonal(caller: str, matrix: Any) -> np.ndarray:
 
 
 def wigner_D(l: int, rotation: Any) -> np.ndarray:
-    """The matrix by which a 3 x 3 rotation acts on degree l. See `Irreps.D_from_matrix` for O(3)."""
+    """The matrix by which a 3 x 3 rotation acts on degree l. See `Irreps.D_from_matrix` for
+    O(3)."""
     rotation = checked_orthogonal("wigner_D", rotation)
     if np.linalg.det(rotation) < 0:
-        raise ValueError("wigner_D: the matrix is a reflection; use Irreps.D_from_matrix, which knows parity")
+        raise ValueError(
+            "wigner_D: the matrix is a reflection; use Irreps.D_from_matrix, which knows parity"
+        )
     matrix = np.ones((1, 1))
     for degree in range(1, checked_degree("wigner_D", l, 2 * MAX_DEGREE) + 1):
         coupling = wigner_3j(degree - 1, 1, degree).reshape(-1, 2 * degree + 1)

@@ -102,13 +102,17 @@ def _as_kind_of(model: Any, value: Any) -> Any:
         return value
     if arrays.is_usm_ndarray(model):
         return arrays.native(value).get_array()
-    return value if type(model) is Tracer or arrays.is_device_array(model) else arrays.asnumpy(value)
+    return (
+        value if type(model) is Tracer or arrays.is_device_array(model) else arrays.asnumpy(value)
+    )
 
 
 class _Recording:
     """One run of a function on traced arguments."""
 
-    def __init__(self, function: Callable[..., Any], primals: tuple, beside: Any, has_aux: bool) -> None:
+    def __init__(
+        self, function: Callable[..., Any], primals: tuple, beside: Any, has_aux: bool
+    ) -> None:
         found = [leaf for leaf in leaves([primals, beside]) if arrays.place_of(untraced(leaf))]
         self._model = found[0] if found else None
         device = arrays.device_of(found[0]) if found else devices.default_device()
@@ -129,7 +133,9 @@ class _Recording:
             leaf = np.asarray(leaf, np.float64 if device._limits.float64 else np.float32)
         if getattr(getattr(leaf, "dtype", None), "kind", None) != "f":
             got = getattr(leaf, "dtype", type(leaf).__name__)
-            raise TypeError(f"gradients are taken with respect to real floating-point arrays, got {got}")
+            raise TypeError(
+                f"gradients are taken with respect to real floating-point arrays, got {got}"
+            )
         if type(leaf) is not Tracer:
             leaf = arrays.asarray(leaf, device=None if arrays.is_device_array(leaf) else device)
         return self._tape.trace(leaf)
@@ -152,7 +158,9 @@ class _Recording:
             if not self._is_mine(output) or given is None:
                 return
             if np.shape(given) != output.shape:
-                raise ValueError(f"a cotangent has shape {np.shape(given)}, and its output {output.shape}")
+                raise ValueError(
+                    f"a cotangent has shape {np.shape(given)}, and its output {output.shape}"
+                )
             if output.dtype == np.uint16:
                 given = _bfloat16_bits(given)
             elif not hasattr(given, "dtype"):
@@ -209,8 +217,12 @@ def value_and_grad(
     @functools.wraps(function)
     def differentiated(*arguments: Any, **keywords: Any) -> Any:
         count = len(arguments)
-        if any(not -count <= n < count for n in chosen) or len({n % count for n in chosen}) < len(chosen):
-            raise ValueError(f"argnums={argnums} must name distinct ones of {count} positional arguments")
+        if any(not -count <= n < count for n in chosen) or len({n % count for n in chosen}) < len(
+            chosen
+        ):
+            raise ValueError(
+                f"argnums={argnums} must name distinct ones of {count} positional arguments"
+            )
 
         def of_chosen(*traced: Any) -> Any:
             merged = list(arguments)
@@ -220,10 +232,18 @@ def value_and_grad(
 
         recording = _Recording(of_chosen, tuple(arguments[n] for n in chosen), arguments, has_aux)
         output = recording.output
-        real = isinstance(output, float) or getattr(getattr(output, "dtype", None), "kind", "") == "f"
+        real = (
+            isinstance(output, float) or getattr(getattr(output, "dtype", None), "kind", "") == "f"
+        )
         if not real or np.shape(output) != ():
-            got = f"{output.dtype} of shape {output.shape}" if hasattr(output, "dtype") else type(output).__name__
-            raise TypeError(f"grad needs a function with a real scalar result, got {got}; see dk.vjp")
+            got = (
+                f"{output.dtype} of shape {output.shape}"
+                if hasattr(output, "dtype")
+                else type(output).__name__
+            )
+            raise TypeError(
+                f"grad needs a function with a real scalar result, got {got}; see dk.vjp"
+            )
         gradients = recording.pull(1.0, consume=True)
         value = (recording.value, recording.aux) if has_aux else recording.value
         return value, gradients if isinstance(argnums, Sequence) else gradients[0]

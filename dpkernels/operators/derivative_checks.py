@@ -24,9 +24,15 @@ def _pullback(trial: Trial) -> tuple[Callable[..., Any], list[Any]]:
     values = trial.on_device()
 
     def forward(*reals: Any) -> dict[str, Any]:
-        result = trial.op._invoke(trial.op, trial.replaced(values, dict(zip(trial.real_places, reals))))
+        result = trial.op._invoke(
+            trial.op, trial.replaced(values, dict(zip(trial.real_places, reals)))
+        )
         listed = result if isinstance(result, (tuple, list)) else [result]
-        return {f"result {n}": each for n, each in enumerate(listed) if f"result {n}" in trial.real_results}
+        return {
+            f"result {n}": each
+            for n, each in enumerate(listed)
+            if f"result {n}" in trial.real_results
+        }
 
     def backward(reals: list[Any], cotangents: dict[str, Any]) -> tuple:
         return vjp(forward, *reals)[1](cotangents)
@@ -43,7 +49,9 @@ def gradients(trial: Trial, cotangents: Results) -> tuple:
     return backward(reals, _uploaded(trial, cotangents))
 
 
-def _difference(trial: Trial, cotangents: Results, directions: Sequence[Direction], step: float) -> float:
+def _difference(
+    trial: Trial, cotangents: Results, directions: Sequence[Direction], step: float
+) -> float:
     """The mixed central difference of sum(cotangent * result), once along each direction."""
     totals: dict[str, Any] = dict.fromkeys(cotangents, 0.0)
     for signs in itertools.product((1, -1), repeat=len(directions)):
@@ -54,7 +62,9 @@ def _difference(trial: Trial, cotangents: Results, directions: Sequence[Directio
         if trial.op.reference is not None:
             results = trial.run_reference(trial.replaced(trial.values, moved))
         else:
-            narrowed = {p: host.astype(trial.get(trial.values, p).dtype) for p, host in moved.items()}
+            narrowed = {
+                p: host.astype(trial.get(trial.values, p).dtype) for p, host in moved.items()
+            }
             results = trial.call(trial.on_device(values=trial.replaced(trial.values, narrowed)))
         for name in totals:
             finite = np.where(np.isfinite(trial.real_results[name]), results[name], 0)
@@ -70,7 +80,12 @@ def _compare(
     involved = [*cotangents.values(), *(trial.get(trial.values, p) for p in trial.real_places)]
     rounding = max(tolerance(host.dtype) for host in involved)
     relative = max(10 * rounding, 1e-4) * (1 if trial.op.reference else 10)
-    floor = 1e-3 * math.sqrt(sum(np.sum(np.square(np.nan_to_num(r, posinf=0, neginf=0), dtype=float)) for r in trial.real_results.values()))
+    floor = 1e-3 * math.sqrt(
+        sum(
+            np.sum(np.square(np.nan_to_num(r, posinf=0, neginf=0), dtype=float))
+            for r in trial.real_results.values()
+        )
+    )
     allowed = relative * (float(np.linalg.norm(terms)) + floor)
     estimates = []
     for step in _STEPS:
@@ -101,7 +116,9 @@ def second_derivative(trial: Trial) -> None:
         return
     cotangents, first = trial.random_like(trial.real_results), _directions(trial)
     backward, reals = _pullback(trial)
-    by_argument, by_cotangent = vjp(backward, reals, _uploaded(trial, cotangents))[1](tuple(first.values()))
+    by_argument, by_cotangent = vjp(backward, reals, _uploaded(trial, cotangents))[1](
+        tuple(first.values())
+    )
     for (place, along), gradient in zip(_directions(trial).items(), by_argument):
         what = f"the second derivative with respect to {trial.name_of(place)}"
         _compare(trial, what, gradient, along, cotangents, [first, {place: along}])

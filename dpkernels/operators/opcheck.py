@@ -30,8 +30,13 @@ def _mutation(trial: Trial) -> None:
     trial.call(values)
     for place in trial.places:
         if place[0] not in trial.op._mutated:
-            what = f"{trial.name_of(place)}, which is not declared in mutates=, before and after the call"
-            expect_identical(what, trial.get(trial.values, place), arrays.asnumpy(trial.get(values, place)))
+            what = (
+                f"{trial.name_of(place)}, which is not declared in mutates=, "
+                "before and after the call"
+            )
+            expect_identical(
+                what, trial.get(trial.values, place), arrays.asnumpy(trial.get(values, place))
+            )
 
 
 def _twice(trial: Trial, poisons: tuple[int, int], what: str) -> None:
@@ -48,7 +53,9 @@ def _repeatability(trial: Trial) -> None:
 
 
 def _unwritten(trial: Trial) -> None:
-    _twice(trial, (0x55, 0xAA), "with other contents in new arrays, so an element is left unwritten")
+    _twice(
+        trial, (0x55, 0xAA), "with other contents in new arrays, so an element is left unwritten"
+    )
 
 
 def _reference(trial: Trial) -> None:
@@ -76,7 +83,9 @@ def _empty(trial: Trial) -> None:
     batched = [place for place in trial.places if trial.get(trial.values, place).ndim]
     lengths = [len(trial.get(trial.values, place)) for place in batched]
     chosen = [place for place, length in zip(batched, lengths) if length == lengths[0]]
-    values = trial.replaced(trial.values, {place: trial.get(trial.values, place)[:0] for place in chosen})
+    values = trial.replaced(
+        trial.values, {place: trial.get(trial.values, place)[:0] for place in chosen}
+    )
     try:
         wanted = trial.run_reference(values) if trial.op.reference else None
     except (ValueError, IndexError):

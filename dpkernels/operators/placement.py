@@ -17,9 +17,12 @@ class Placement:
 
     def __init__(self, caller: str, home: tuple[str, Device] | None = None, **named: Any) -> None:
         plain = {name: untraced(value) for name, value in named.items()}
-        placed = [(name, place) for name, value in plain.items() if (place := arrays.place_of(value))]
+        placed = [
+            (name, place) for name, value in plain.items() if (place := arrays.place_of(value))
+        ]
         self._usm = [arrays.is_usm_ndarray(plain[name]) for name, _ in placed]
-        self.device = devices.common_device(caller, placed + [home] * bool(home)) or devices.default_device()  # type: ignore[list-item, operator]
+        placed += [home] if home else []
+        self.device = devices.common_device(caller, placed) or devices.default_device()
         self.arrays = [self._moved(caller, name, value) for name, value in named.items()]
 
     def _moved(self, caller: str, name: str, value: Any) -> Any:
@@ -31,10 +34,6 @@ class Placement:
             return arrays.asarray(value, device=self.device)
         except TypeError as error:
             raise TypeError(f"{caller}: {name}: {error}") from None
-
-    @property
-    def from_host(self) -> bool:
-        return not self._usm
 
     def result(self, value: Any) -> Any:
         """`value` as the caller's kind of array."""

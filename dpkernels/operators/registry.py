@@ -44,7 +44,9 @@ class Op:
         listed = list(self._signature.parameters.values())
         self._positional = sum(each.kind != each.KEYWORD_ONLY for each in listed)
         self._defaults = [each.default for each in listed]
-        self._required = max((n + 1 for n, p in enumerate(listed) if p.default is p.empty), default=0)
+        self._required = max(
+            (n + 1 for n, p in enumerate(listed) if p.default is p.empty), default=0
+        )
         self._array_positions = [n for n, p in enumerate(parameters) if p.kind is not Kind.STATIC]
         self._typed_statics = [(n, p) for n, p in enumerate(parameters) if p.classes]
         writable = {parameters[n].name: n for n in self._array_positions}
@@ -93,8 +95,12 @@ class Op:
             values[position] = parameter.accept_static(self.name, values[position])
         return values
 
-    def _invoke(self, function: Callable[..., Any], values: list[Any], *first: Any, **more: Any) -> Any:
-        for parameter, value in zip(self._parameters[self._positional :], values[self._positional :]):
+    def _invoke(
+        self, function: Callable[..., Any], values: list[Any], *first: Any, **more: Any
+    ) -> Any:
+        for parameter, value in zip(
+            self._parameters[self._positional :], values[self._positional :]
+        ):
             more[parameter.name] = value
         return function(*first, *values[: self._positional], **more)
 
@@ -120,7 +126,9 @@ class Op:
         ]
         for original, _ in pairs:
             if isinstance(original, np.ndarray) and not original.flags.writeable:
-                raise ValueError(f"{self.name} writes to {' or '.join(self.mutates)}, which is read-only")
+                raise ValueError(
+                    f"{self.name} writes to {' or '.join(self.mutates)}, which is read-only"
+                )
         result = self._invoke(self._function, values)
         for original, moved in pairs:
             if isinstance(original, np.ndarray):
@@ -197,7 +205,11 @@ class _Survey:
                 return [moved(parameter, member) for member in value]
             scalar = isinstance(value, np.generic) and parameter.kind is not Kind.OPERAND
             try:
-                return arrays.asarray(value, device=device) if scalar or arrays.is_array(value) else value
+                return (
+                    arrays.asarray(value, device=device)
+                    if scalar or arrays.is_array(value)
+                    else value
+                )
             except TypeError as error:
                 raise TypeError(f"{self.op.name}: {parameter.name}: {error}") from None
 

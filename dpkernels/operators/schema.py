@@ -67,7 +67,9 @@ def _parameter(name: str, annotation: Any, optional: bool) -> Parameter:
         takes_numbers = any(option in _NUMBERS for option in options)
         return Parameter(name, Kind.OPERAND if takes_numbers else Kind.ARRAY, optional)
     sequences = (list, tuple, collections.abc.Sequence)
-    if typing.get_origin(options[0]) in sequences and Array in _options(typing.get_args(options[0])[0]):
+    if typing.get_origin(options[0]) in sequences and Array in _options(
+        typing.get_args(options[0])[0]
+    ):
         return Parameter(name, Kind.ARRAYS, optional)
     plain = all(type(option) is type and option is not Any for option in options)
     return Parameter(name, Kind.STATIC, optional, tuple(options) if plain else ())
@@ -86,7 +88,9 @@ def read_schema(op: str, function: Callable[..., Any]) -> list[Parameter]:
                 annotation = eval(annotation, function.__globals__)
             except NameError:
                 if "Array" in annotation:
-                    raise TypeError(f"{op}: cannot resolve {given}; import dpkernels globally") from None
+                    raise TypeError(
+                        f"{op}: cannot resolve {given}; import dpkernels globally"
+                    ) from None
                 annotation = Any
         parameters.append(_parameter(given.name, annotation, given.default is None))
     return parameters

@@ -68,7 +68,9 @@ class Tape:
                         sources.append((position, member, each._slot))
                         value[member] = each._primal
         if self.bit_slots and any(slot in self.bit_slots for _, _, slot in sources):
-            raise TypeError(f"{op.name}: a bfloat16 result holds bits, and can only be an output of dk.vjp")
+            raise TypeError(
+                f"{op.name}: a bfloat16 result holds bits, and can only be an output of dk.vjp"
+            )
         result = op._apply(arguments.copy())
         self.calls.append(Call(op, arguments, result, sources, self.slots))
         if isinstance(result, (tuple, list)):

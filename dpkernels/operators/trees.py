@@ -11,7 +11,9 @@ def tree_map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
             raise ValueError(f"expected a dict with the keys {list(tree)}")
         return {key: tree_map(function, tree[key], *(o[key] for o in others)) for key in tree}
     if isinstance(tree, (tuple, list)):
-        if not all(isinstance(other, (tuple, list)) and len(other) == len(tree) for other in others):
+        if not all(
+            isinstance(other, (tuple, list)) and len(other) == len(tree) for other in others
+        ):
             raise ValueError(f"expected a tuple or list of {len(tree)} members")
         members = [tree_map(function, *each) for each in zip(tree, *others)]
         return getattr(type(tree), "_make", type(tree))(members)

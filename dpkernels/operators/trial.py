@@ -56,7 +56,9 @@ class Trial:
 
     def on_device(self, copy: Callable[..., Any] | None = None, values: Any = None) -> list[Any]:
         values, copy = values or self.values, copy or arrays.upload
-        return self.replaced(values, {p: copy(self.get(values, p), self.device) for p in self.places})
+        return self.replaced(
+            values, {p: copy(self.get(values, p), self.device) for p in self.places}
+        )
 
     def _collect(self, result: Any, values: list[Any]) -> Results:
         named = {f"result {n}": each for n, each in enumerate(_listed(result)) if each is not None}

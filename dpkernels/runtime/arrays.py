@@ -12,7 +12,12 @@ import numpy as np
 from dpkernels.runtime import devices
 from dpkernels.runtime.interface import Device, Shape, Strided, c_strides
 
-_DTYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split()))
+_DTYPES = frozenset(
+    map(
+        np.dtype,
+        ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"],
+    )
+)
 
 _describers: dict[type, Callable[[Any], Strided] | None] = {Strided: lambda found: found}
 _locators: dict[Callable[[Any], Strided], Callable[[Any], Device]] = {}

@@ -111,7 +111,8 @@ class CudaDevice(Device):
             arguments = [*addresses, *values]
             for index, scalar_type in typed:
                 arguments[index] = scalar_type(arguments[index])
-            # Only the grid's x axis is long, and a block's z axis is short: the kernel unfolds both.
+            # Only the grid's x axis is long, and a block's z axis is short: the kernel unfolds
+            # both.
             function((math.prod(groups),), (size[-1], math.prod(size[:-1])), tuple(arguments))
 
         driver = cupy.cuda.driver

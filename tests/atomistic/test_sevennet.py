@@ -45,7 +45,9 @@ def test_agreement_with_the_authors_calculator(device, file):
         if "stress" in case:
             np.testing.assert_allclose(atoms.get_stress(), case["stress"], rtol=0, atol=1e-5)
         if "energies" in case:
-            np.testing.assert_allclose(atoms.get_potential_energies(), case["energies"], rtol=0, atol=2e-5)
+            np.testing.assert_allclose(
+                atoms.get_potential_energies(), case["energies"], rtol=0, atol=2e-5
+            )
 
 
 def test_forces_match_finite_differences(model, rng):
@@ -67,8 +69,13 @@ def test_the_gradient_of_a_force_loss_and_saving(model, tmp_path):
     gradient = dk.grad(loss)(model.params)
     squared = sum(float(np.sum(dk.asnumpy(each, "f8") ** 2)) for each in gradient.values())
     step = 0.01 * float(loss(model.params)) / squared
-    moved = [dk.tree_map(lambda p, g, s=sign: dk.muladd(g, s * step, p), model.params, gradient) for sign in (1, -1)]
-    assert float(loss(moved[0])) - float(loss(moved[1])) == pytest.approx(2 * step * squared, rel=0.02)
+    moved = [
+        dk.tree_map(lambda p, g, s=sign: dk.muladd(g, s * step, p), model.params, gradient)
+        for sign in (1, -1)
+    ]
+    assert float(loss(moved[0])) - float(loss(moved[1])) == pytest.approx(
+        2 * step * squared, rel=0.02
+    )
     tuned = atomistic.SevenNet.load(sevennet_checkpoint("sevennet-0"))
     tuned.params = moved[1]
     tuned.save(tmp_path / "tuned")
@@ -80,7 +87,10 @@ def test_version_1_opens_whole(device):
     """A tiny model with random weights."""
     tiny = atomistic.SevenNet.load(DATA / "checkpoints" / "sevennet-v1.safetensors")
     expected = json.loads((DATA / "checkpoints" / "sevennet-v1.json").read_text())
-    assert_close(tiny.atomic_energies(tiny.params, ase.Atoms("OH", [[0, 0, 0], [0, 0, 1]])), expected["energies"])
+    assert_close(
+        tiny.atomic_energies(tiny.params, ase.Atoms("OH", [[0, 0, 0], [0, 0, 1]])),
+        expected["energies"],
+    )
 
 
 @pytest.mark.parametrize(
@@ -100,7 +110,10 @@ def test_impossible_structures(model, atoms, message):
 
 
 def test_open_directions_need_no_cell(model):
-    chains = [ase.Atoms("C2", [[0, 0, 0], [0.2, 0, 1.2]], cell=cell, pbc=pbc) for cell, pbc in (([0, 0, 2.6], [0, 0, 1]), ([20, 20, 2.6], True))]
+    chains = [
+        ase.Atoms("C2", [[0, 0, 0], [0.2, 0, 1.2]], cell=cell, pbc=pbc)
+        for cell, pbc in (([0, 0, 2.6], [0, 0, 1]), ([20, 20, 2.6], True))
+    ]
     assert_close(*(atomistic.SevenNetCalculator(model).get_forces(chain) for chain in chains))
 
 
@@ -110,7 +123,10 @@ def test_files_that_are_refused(tmp_path):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     path = tmp_path / "model.pth"
-    for saved, message in ((Hostile(), "refers to posix.mkdir"), ({"weights": 1}, "not a SevenNet checkpoint")):
+    for saved, message in (
+        (Hostile(), "refers to posix.mkdir"),
+        ({"weights": 1}, "not a SevenNet checkpoint"),
+    ):
         with zipfile.ZipFile(path, "w") as archive:
             archive.writestr("archive/data.pkl", pickle.dumps(saved))
         with pytest.raises(ValueError, match=message):

@@ -8,9 +8,14 @@ from tests.support import host_only, run_python, write_script
 def test_devices(device, capsys):
     assert main(["devices", device.filter_string]) == 0
     printed = capsys.readouterr().out
-    assert all(text in printed for text in ("Name", "Driver version", "Vendor", "Filter string", device.name))
+    assert all(
+        text in printed
+        for text in ("Name", "Driver version", "Vendor", "Filter string", device.name)
+    )
     assert main(["devices", "--json"]) == 0
-    assert [each["filter_string"] for each in json.loads(capsys.readouterr().out)] == [each.filter_string for each in dk.devices()]
+    assert [each["filter_string"] for each in json.loads(capsys.readouterr().out)] == [
+        each.filter_string for each in dk.devices()
+    ]
     assert main(["devices", "nonsense"]) == 1
     assert device.filter_string in capsys.readouterr().err
 
@@ -22,7 +27,11 @@ def test_doctor_runs_a_kernel(device, capsys):
 
 @host_only
 def test_doctor_names_a_missing_library(tmp_path):
-    write_script(tmp_path, "raise ImportError('libmkl_core.so.2: cannot open shared object file')", "dpctl.py")
+    write_script(
+        tmp_path,
+        "raise ImportError('libmkl_core.so.2: cannot open shared object file')",
+        "dpctl.py",
+    )
     done = run_python("-m", "dpkernels", "doctor", check=False, cwd=tmp_path)
     assert done.returncode == 1
     assert "libmkl_core.so.2" in done.stdout

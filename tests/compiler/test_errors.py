@@ -90,8 +90,26 @@ def test_recursion_and_results_are_refused():
 
 @pytest.mark.skipif(not shutil.which("ptxas"), reason="needs ptxas")
 def test_the_language_and_the_ops_assemble_as_ptx(tmp_path):
-    selection = "test_language or (test_references and nequip and float32) or (test_fbgemm and 05_mean)"
-    run_python("-m", "dpkernels", "bundle", "--target", "ptx", "--output", tmp_path, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", selection, cwd=dk.__path__[0] + "/..")
+    selection = (
+        "test_language or (test_references and nequip and float32) or (test_fbgemm and 05_mean)"
+    )
+    run_python(
+        "-m",
+        "dpkernels",
+        "bundle",
+        "--target",
+        "ptx",
+        "--output",
+        tmp_path,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "-k",
+        selection,
+        cwd=dk.__path__[0] + "/..",
+    )
     files = list(tmp_path.glob("*.ptx"))
     assert len(files) > 30
     for path in files:

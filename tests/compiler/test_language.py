@@ -9,7 +9,10 @@ import dpkernels as dk
 from dpkernels import language as dl
 from tests.support import assert_close, assert_equal
 
-UNARY = "sin cos tan asin acos atan sinh cosh tanh asinh atanh exp expm1 log log2 log10 log1p sqrt erf erfc gamma lgamma floor ceil trunc fabs"
+UNARY = (
+    "sin cos tan asin acos atan sinh cosh tanh asinh atanh exp expm1 log log2 log10 log1p sqrt "
+    "erf erfc gamma lgamma floor ceil trunc fabs"
+)
 BINARY = "atan2 pow hypot copysign fmod"
 
 
@@ -24,7 +27,8 @@ def every_function(item, x, out):
         math.erf(v), math.erfc(v), math.gamma(v), math.lgamma(v), math.floor(v), math.ceil(v),
         math.trunc(v), math.fabs(v),
         math.atan2(v, 0.3), math.pow(v, 0.3), math.hypot(v, 0.3), math.copysign(v, 0.3),
-        math.fmod(v, 0.3), np.cbrt(v), v**0.3, v**7, -v % 0.3, -v // 0.3, abs(-v), math.acosh(v + 1),
+        math.fmod(v, 0.3), np.cbrt(v), v**0.3, v**7, -v % 0.3, -v // 0.3, abs(-v),
+        math.acosh(v + 1),
     )  # fmt: skip
     for n in range(len(found)):
         out[i, n] = found[n]
@@ -86,7 +90,11 @@ def positions(item, out):
 def test_ids_and_ranges(device, shape, local_size):
     out = dk.zeros((*shape, 5), "i8")
     dk.launch(positions, shape, out, local_size=local_size)
-    wanted = [np.arange(math.prod(shape)).reshape(shape), np.full(shape, shape[1]), *np.indices(shape)]
+    wanted = [
+        np.arange(math.prod(shape)).reshape(shape),
+        np.full(shape, shape[1]),
+        *np.indices(shape),
+    ]
     assert_equal(out, np.stack(wanted, -1))
 
 
@@ -108,6 +116,23 @@ def test_local_memory_and_barrier(device, rng):
     assert_close(out, np.linalg.norm(x, axis=1))
     with pytest.raises(ValueError, match="needs local_size"):
         dk.launch(tile_norms, x.size, dk.asarray(x.ravel()), out)
+
+
+@dk.kernel
+def negate_across_a_barrier(item, x, out):
+    i = item.get_id(0)
+    single, pair = -x[i, 0], dl.load(x, 2 * i, 2) * -1
+    out[i, 0] = single + dl.lane_sum(pair)
+    dl.barrier(item)
+    out[i, 1] = single
+    dl.store(out, 4 * i + 2, pair)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_negated_values_survive_a_barrier(device, dtype):
+    x, out = np.arange(128, dtype=dtype).reshape(64, 2), dk.empty((64, 4), dtype)
+    dk.launch(negate_across_a_barrier, 64, dk.asarray(x), out, local_size=32)
+    assert_equal(out[:, 1:], -x[:, [0, 0, 1]])
 
 
 PRIMES = np.array([[2, 3], [5, 7]], "i2")
@@ -145,7 +170,11 @@ def atomics(item, x, out, winners):
 
 @pytest.mark.parametrize("dtype", ["f4", "f8", "i4", "i8", "u4"])
 def test_atomics(device, dtype):
-    x, out, winners = np.arange(51, 1051).astype(dtype), dk.asarray([0, 70, 0, 0, 0, 50], dtype), dk.zeros(1, "i4")
+    x, out, winners = (
+        np.arange(51, 1051).astype(dtype),
+        dk.asarray([0, 70, 0, 0, 0, 50], dtype),
+        dk.zeros(1, "i4"),
+    )
     dk.launch(atomics, 1000, dk.asarray(x), out, winners)
     found = dk.asnumpy(out)
     assert_equal([*found[:3], found[3] + found[4]], [x.sum(), 51, 1050, x.sum()])
@@ -156,8 +185,9 @@ def test_atomics(device, dtype):
 def exchanges(item, x, out):
     i = item.get_id(0)
     value, size, place = x[i], dl.sub_group_size(item), dl.sub_group_local_id(item)
-    out[0, i], out[1, i], out[2, i] = dl.sub_group_id(item), size, dl.sub_group_count(item)
-    out[3, i] = dl.sub_group_shuffle(item, value, (place + 1) % size)
+    number, following = dl.sub_group_id(item), dl.sub_group_shuffle(item, value, (place + 1) % size)
+    dl.barrier(item)  # what differs between sub-groups must survive it
+    out[0, i], out[1, i], out[2, i], out[3, i] = number, size, dl.sub_group_count(item), following
     out[4, i], out[5, i] = dl.sub_group_sum(item, value), dl.sub_group_max(item, value)
     out[6, i], out[7, i] = dl.sub_group_min(item, value), dl.group_sum(item, value)
     out[8, i], out[9, i] = dl.group_max(item, value), dl.group_min(item, value)
@@ -176,7 +206,9 @@ def test_group_and_sub_group_operations(device, rng, dtype, group):
         for number in set(found[0]):
             own, part = values[found[0] == number], found[:, found[0] == number]
             assert_equal(part[3], np.roll(own, -1))
-            assert_equal(part[[1, 4, 5, 6]].T, [[own.size, own.sum(), own.max(), own.min()]] * own.size)
+            assert_equal(
+                part[[1, 4, 5, 6]].T, [[own.size, own.sum(), own.max(), own.min()]] * own.size
+            )
 
 
 @pytest.mark.parametrize("lanes", [1, 3, 4, 23])
@@ -185,7 +217,9 @@ def test_vectors_at_any_alignment_with_tails(device, rng, lanes):
     def softened(item, x, step, out, extremes):
         start = item.get_id(0) * lanes
         values = dl.load(x, start * step, lanes, step, out.size - start, 1)
-        dl.store(out, start, dl.where(values > 0, math.sqrt(values), 2 * values), count=out.size - start)
+        dl.store(
+            out, start, dl.where(values > 0, math.sqrt(values), 2 * values), count=out.size - start
+        )
         extremes[item.get_id(0)] = dl.lane_sum(values) + dl.lane_max(values) - dl.lane_min(values)
 
     host, items = rng.standard_normal(301, "f4"), -(-100 // lanes)

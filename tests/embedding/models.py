@@ -10,8 +10,14 @@ import dpkernels as dk
 def random_batch(rng, rows, bags):
     """`rows[n]` and `bags[n]` are feature n's table size and batch size."""
     lengths = [rng.integers(0, 6, count) for count in bags]
-    indices = np.concatenate([rng.integers(size, size=each.sum()) for size, each in zip(rows, lengths)])
-    return indices, np.cumsum([0, *np.concatenate(lengths)]), rng.uniform(0.5, 2, indices.size).astype("f4")
+    indices = np.concatenate(
+        [rng.integers(size, size=each.sum()) for size, each in zip(rows, lengths)]
+    )
+    return (
+        indices,
+        np.cumsum([0, *np.concatenate(lengths)]),
+        rng.uniform(0.5, 2, indices.size).astype("f4"),
+    )
 
 
 def host_weights(tables):
@@ -29,9 +35,17 @@ def lookups(mapping, offsets, mean):
 def plain_pass(weights, mapping, indices, offsets, factors, grad, mean):
     """The output, each table's gradient, and the factors' gradient."""
     columns = np.cumsum([0, *(weights[table].shape[1] for table in mapping)])
-    out, sums, for_factors = np.zeros(grad.shape), [np.zeros_like(each) for each in weights], np.zeros(len(indices))
+    out, sums, for_factors = (
+        np.zeros(grad.shape),
+        [np.zeros_like(each) for each in weights],
+        np.zeros(len(indices)),
+    )
     for position, feature, sample, scale in lookups(mapping, offsets, mean):
-        table, row, part = mapping[feature], indices[position], np.s_[sample, columns[feature] : columns[feature + 1]]
+        table, row, part = (
+            mapping[feature],
+            indices[position],
+            np.s_[sample, columns[feature] : columns[feature + 1]],
+        )
         out[part] += scale * factors[position] * weights[table][row]
         sums[table][row] += scale * factors[position] * grad[part]
         for_factors[position] = scale * grad[part] @ weights[table][row]

@@ -27,25 +27,35 @@ def assert_shards_match(sharded, whole):
 
 def joined(batches):
     """The ranks' feature-major batches as one."""
-    parts = [
-        (indices[low:high], factors[low:high])
-        for feature in range(len(MAPPING))
-        for indices, offsets, factors in batches
-        for low, high in itertools.pairwise(offsets[feature * (size := len(offsets) // len(MAPPING)) : (feature + 1) * size + 1])
-    ]
+    parts = []
+    for feature in range(len(MAPPING)):
+        for indices, offsets, factors in batches:
+            size = len(offsets) // len(MAPPING)
+            bounds = itertools.pairwise(offsets[feature * size : (feature + 1) * size + 1])
+            parts += [(indices[low:high], factors[low:high]) for low, high in bounds]
     indices, factors = map(np.concatenate, zip(*parts))
     return indices, np.cumsum([0, *(len(part) for part, _ in parts)]), factors
 
 
 def agrees_with_one_process(plan, pooling):
-    options = {"feature_table_map": MAPPING, "pooling": pooling, "optimizer": RowwiseAdagrad(0.1), "seed": 4}
-    sharded, whole = ShardedEmbedding(SHAPES, COMM, plan=plan, **options), TableBatchedEmbedding(SHAPES, **options)
+    options = {
+        "feature_table_map": MAPPING,
+        "pooling": pooling,
+        "optimizer": RowwiseAdagrad(0.1),
+        "seed": 4,
+    }
+    sharded, whole = (
+        ShardedEmbedding(SHAPES, COMM, plan=plan, **options),
+        TableBatchedEmbedding(SHAPES, **options),
+    )
     rng = np.random.default_rng(0)
     for sizes in ([5, 0, 9], [0, 40, 1], [0, 0, 0]):
         batches = [random_batch(rng, ROWS, [size] * 4) for size in sizes[: COMM.size]]
         grads = [rng.standard_normal((size, 27), "f4") for size in sizes[: COMM.size]]
         assert_close(sharded(*batches[RANK]), whole(*batches[RANK]))
-        wanted = dk.vjp(lambda s, batch=batches[RANK]: whole(*batch[:2], s), batches[RANK][2])[1](grads[RANK])[0]
+        wanted = dk.vjp(lambda s, batch=batches[RANK]: whole(*batch[:2], s), batches[RANK][2])[1](
+            grads[RANK]
+        )[0]
         assert_close(sharded.step(grads[RANK], *batches[RANK]), wanted)
         whole.step(np.concatenate(grads), *joined(batches))
         assert_shards_match(sharded, whole)
@@ -72,12 +82,22 @@ def faults_reach_every_rank(sharded, whole):
 def main(folder):
     for plan, pooling in [(None, "sum"), ("table", "sum"), ([LAST] * 3, "mean"), ("row", "mean")]:
         sharded, whole = agrees_with_one_process(plan, pooling)
-    assert all(len(weights) <= -(-SHAPES[table][0] // COMM.size) for table, _, weights in sharded.shards)
+    assert all(
+        len(weights) <= -(-SHAPES[table][0] // COMM.size) for table, _, weights in sharded.shards
+    )
     faults_reach_every_rank(sharded, whole)
-    unpooled = [each([(9, 8)] * 2, *comm, pooling="none") for each, comm in ((ShardedEmbedding, [COMM]), (TableBatchedEmbedding, []))]
+    unpooled = [
+        each([(9, 8)] * 2, *comm, pooling="none")
+        for each, comm in ((ShardedEmbedding, [COMM]), (TableBatchedEmbedding, []))
+    ]
     assert_equal(*(each([8, RANK, 3], [0, 2, 3]) for each in unpooled))
     for name in ("tables-v1.safetensors", "sharded-v1"):
-        assert_shards_match(*(each.load(DATA / "checkpoints" / name, *comm) for each, comm in ((ShardedEmbedding, [COMM]), (TableBatchedEmbedding, []))))
+        assert_shards_match(
+            *(
+                each.load(DATA / "checkpoints" / name, *comm)
+                for each, comm in ((ShardedEmbedding, [COMM]), (TableBatchedEmbedding, []))
+            )
+        )
     sharded.save(folder)
     sharded.save(folder)
     assert len(list(folder.iterdir())) == COMM.size + 1

@@ -13,15 +13,28 @@ FIXTURES = DATA / "checkpoints"
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_resumed_training_is_bit_identical(device, rng, tmp_path, dtype):
     optimizer = RowwiseAdagrad(0.1, weight_decay=0.1, weight_decay_mode="l2")
-    tables = TableBatchedEmbedding([(30, 8), (5, 8)], feature_table_map=[1, 0, 1], pooling="mean", dtype=dtype, optimizer=optimizer)
-    first, second = ((rng.standard_normal((9, 24), "f4"), *random_batch(rng, [5, 30, 5], [9] * 3)[:2]) for _ in range(2))
+    tables = TableBatchedEmbedding(
+        [(30, 8), (5, 8)],
+        feature_table_map=[1, 0, 1],
+        pooling="mean",
+        dtype=dtype,
+        optimizer=optimizer,
+    )
+    first, second = (
+        (rng.standard_normal((9, 24), "f4"), *random_batch(rng, [5, 30, 5], [9] * 3)[:2])
+        for _ in range(2)
+    )
     tables.step(*first)
     tables.optimizer.lr = np.float32(0.03)
     tables.save(tmp_path / "tables")
     resumed = TableBatchedEmbedding.load(str(tmp_path / "tables"))
     for each in (tables, resumed):
         each.step(*second)
-    for ours, theirs in zip(tables.weights + tables.optimizer_state, resumed.weights + resumed.optimizer_state, strict=True):
+    for ours, theirs in zip(
+        tables.weights + tables.optimizer_state,
+        resumed.weights + resumed.optimizer_state,
+        strict=True,
+    ):
         assert dk.asnumpy(ours).tobytes() == dk.asnumpy(theirs).tobytes()
 
 
@@ -30,7 +43,10 @@ def test_version_1_opens_whole(device, name):
     tables = TableBatchedEmbedding.load(FIXTURES / name)
     assert tables.optimizer == RowwiseAdagrad(0.5, 1e-6, 0.25, "decoupled")
     assert_equal(np.concatenate(host_weights(tables)), np.r_[0:24, 100:140].reshape(8, 8))
-    assert_equal(np.concatenate([dk.asnumpy(each) for each in tables.optimizer_state]), [0, 4, 0, 0, 0, 0, 0, 4])
+    assert_equal(
+        np.concatenate([dk.asnumpy(each) for each in tables.optimizer_state]),
+        [0, 4, 0, 0, 0, 0, 0, 4],
+    )
     assert_equal(tables([0, 2, 4, 1], [0, 2, 3, 4])[0, ::8], [8, 132, 8])
 
 
@@ -38,7 +54,9 @@ def test_quantised_checkpoints(device, tmp_path):
     stored = QuantizedEmbedding.load(FIXTURES / "quantized-v1.safetensors")
     assert_close(stored.dequantize()[1], np.arange(100, 140).reshape(5, 8), 1e-3)
     stored.save(tmp_path / "again")
-    assert_equal(QuantizedEmbedding.load(tmp_path / "again").weights[1], dk.asnumpy(stored.weights[1]))
+    assert_equal(
+        QuantizedEmbedding.load(tmp_path / "again").weights[1], dk.asnumpy(stored.weights[1])
+    )
 
 
 def test_truncated_foreign_and_newer_files(device, tmp_path):
@@ -69,4 +87,6 @@ def test_a_failed_save_leaves_the_last_file(device, tmp_path, monkeypatch):
     with pytest.raises(OSError, match="full"):
         tables.save(tmp_path / "tables")
     assert [path.name for path in tmp_path.iterdir()] == ["tables"]
-    assert_equal(host_weights(TableBatchedEmbedding.load(tmp_path / "tables")), host_weights(tables))
+    assert_equal(
+        host_weights(TableBatchedEmbedding.load(tmp_path / "tables")), host_weights(tables)
+    )

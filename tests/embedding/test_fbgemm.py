@@ -12,22 +12,31 @@ ROUNDING = {"float32": 0, "float16": 2**-10, "bfloat16": 2**-7}
 
 def load(name):
     file = dict(np.load(DATA / "embedding" / f"{name}.npz"))
-    results = {key: file.pop(key) for key in list(file) if key.startswith(("expected", "grad_", "source"))}
+    results = {
+        key: file.pop(key) for key in list(file) if key.startswith(("expected", "grad_", "source"))
+    }
     return {key: value.item() if value.ndim == 0 else value for key, value in file.items()}, results
 
 
 def check(got, wanted):
     assert got.shape == wanted.shape
     margin = 1e-5 * max(1, np.abs(wanted).max(initial=0))
-    np.testing.assert_allclose(got.astype("f8"), wanted.astype("f8"), ROUNDING[got.dtype.name], margin)
+    np.testing.assert_allclose(
+        got.astype("f8"), wanted.astype("f8"), ROUNDING[got.dtype.name], margin
+    )
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_reference_case_with_gradients(device, name):
     arguments, results = load(name)
-    reals = {key: arguments.pop(key) for key in ("dev_weights", "indice_weights") if key in arguments}
+    reals = {
+        key: arguments.pop(key) for key in ("dev_weights", "indice_weights") if key in arguments
+    }
     out, pullback = dk.vjp(lambda reals: lookup(**reals, **arguments), reals)
-    assert out.dtype.name == {0: "float32", 1: "float16", 5: "bfloat16"}[arguments.get("output_dtype", 0)]
+    assert (
+        out.dtype.name
+        == {0: "float32", 1: "float16", 5: "bfloat16"}[arguments.get("output_dtype", 0)]
+    )
     check(out, results["expected"])
     (gradients,) = pullback(results["grad_output"].astype(out.dtype))
     for key, gradient in gradients.items():
@@ -37,13 +46,18 @@ def test_reference_case_with_gradients(device, name):
 
 def test_device_callers_get_bfloat16_as_bits(device):
     arguments, results = load("12_bf16_output")
-    placed = {key: dk.asarray(value) if isinstance(value, np.ndarray) else value for key, value in arguments.items()}
+    placed = {
+        key: dk.asarray(value) if isinstance(value, np.ndarray) else value
+        for key, value in arguments.items()
+    }
     bits = lookup(**placed)
     assert bits.dtype == np.uint16
     assert lookup(**arguments).dtype == ml_dtypes.bfloat16
     check(dk.asnumpy(bits, dtype="bfloat16"), results["expected"])
     with pytest.raises(TypeError, match="bfloat16"):
-        dk.grad(lambda w: lookup(**{**placed, "dev_weights": w}).astype("f4").sum())(placed["dev_weights"])
+        dk.grad(lambda w: lookup(**{**placed, "dev_weights": w}).astype("f4").sum())(
+            placed["dev_weights"]
+        )
 
 
 def small(**changes):
@@ -61,7 +75,13 @@ def small(**changes):
         "indice_weights": None,
         "feature_requires_grad": None,
     }
-    return {**arguments, **{key: np.array(value) if isinstance(value, list) else value for key, value in changes.items()}}
+    return {
+        **arguments,
+        **{
+            key: np.array(value) if isinstance(value, list) else value
+            for key, value in changes.items()
+        },
+    }
 
 
 def test_arguments_by_position(device):
@@ -102,6 +122,13 @@ def test_address_past_two_to_the_31_with_int32_indices(device):
     rows, width = 2**28 + 8, 8
     weights = dk.empty(rows * width, "float16")
     dk.copy(np.arange(width, dtype="f2"), out=weights[-width:])
-    changes = {"dev_weights": weights, "weights_offsets": [0], "D_offsets": [0, width], "total_D": width}
+    changes = {
+        "dev_weights": weights,
+        "weights_offsets": [0],
+        "D_offsets": [0, width],
+        "total_D": width,
+    }
     batch = {"indices": np.array([rows - 1], "i4"), "offsets": np.array([0, 1], "i4")}
-    assert_equal(lookup(**small(**changes, **batch, hash_size_cumsum=[0, rows])), [np.arange(width)])
+    assert_equal(
+        lookup(**small(**changes, **batch, hash_size_cumsum=[0, rows])), [np.arange(width)]
+    )

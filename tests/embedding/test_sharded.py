@@ -14,7 +14,10 @@ def test_real_ranks(device, tmp_path, ranks):
 
 def test_a_rank_killed_while_saving_leaves_the_last_checkpoint(tmp_path):
     assert run_ranks(2, "tests.embedding.ranks", tmp_path, "killed", check=False).returncode != 0
-    assert_equal(host_weights(TableBatchedEmbedding.load(tmp_path)), host_weights(TableBatchedEmbedding([(10, 8)])))
+    assert_equal(
+        host_weights(TableBatchedEmbedding.load(tmp_path)),
+        host_weights(TableBatchedEmbedding([(10, 8)])),
+    )
 
 
 def test_the_plan_splits_only_what_it_must():

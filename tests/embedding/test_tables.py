@@ -19,12 +19,18 @@ SHAPES, MAPPING = [(7, 1), (50, 3), (4, 1028)], [2, 0, 1, 0]
     ],
 )
 def test_steps_follow_the_formulas(device, rng, optimizer, pooling):
-    tables = TableBatchedEmbedding(SHAPES, feature_table_map=MAPPING, pooling=pooling, optimizer=optimizer)
+    tables = TableBatchedEmbedding(
+        SHAPES, feature_table_map=MAPPING, pooling=pooling, optimizer=optimizer
+    )
     weights, momenta = host_weights(tables), [np.zeros(rows) for rows, _ in SHAPES]
     for batch, lr in ((3, 0.1), (0, 0.1), (200, 0.02)):
-        indices, offsets, factors = random_batch(rng, [SHAPES[table][0] for table in MAPPING], [batch] * 4)
+        indices, offsets, factors = random_batch(
+            rng, [SHAPES[table][0] for table in MAPPING], [batch] * 4
+        )
         grad, tables.optimizer.lr = rng.standard_normal((batch, 1033), "f4"), lr
-        out, sums, for_factors = plain_pass(weights, MAPPING, indices, offsets, factors, grad, pooling == "mean")
+        out, sums, for_factors = plain_pass(
+            weights, MAPPING, indices, offsets, factors, grad, pooling == "mean"
+        )
         assert_close(tables(indices, offsets, factors), out)
         assert_close(tables.step(grad, indices, offsets, factors), for_factors)
         for w, m, g in zip(weights, momenta, sums):
@@ -38,7 +44,9 @@ def test_steps_follow_the_formulas(device, rng, optimizer, pooling):
 
 
 def test_initial_values_follow_the_seed(device):
-    first, again, other = (host_weights(TableBatchedEmbedding([(2500, 8)] * 2, seed=seed)) for seed in (1, 1, 2))
+    first, again, other = (
+        host_weights(TableBatchedEmbedding([(2500, 8)] * 2, seed=seed)) for seed in (1, 1, 2)
+    )
     assert_equal(first, again)
     assert not np.array_equal(first[0], first[1])
     assert not np.array_equal(first, other)
@@ -48,11 +56,17 @@ def test_initial_values_follow_the_seed(device):
 
 def test_variable_batches_no_pooling_and_half_precision(device):
     tables = TableBatchedEmbedding([(2, 8), (3, 8)], dtype="float16", optimizer=SGD(1))
-    tables.weights[0][...], tables.weights[1][...] = dk.asarray([[1], [3]], "f2"), dk.asarray([[10], [20], [30]], "f2")
+    tables.weights[0][...], tables.weights[1][...] = (
+        dk.asarray([[1], [3]], "f2"),
+        dk.asarray([[10], [20], [30]], "f2"),
+    )
     batch = ([0, 0, 1, 1, 2, 0, 1], [0, 1, 3, 4, 5, 7])
     assert_equal(tables(*batch, batch_sizes=[[2, 1], [1, 1]])[::8], [1, 4, 30, 3, 30])
     assert_equal(tables(*batch, batch_sizes=[3, 2])[::8], [1, 4, 3, 30, 30])
-    assert tables.step(np.repeat(np.arange(5, dtype="f4"), 8), *batch, batch_sizes=[[2, 1], [1, 1]]) is None
+    assert (
+        tables.step(np.repeat(np.arange(5, dtype="f4"), 8), *batch, batch_sizes=[[2, 1], [1, 1]])
+        is None
+    )
     assert_equal(np.concatenate(host_weights(tables))[:, 0], [0, -1, 6, 16, 28])
     unpooled = TableBatchedEmbedding([(2, 8), (3, 8)], pooling="none")
     first, second = host_weights(unpooled)
@@ -62,7 +76,12 @@ def test_variable_batches_no_pooling_and_half_precision(device):
 def test_a_row_hit_100_000_times_gets_the_same_bits(device, rng):
     indices = rng.permutation(np.r_[np.full(100_000, 3), rng.integers(9, size=1000)])
     weight, grad = np.zeros((9, 8), "f4"), rng.standard_normal((10_100, 8), "f4") + 0.1
-    runs = [dk.vjp(lambda w: dk.embedding_bag(indices.reshape(-1, 10), w, mode="sum"), weight)[1](grad)[0] for _ in range(3)]
+    runs = [
+        dk.vjp(lambda w: dk.embedding_bag(indices.reshape(-1, 10), w, mode="sum"), weight)[1](grad)[
+            0
+        ]
+        for _ in range(3)
+    ]
     assert runs[0].tobytes() == runs[1].tobytes() == runs[2].tobytes()
     assert_close(runs[0][3], (indices == 3).reshape(-1, 10).sum(1) @ grad.astype("f8"))
 
@@ -77,9 +96,14 @@ def test_a_row_hit_100_000_times_gets_the_same_bits(device, rng):
 )
 def test_bad_index_policies(device, indices, offsets, error, mended):
     strict, warning, silent = (
-        TableBatchedEmbedding([(5, 8)], optimizer=RowwiseAdagrad(), bad_indices=policy) for policy in ("raise", "warn", "ignore")
+        TableBatchedEmbedding([(5, 8)], optimizer=RowwiseAdagrad(), bad_indices=policy)
+        for policy in ("raise", "warn", "ignore")
     )
-    before, grad, given = host_weights(strict), np.ones((2, 8), "f4"), (dk.asarray(indices), dk.asarray(offsets))
+    before, grad, given = (
+        host_weights(strict),
+        np.ones((2, 8), "f4"),
+        (dk.asarray(indices), dk.asarray(offsets)),
+    )
     with pytest.raises(error):
         strict.step(grad, *given)
     with pytest.raises(ValueError, match="gradient has shape"):
@@ -105,7 +129,12 @@ def test_embedding_bag(device, rng, mode):
 
     out, pullback = dk.vjp(pooled, weight)
     assert_close(out, [getattr(np, mode)(weight[bag], 0) if bag else np.zeros(8) for bag in kept])
-    assert_equal(dk.embedding_bag(indices, weight, offsets, mode=mode, padding_idx=5, include_last_offset=True), out)
+    assert_equal(
+        dk.embedding_bag(
+            indices, weight, offsets, mode=mode, padding_idx=5, include_last_offset=True
+        ),
+        out,
+    )
     (gradient,), first_wins = pullback(np.ones((5, 8), "f4")), weight[0] > weight[2]
     rows = {"sum": [1, 2, 1], "mean": [0.5, 1, 0.5], "max": [first_wins, 1, ~first_wins]}[mode]
     assert_close(gradient, [np.broadcast_to(row, 8).astype(float) for row in (*rows, 0, 0, 0)])
@@ -116,8 +145,14 @@ def test_embedding_bag(device, rng, mode):
 
 
 def test_embedding_bag_with_sample_weights_in_float64(device, rng):
-    weight, factors, indices = rng.standard_normal((6, 8)), rng.standard_normal((3, 2)), rng.integers(6, size=(3, 2))
-    out, pullback = dk.vjp(lambda s: dk.embedding_bag(indices, weight, mode="sum", per_sample_weights=s), factors)
+    weight, factors, indices = (
+        rng.standard_normal((6, 8)),
+        rng.standard_normal((3, 2)),
+        rng.integers(6, size=(3, 2)),
+    )
+    out, pullback = dk.vjp(
+        lambda s: dk.embedding_bag(indices, weight, mode="sum", per_sample_weights=s), factors
+    )
     assert_close(out, (weight[indices] * factors[..., None]).sum(1), 1e-14)
     assert_close(pullback(np.ones((3, 8)))[0], weight[indices].sum(2), 1e-14)
     with pytest.raises(ValueError, match="mode='sum'"):

@@ -21,7 +21,9 @@ def random_view(rng, shape):
 def test_muladd_over_random_shapes_and_strides(device, rng):
     for _ in range(150):
         shape = rng.choice([1, 2, 3, 5, 17, 33], rng.integers(0, 5)).tolist()
-        shapes = [[n if rng.random() < 0.7 else 1 for n in shape][rng.integers(0, 2) :] for _ in range(3)]
+        shapes = [
+            [n if rng.random() < 0.7 else 1 for n in shape][rng.integers(0, 2) :] for _ in range(3)
+        ]
         (a, b, c), placed = zip(*(random_view(rng, each) for each in shapes))
         assert_equal(dk.muladd(*placed), a * b + c)
         _, out = random_view(rng, shape)
@@ -32,13 +34,23 @@ def test_muladd_over_random_shapes_and_strides(device, rng):
 @pytest.mark.parametrize(
     ("a", "b", "c", "result"),
     [
-        ("f4", 2.5, 1, "f4"), ("f2", 2.0, "f2", "f2"), ("i1", 100, "i1", "i1"), ("i4", 0.5, 1, "f8"),
-        ("u1", "i1", "f2", "f4"), ("f4", np.float64(2), 1, "f8"), ("i8", "u8", 1, "f8"),
-        ("?", "?", "?", "?"), ("?", 3, True, "i8"), ("f4", 1j, "f4", "c8"), ("c16", "i4", 1.5, "c16"),
+        ("f4", 2.5, 1, "f4"),
+        ("f2", 2.0, "f2", "f2"),
+        ("i1", 100, "i1", "i1"),
+        ("i4", 0.5, 1, "f8"),
+        ("u1", "i1", "f2", "f4"),
+        ("f4", np.float64(2), 1, "f8"),
+        ("i8", "u8", 1, "f8"),
+        ("?", "?", "?", "?"),
+        ("?", 3, True, "i8"),
+        ("f4", 1j, "f4", "c8"),
+        ("c16", "i4", 1.5, "c16"),
     ],
-)  # fmt: skip
+)
 def test_numpy_2_promotion(device, a, b, c, result):
-    a, b, c = ((np.arange(37) % 5).astype(each) if isinstance(each, str) else each for each in (a, b, c))
+    a, b, c = (
+        (np.arange(37) % 5).astype(each) if isinstance(each, str) else each for each in (a, b, c)
+    )
     out = dk.muladd(a, b, c)
     assert out.dtype == result
     assert_equal(out, a.astype(result) * np.asarray(b, result) + np.asarray(c, result))
@@ -74,7 +86,11 @@ def test_refusals(device):
         (lambda: dk.muladd(x, x.T, 1.0), ValueError, r"\(2, 3\), \(3, 2\)"),
         (lambda: dk.muladd(x, x, 1.0, out=dk.empty(3)), ValueError, "out has shape"),
         (lambda: dk.muladd(x, x, 1.0, out=dk.empty((2, 3), "i4")), TypeError, "cannot hold"),
-        (lambda: dk.muladd(x, x, 1.0, out=dk.broadcast_to(x[0], (2, 3))), ValueError, "broadcast view"),
+        (
+            lambda: dk.muladd(x, x, 1.0, out=dk.broadcast_to(x[0], (2, 3))),
+            ValueError,
+            "broadcast view",
+        ),
         (lambda: dk.muladd(x, "2", 1.0), TypeError, "b must be an array or a number"),
         (lambda: dk.muladd(dk.zeros(2, "i1"), 300, 1), OverflowError, "300"),
         (lambda: dk.power(dk.zeros(2, "i4"), -1), ValueError, "negative"),
@@ -97,7 +113,9 @@ def test_a_fused_function_is_one_launch_and_passes_opcheck(device, rng, monkeypa
     x, gate = rng.standard_normal((5, 33), "f4"), rng.standard_normal(33, "f4")
     dk.opcheck(swiglu, x, gate)
     launches = []
-    monkeypatch.setattr(elementwise_launch, "launch", lambda *given: launches.append(dk.launch(*given)))
+    monkeypatch.setattr(
+        elementwise_launch, "launch", lambda *given: launches.append(dk.launch(*given))
+    )
     assert_close(swiglu(x, gate=gate), x * gate / (1 + np.exp(-gate)))
     assert len(launches) == 1
 
@@ -113,7 +131,10 @@ def test_several_outputs_numpy_calls_flags_and_scalars(device, rng):
     assert first.dtype == "f4"
     assert_close(first, -np.where(x > 0, x, x / 4))
     assert_close(second, np.tanh(x) + y)
-    assert_close(pullback((np.ones_like(x), np.ones_like(y)))[0], 3 / np.cosh(x) ** 2 - np.where(x > 0, 1, 0.25))
+    assert_close(
+        pullback((np.ones_like(x), np.ones_like(y)))[0],
+        3 / np.cosh(x) ** 2 - np.where(x > 0, 1, 0.25),
+    )
 
 
 def test_a_changed_constant_reaches_a_fused_function(device):
@@ -124,6 +145,11 @@ def test_a_changed_constant_reaches_a_fused_function(device):
     assert_equal(scaled(np.ones(1, "f4")), [3])
 
 
-@pytest.mark.parametrize(("op", "slopes"), [(dk.sigmoid, [0, 0]), (dk.silu, [0, 1]), (dk.softplus, [0, 1]), (dk.gelu, [0, 1])])
+@pytest.mark.parametrize(
+    ("op", "slopes"),
+    [(dk.sigmoid, [0, 0]), (dk.silu, [0, 1]), (dk.softplus, [0, 1]), (dk.gelu, [0, 1])],
+)
 def test_activations_have_finite_gradients_far_out(device, op, slopes):
-    assert_close(dk.grad(lambda x: dk.sum(op(x)))(np.array([-200, 200], "f4")), np.array(slopes, float))
+    assert_close(
+        dk.grad(lambda x: dk.sum(op(x)))(np.array([-200, 200], "f4")), np.array(slopes, float)
+    )

@@ -11,9 +11,16 @@ def test_any_axes_of_any_view(device, rng, name):
     for _ in range(40):
         shape = rng.choice([1, 3, 7, 70], rng.integers(0, 4)).tolist()
         host, placed = random_view(rng, shape)
-        axis = None if rng.random() < 0.2 else tuple(n - len(shape) * (n % 2) for n in range(len(shape)) if rng.random() < 0.5)
+        axis = (
+            None
+            if rng.random() < 0.2
+            else tuple(n - len(shape) * (n % 2) for n in range(len(shape)) if rng.random() < 0.5)
+        )
         keepdims = bool(rng.integers(2))
-        assert_close(getattr(dk, name)(placed, axis, keepdims), getattr(np, name)(host, axis, keepdims=keepdims))
+        assert_close(
+            getattr(dk, name)(placed, axis, keepdims),
+            getattr(np, name)(host, axis, keepdims=keepdims),
+        )
 
 
 def test_twenty_million_tenths(device):
@@ -62,13 +69,25 @@ def test_softmax_of_extreme_values(device):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("f2", 2e-3), ("f4", 1e-5), ("f8", 1e-12)])
 def test_normalisation_at_many_lengths_far_from_zero(device, rng, dtype, tolerance):
     for length in (1, 5, 33, 1000, 20_001):
-        x, weight = (500 + rng.standard_normal((3, length))).astype(dtype), rng.standard_normal(length).astype(dtype)
+        x, weight = (
+            (500 + rng.standard_normal((3, length))).astype(dtype),
+            rng.standard_normal(length).astype(dtype),
+        )
         wide = x.astype("f8")
-        centred, powers = wide - wide.mean(1, keepdims=True), np.exp(wide - wide.max(1, keepdims=True))
+        centred, powers = (
+            wide - wide.mean(1, keepdims=True),
+            np.exp(wide - wide.max(1, keepdims=True)),
+        )
         assert dk.softmax(x).dtype == dtype
         assert_close(dk.softmax(x), powers / powers.sum(1, keepdims=True), tolerance)
-        assert_close(dk.layer_norm(x, weight, weight), centred / np.sqrt(wide.var(1, keepdims=True) + 1e-5) * weight + weight, tolerance)
-        assert_close(dk.rms_norm(x), wide / np.sqrt(np.mean(wide**2, 1, keepdims=True) + 1e-5), tolerance)
+        assert_close(
+            dk.layer_norm(x, weight, weight),
+            centred / np.sqrt(wide.var(1, keepdims=True) + 1e-5) * weight + weight,
+            tolerance,
+        )
+        assert_close(
+            dk.rms_norm(x), wide / np.sqrt(np.mean(wide**2, 1, keepdims=True) + 1e-5), tolerance
+        )
 
 
 def test_segment_sum_and_take(device, rng):
@@ -87,7 +106,14 @@ def test_bad_index_of_a_segment(device, bad):
 
 
 def test_matmul_in_every_memory_order(device, rng):
-    for shapes in [((4, 3), (3, 5)), ((4, 1), (1, 5)), ((1, 3), (3, 1)), ((4, 0), (0, 5)), ((2, 4, 3), (2, 3, 5)), ((3,), (3,))]:
+    for shapes in [
+        ((4, 3), (3, 5)),
+        ((4, 1), (1, 5)),
+        ((1, 3), (3, 1)),
+        ((4, 0), (0, 5)),
+        ((2, 4, 3), (2, 3, 5)),
+        ((3,), (3,)),
+    ]:
         a, b = (rng.standard_normal(shape, "f4") for shape in shapes)
         for left in (dk.asarray(a), dk.transpose(dk.asarray(a.T))):
             for right in (dk.asarray(b), dk.transpose(dk.asarray(b.T))):

@@ -41,7 +41,12 @@ def run_fresh_kernel():
 
 def test_four_processes_compile_at_once_and_a_later_one_needs_no_numba(tmp_path):
     script, variables = write_script(tmp_path, SCRIPT), {"DPKERNELS_CACHE": tmp_path / "cache"}
-    running = [subprocess.Popen([sys.executable, script], env=environment(**variables), stdout=subprocess.PIPE) for _ in range(4)]
+    running = [
+        subprocess.Popen(
+            [sys.executable, script], env=environment(**variables), stdout=subprocess.PIPE
+        )
+        for _ in range(4)
+    ]
     assert [process.communicate()[0][:4] for process in running] == [b"21.0"] * 4
     assert len(list((tmp_path / "cache").iterdir())) == 1
     assert run_python(script, **variables).stdout == "21.0 False\n"
@@ -52,7 +57,13 @@ def test_damaged_or_unwritable_caches_cost_a_recompile(tmp_path, monkeypatch):
     run_fresh_kernel()
     (path,) = cache.files()
     whole = path.read_bytes()
-    for damaged in (b"", whole[:50], whole[:-8], b"[]\n", whole.replace(b'"written": [0]', b'"written": []')):
+    for damaged in (
+        b"",
+        whole[:50],
+        whole[:-8],
+        b"[]\n",
+        whole.replace(b'"written": [0]', b'"written": []'),
+    ):
         path.write_bytes(damaged)
         run_fresh_kernel()
         assert cache.read(path.stem) is not None
@@ -62,7 +73,9 @@ def test_damaged_or_unwritable_caches_cost_a_recompile(tmp_path, monkeypatch):
 
 def test_keys_do_not_depend_on_batch_sizes(device, monkeypatch):
     tables = dk.embedding.TableBatchedEmbedding([(9, 8)])
-    conv = o3.TensorProductConv(o3.ChannelwiseTensorProduct("2x1o", "1o", "1e", shared_weights=False))
+    conv = o3.TensorProductConv(
+        o3.ChannelwiseTensorProduct("2x1o", "1o", "1e", shared_weights=False)
+    )
 
     def work(n):
         x, ids = np.ones((n, 6), "f4"), np.zeros(n, int)
@@ -79,9 +92,30 @@ def test_keys_do_not_depend_on_batch_sizes(device, monkeypatch):
 
 def test_a_bundle_serves_a_process_without_the_compiler(tmp_path):
     folder, script = tmp_path / "bundle", write_script(tmp_path, SCRIPT)
-    assert run_python("-m", "dpkernels", "bundle", "--target", "spirv", "--output", folder, script, 3, check=False).returncode == 3
-    runner = "import runpy, sys; sys.modules['numba_dpex'] = None; sys.argv.pop(0); runpy.run_path(sys.argv[0])"
-    variables = {"DPKERNELS_BUNDLE": folder, "DPKERNELS_CACHE": tmp_path / "none", "DPKERNELS_COMPILER": tmp_path}
+    assert (
+        run_python(
+            "-m",
+            "dpkernels",
+            "bundle",
+            "--target",
+            "spirv",
+            "--output",
+            folder,
+            script,
+            3,
+            check=False,
+        ).returncode
+        == 3
+    )
+    runner = (
+        "import runpy, sys; sys.modules['numba_dpex'] = None; sys.argv.pop(0); "
+        "runpy.run_path(sys.argv[0])"
+    )
+    variables = {
+        "DPKERNELS_BUNDLE": folder,
+        "DPKERNELS_CACHE": tmp_path / "none",
+        "DPKERNELS_COMPILER": tmp_path,
+    }
     assert run_python("-c", runner, script, **variables).stdout == "21.0 False\n"
 
     def refusal(script):
@@ -89,7 +123,9 @@ def test_a_bundle_serves_a_process_without_the_compiler(tmp_path):
         assert f"dpkernels bundle --target spirv --output {folder}" in message
         return message
 
-    assert "is not in the bundle" in refusal(write_script(tmp_path, SCRIPT.replace("7", "8"), "edited.py"))
+    assert "is not in the bundle" in refusal(
+        write_script(tmp_path, SCRIPT.replace("7", "8"), "edited.py")
+    )
     (binary,) = folder.glob("*.spv")
     binary.write_bytes(binary.read_bytes()[:-4])
     assert "checksum" in refusal(script)

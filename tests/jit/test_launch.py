@@ -128,8 +128,14 @@ def test_a_changed_constant_or_helper_takes_effect(device, monkeypatch):
 
     x, table = dk.zeros(1), TABLE.copy()
     monkeypatch.setitem(globals(), "TABLE", table)
-    changes = [lambda: None, lambda: monkeypatch.setitem(globals(), "STEP", 10.0), lambda: table.fill(2)]
-    for change, wanted in zip([*changes, lambda: monkeypatch.setitem(globals(), "stepped", doubled)], (1, 11, 31, 62)):
+    changes = [
+        lambda: None,
+        lambda: monkeypatch.setitem(globals(), "STEP", 10.0),
+        lambda: table.fill(2),
+    ]
+    for change, wanted in zip(
+        [*changes, lambda: monkeypatch.setitem(globals(), "stepped", doubled)], (1, 11, 31, 62)
+    ):
         change()
         dk.launch(advance, 1, x)
         assert_equal(x, [wanted])

@@ -17,20 +17,37 @@ def assert_matches_numpy(tp, rng, rows, cols, nodes, senders=None):
     """The convolution and its gradients, against einsum."""
     graph, edges = o3.Graph(rows, cols, nodes, senders), len(rows)
     weights = (tp.weight_numel,) if tp.shared_weights else (edges, tp.weight_numel)
-    *inputs, grad = normal(rng, (senders or nodes, tp.irreps_in1.dim), (edges, tp.irreps_in2.dim), weights, (nodes, tp.irreps_out.dim))
+    *inputs, grad = normal(
+        rng,
+        (senders or nodes, tp.irreps_in1.dim),
+        (edges, tp.irreps_in2.dim),
+        weights,
+        (nodes, tp.irreps_out.dim),
+    )
     out, pullback = dk.vjp(lambda *given: o3.TensorProductConv(tp)(*given, graph), *inputs)
     wanted = partials_reference(*inputs, grad, tp._form, graph._first, (Z, 0, 1, 2))
     for got, expected in zip([out, *pullback(grad)], wanted):
         assert_close(got, expected, 2e-5)
-    assert [each.tobytes() for each in pullback(grad)] == [each.tobytes() for each in pullback(grad)]
+    assert [each.tobytes() for each in pullback(grad)] == [
+        each.tobytes() for each in pullback(grad)
+    ]
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_random_products_are_equivariant(device, seed):
     rng = np.random.default_rng(seed)
-    first, second = (o3.Irreps([(rng.integers(0, most), (rng.integers(0, 4), rng.choice([1, -1]))) for _ in range(2)]) for most in (20, 3))
+    first, second = (
+        o3.Irreps(
+            [(rng.integers(0, most), (rng.integers(0, 4), rng.choice([1, -1]))) for _ in range(2)]
+        )
+        for most in (20, 3)
+    )
     options = {"layout": ["mul_ir", "ir_mul"][seed % 2]}
-    tp = o3.ChannelwiseTensorProduct(first, second, **options) if seed < 3 else o3.FullyConnectedTensorProduct(first, second, first + "2x1o", **options)
+    tp = (
+        o3.ChannelwiseTensorProduct(first, second, **options)
+        if seed < 3
+        else o3.FullyConnectedTensorProduct(first, second, first + "2x1o", **options)
+    )
     args = normal(rng, (3, first.dim), (3, second.dim), (tp.weight_numel,))
     o3.assert_equivariant(tp, [first, second, None], tp.irreps_out, args, **options)
 
@@ -53,13 +70,21 @@ def test_degree_3_with_uneven_multiplicities_a_hub_and_ghosts(device, rng):
 
 @pytest.mark.parametrize("layout", ["mul_ir", "ir_mul"])
 def test_shared_weights_through_matrix_products(device, rng, layout):
-    tp = o3.FullyConnectedTensorProduct("16x1o+8x0e", "0e+2x1o", "3x0e+17x1o+2x3e+16x1e", layout=layout)
+    tp = o3.FullyConnectedTensorProduct(
+        "16x1o+8x0e", "0e+2x1o", "3x0e+17x1o+2x3e+16x1e", layout=layout
+    )
     assert len(tp._dense.blocks) == 2
     assert_matches_numpy(tp, rng, rng.integers(4, size=11), rng.integers(4, size=11), 4)
 
 
 def test_a_channelwise_convolution_with_shared_weights(device, rng):
-    assert_matches_numpy(o3.ChannelwiseTensorProduct("3x1o", "1o"), rng, rng.integers(4, size=99), rng.integers(4, size=99), 4)
+    assert_matches_numpy(
+        o3.ChannelwiseTensorProduct("3x1o", "1o"),
+        rng,
+        rng.integers(4, size=99),
+        rng.integers(4, size=99),
+        4,
+    )
 
 
 def test_leading_axes_broadcast_and_may_be_empty(device, rng):
@@ -104,7 +129,9 @@ def test_grouped_matmul_forms_are_each_others_gradients(device, rng):
     outer = np.einsum("rg,rfm,rfk->gfmk", np.eye(3)[groups], grad, b)
     assert_close(o3.grouped_matmul(grad, b, counts, 1), outer)
     assert_close(pullback(grad)[0], outer)
-    second = dk.grad(lambda b: dk.sum(dk.vjp(lambda a: o3.grouped_matmul(a, b, counts), a)[1](grad)[0] * a))(b)
+    second = dk.grad(
+        lambda b: dk.sum(dk.vjp(lambda a: o3.grouped_matmul(a, b, counts), a)[1](grad)[0] * a)
+    )(b)
     assert_close(second, pullback(grad)[1])
 
 
@@ -122,7 +149,12 @@ def test_contraction_of_order_4_is_equivariant(device, rng):
 
 def test_irreps():
     irreps = o3.Irreps(" 2x1y + 0e+0x2e +3x0o")
-    assert (str(irreps), irreps.dim, irreps.lmax, o3.Irreps("").dim) == ("2x1o+1x0e+0x2e+3x0o", 10, 1, 0)
+    assert (str(irreps), irreps.dim, irreps.lmax, o3.Irreps("").dim) == (
+        "2x1o+1x0e+0x2e+3x0o",
+        10,
+        1,
+        0,
+    )
     assert str(irreps.sort().irreps) == "3x0o+1x0e+2x1o+0x2e"
     assert str((irreps + "0o").simplify()) == "2x1o+1x0e+4x0o"
     for wrong in ("2x1", "-1x0e", "1e+", "2*1o", "1.5x0e"):
@@ -135,8 +167,14 @@ def test_building_compiles_nothing_and_refuses_at_once(monkeypatch):
     big = "+".join(f"64x{l}{p}" for l in range(4) for p in "oe")
     assert o3.ChannelwiseTensorProduct(big, "0e+1o+2e+3o", big).weight_numel == 4352
     for build, message in [
-        (lambda: o3.TensorProduct("1o", "1o", "1o", [(0, 0, 0, "uvu", True)]), "instruction 0.*do not couple to 1o"),
-        (lambda: o3.TensorProduct("2x1o", "1o", "1e", [(0, 0, 0, "uvu", True)]), "output multiplicity of 2"),
+        (
+            lambda: o3.TensorProduct("1o", "1o", "1o", [(0, 0, 0, "uvu", True)]),
+            "instruction 0.*do not couple to 1o",
+        ),
+        (
+            lambda: o3.TensorProduct("2x1o", "1o", "1e", [(0, 0, 0, "uvu", True)]),
+            "output multiplicity of 2",
+        ),
         (lambda: o3.TensorProduct("1o", "1o", "1e", [(0, 0, 0, "uvw", False)]), "needs weights"),
         (lambda: o3.TensorProduct("1o", "1o", "1e", [(0, 1, 0, "uvu", True)]), "no segment 1"),
         (lambda: o3.ChannelwiseTensorProduct("13e", "0e"), "limit"),

@@ -9,13 +9,17 @@ import dpkernels as dk
 from dpkernels import o3
 from tests.support import DATA, assert_close
 
-FILES = sorted(path.stem for path in (DATA / "equivariance").glob("*.npz") if path.stem != "wigner_3j")
+FILES = sorted(
+    path.stem for path in (DATA / "equivariance").glob("*.npz") if path.stem != "wigner_3j"
+)
 
 
 def build(problem, file):
     kind, options = problem["kind"], problem.get("options", {})
     if kind == "sh":
-        return lambda x: o3.spherical_harmonics(problem["ls"], x, problem["normalize"], problem["normalization"])
+        return lambda x: o3.spherical_harmonics(
+            problem["ls"], x, problem["normalize"], problem["normalization"]
+        )
     if kind == "linear":
         return o3.Linear(problem["irreps_in"], problem["irreps_out"], **options)
     if kind == "symcon":
@@ -28,7 +32,9 @@ def build(problem, file):
     assert tp.weight_numel == problem["weight_numel"]
     if kind == "tp":
         return tp
-    return lambda x, y, w: o3.TensorProductConv(tp)(x, y, w, file["rows"], file["cols"], file.get("sender_perm"))
+    return lambda x, y, w: o3.TensorProductConv(tp)(
+        x, y, w, file["rows"], file["cols"], file.get("sender_perm")
+    )
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float64", 1e-12)])
@@ -49,7 +55,9 @@ def test_values_and_two_derivatives(device, name, dtype, tolerance):
         out, pullback = dk.vjp(function, *inputs)
         return pullback(cotangent), out
 
-    gradients, pullback, out = dk.vjp(backward, list(map(given, names)), given("grad_output"), has_aux=True)
+    gradients, pullback, out = dk.vjp(
+        backward, list(map(given, names)), given("grad_output"), has_aux=True
+    )
     second, for_cotangent = pullback(tuple(given(f"dd{each}") for each in names))
     check(out, "expected")
     check(for_cotangent, "expected_dd_grad_output")

@@ -19,7 +19,9 @@ def test_trees_aux_and_unused_arguments(device):
     def loss(params, scale):
         return dk.sum(params["w"][0] ** 2) * scale, {"seen": params["w"][0] + 1}
 
-    (value, aux), (gradient, for_scale) = dk.value_and_grad(loss, (0, 1), has_aux=True)(params, np.float32(3))
+    (value, aux), (gradient, for_scale) = dk.value_and_grad(loss, (0, 1), has_aux=True)(
+        params, np.float32(3)
+    )
     assert (dk.asnumpy(value), for_scale) == (15, 5)
     assert_equal(aux["seen"], [2, 3])
     assert type(gradient["w"][0]) is type(params["w"][0])
@@ -34,15 +36,30 @@ def test_operators_on_either_side_of_an_array(device, rng, place):
     constant = place(c)
 
     def function(x):
-        return dk.sum(constant * x + (constant - x) / constant + constant / x + constant @ x - x @ constant + (constant < x))
+        return dk.sum(
+            constant * x
+            + (constant - x) / constant
+            + constant / x
+            + constant @ x
+            - x @ constant
+            + (constant < x)
+        )
 
     assert_close(dk.grad(function)(x), c - 1 / c - c / x**2 + c.sum(0)[:, None] - c.sum(1))
 
 
 INDICES = [
-    np.s_[1], np.s_[..., ::-2], np.s_[None, :, -1], np.s_[[2, 0, 2]], np.s_[:, np.array([[1], [-1]])],
-    np.s_[[0, 1], :, [4, 4]], np.s_[:, [0, 1], [[2], [3]]], np.s_[1, :, [0, 0]], np.s_[np.eye(3, 4, dtype=bool)], np.s_[[]],
-]  # fmt: skip
+    np.s_[1],
+    np.s_[..., ::-2],
+    np.s_[None, :, -1],
+    np.s_[[2, 0, 2]],
+    np.s_[:, np.array([[1], [-1]])],
+    np.s_[[0, 1], :, [4, 4]],
+    np.s_[:, [0, 1], [[2], [3]]],
+    np.s_[1, :, [0, 0]],
+    np.s_[np.eye(3, 4, dtype=bool)],
+    np.s_[[]],
+]
 
 
 @pytest.mark.parametrize("index", INDICES, ids=range(len(INDICES)))

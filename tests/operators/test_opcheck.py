@@ -12,9 +12,9 @@ BUILT_IN = [*dk.ops.dk, *dk.ops.fbgemm]
 
 @pytest.mark.parametrize("op", BUILT_IN, ids=lambda op: op.name)
 def test_built_in_op(device, op):
-    # Elementwise ops differ only in their formula, which the device's own tuning checks in full.
-    borrowed_tuning = device.tuning != device._kind and hasattr(op, "expression") and op is not dk.muladd
-    dk.opcheck(op, checks=["reference"] if borrowed_tuning else None)
+    # Elementwise ops differ only in their formula, which the CPU's tuning checks in full.
+    formula_only = device.tuning == "gpu" and hasattr(op, "expression") and op is not dk.muladd
+    dk.opcheck(op, checks=["reference"] if formula_only else None)
 
 
 @dk.kernel
@@ -28,17 +28,23 @@ def planted(mistake):
     @dk.custom_op(unique())
     def op(x: dk.Array) -> dk.Array:
         out, count = dk.empty_like(x), x.size - (mistake == "unwritten")
-        source = arrays.view(x, x.shape, (0,)) if mistake == "views" and not x.flags.c_contiguous else x
+        source = (
+            arrays.view(x, x.shape, (0,)) if mistake == "views" and not x.flags.c_contiguous else x
+        )
         dk.launch(square, count, source, int(mistake == "bounds"), out)
         if mistake == "mutation":
             dk.negative(x, out=x)
         if mistake == "empty" and not x.size:
             return dk.zeros(1)
-        return dk.add(out, {"repeatability": 1e-5 * next(calls), "reference": 0.1}.get(mistake, 0.0))
+        return dk.add(
+            out, {"repeatability": 1e-5 * next(calls), "reference": 0.1}.get(mistake, 0.0)
+        )
 
     op.register_reference(np.square)
     rules = {"gradient": lambda x: 2.02 * x, "second_gradient": lambda x: 2 * dk.stop_gradient(x)}
-    op.register_vjp(lambda grad, out, x: (dk.multiply(grad, dk.copy(rules.get(mistake, lambda x: x + x)(x))),))
+    op.register_vjp(
+        lambda grad, out, x: (dk.multiply(grad, dk.copy(rules.get(mistake, lambda x: x + x)(x))),)
+    )
     return op
 
 

@@ -13,7 +13,9 @@ def unique():
 
 def test_schema_defaults_several_results_and_mutation(device):
     @dk.custom_op(name := unique(), mutates=("total",))
-    def tally(x: dk.Array, total: dk.Array, bias: dk.Array | None = None, *, scale: float = 2.0) -> tuple:
+    def tally(
+        x: dk.Array, total: dk.Array, bias: dk.Array | None = None, *, scale: float = 2.0
+    ) -> tuple:
         dk.add(total, x, out=total)
         return dk.muladd(x, scale, 0.0 if bias is None else bias), total
 

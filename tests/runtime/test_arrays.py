@@ -19,7 +19,11 @@ def test_round_trip(device, rng, dtype):
 
 
 def test_unsupported_input(device):
-    for given in (np.zeros(2, ml_dtypes.bfloat16), np.array(["a"]), np.ma.array([1.0], mask=[True])):
+    for given in (
+        np.zeros(2, ml_dtypes.bfloat16),
+        np.array(["a"]),
+        np.ma.array([1.0], mask=[True]),
+    ):
         with pytest.raises(TypeError):
             dk.asarray(given)
     with pytest.raises(ValueError, match="negative"):
@@ -53,7 +57,9 @@ def test_the_pool_reuses_idle_memory_and_keeps_to_its_cap():
 
 def test_filter_strings(device):
     backend, kind, _ = device.filter_string.split(":")
-    assert all(device in dk.devices(each) for each in (None, backend, kind, f"{backend}:{kind}", "gpu,cpu"))
+    assert all(
+        device in dk.devices(each) for each in (None, backend, kind, f"{backend}:{kind}", "gpu,cpu")
+    )
     assert dk.device(device.filter_string) == device
     assert dk.device("0") == dk.devices()[0]
     assert dk.devices("accelerator") == []

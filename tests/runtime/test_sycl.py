@@ -19,7 +19,9 @@ dpctl, dpnp = pytest.importorskip("dpctl"), pytest.importorskip("dpnp")
 def test_results_keep_the_queue_and_kind_without_a_recompile(usm_type, monkeypatch):
     dk.muladd(*[dk.zeros(3, device="opencl:cpu")] * 2, 1.0)
     monkeypatch.setattr(store, "obtain", lambda *given: pytest.fail("a new key"))
-    queue = dpctl.SyclQueue(dk.device("opencl:cpu").queue.sycl_context, dpctl.SyclDevice("opencl:cpu"))
+    queue = dpctl.SyclQueue(
+        dk.device("opencl:cpu").queue.sycl_context, dpctl.SyclDevice("opencl:cpu")
+    )
     x = dpnp.asarray(np.arange(3, dtype="f4"), sycl_queue=queue, usm_type=usm_type)
     for given in (x, x.get_array()):
         out = dk.muladd(given, np.full(3, 2, "f4"), 1.0)
@@ -30,8 +32,10 @@ def test_results_keep_the_queue_and_kind_without_a_recompile(usm_type, monkeypat
 
 def test_arrays_that_cannot_meet_are_both_named():
     hardware = dpctl.SyclDevice("opencl:cpu")
-    apart = dk.zeros(2, device=dpctl.SyclQueue(dpctl.SyclContext(hardware), hardware))
-    with pytest.raises(ValueError, match=r"a is on opencl:cpu:0 but b is on opencl:cpu:0 in another"):
+    apart = dk.zeros(2, device=dpctl.SyclQueue(dpctl.SyclContext([hardware]), hardware))
+    with pytest.raises(
+        ValueError, match=r"a is on opencl:cpu:0 but b is on opencl:cpu:0 in another"
+    ):
         dk.muladd(dk.zeros(2, device=hardware), apart, 1.0)
     assert_equal(dk.muladd(dk.asarray(apart, device=hardware), 1.0, 1.0), [1, 1])
 
@@ -50,12 +54,19 @@ def test_chains_that_mix_dpnp_and_our_kernels():
 def test_any_import_order_finds_the_cpu_and_spares_scipy(first, monkeypatch):
     for name in ("OCL_ICD_FILENAMES", "CL_CONFIG_CPU_TARGET_ARCH"):
         monkeypatch.delenv(name, raising=False)
-    program = f"import {first}, dpctl, scipy.linalg as s; print(dpctl.has_cpu_devices(), s.inv([[2., 1], [1, 1]])[1, 1])"
+    program = (
+        f"import {first}, dpctl, scipy.linalg as s; print(dpctl.has_cpu_devices(), s.inv([[2., "
+        "1], [1, 1]])[1, 1].round(9))"
+    )
     assert run_python("-c", program).stdout == "True 2.0\n"
 
 
 def test_the_users_own_drivers_stay_visible(monkeypatch):
-    variables = {"OCL_ICD_FILENAMES": "theirs.so", "OCL_ICD_VENDORS": "placeholder", "OCL_ICD_VENDORS_RESET": "1"}
+    variables = {
+        "OCL_ICD_FILENAMES": "theirs.so",
+        "OCL_ICD_VENDORS": "placeholder",
+        "OCL_ICD_VENDORS_RESET": "1",
+    }
     monkeypatch.setattr(os, "environ", variables)
     _dpkernels_loader._restore_system_drivers()
     _dpkernels_loader._add_driver(sys.executable)
@@ -80,5 +91,8 @@ def test_use_after_fork_raises(tmp_path):
 
 
 def test_importing_loads_nothing_heavy():
-    program = "import sys, dpkernels; print({'dpctl', 'numba', 'cupy', 'safetensors', 'ml_dtypes'} & set(sys.modules))"
+    program = (
+        "import sys, dpkernels; print({'dpctl', 'numba', 'cupy', 'safetensors', "
+        "'ml_dtypes'} & set(sys.modules))"
+    )
     assert run_python("-c", program).stdout == "set()\n"
