@@ -25,3 +25,18 @@ def device(request, monkeypatch):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--no-memory-pool",
+        action="store_true",
+        help="give each CuPy array its own allocation, so that compute-sanitizer sees its bounds",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--no-memory-pool"):
+        import cupy
+
+        cupy.cuda.set_allocator(None)

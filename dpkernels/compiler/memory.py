@@ -146,7 +146,7 @@ class _Staging:
     """Private memory for one vector, addressed by piece or by lane."""
 
     def __init__(self, flat: Flat, lanes: int) -> None:
-        self.builder, self.lanes = flat.e.builder, lanes
+        self.e, self.builder, self.lanes = flat.e, flat.e.builder, lanes
         memory = cgutils.alloca_once(self.builder, flat.element, size=lanes)
         memory.align = 64
         self.lane = lambda index: self.builder.gep(memory, [index])
@@ -169,7 +169,11 @@ class _Staging:
         builder = self.builder
         if self.lanes > _UNROLLED_LANES:
             fewer = builder.icmp_signed("<", count, I64(self.lanes))
-            with cgutils.for_range(builder, builder.select(fewer, count, I64(self.lanes))) as loop:
+            # Given a constant count, LLVM would make vectors of that size, which SPIR-V lacks.
+            bound = builder.select(fewer, count, I64(self.lanes))
+            with cgutils.for_range(
+                builder, self.e.call("dpk.opaque", I64, [bound], "readnone")
+            ) as loop:
                 body(loop.index)
             return
         for lane in map(I64, range(self.lanes)):

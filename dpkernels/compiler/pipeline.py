@@ -98,7 +98,10 @@ class _Typing:
         if type(value) is complex and self.default_float == types.float32:
             return types.complex64
         if type(value) is tuple and value:
-            return types.Tuple([self.resolve_value_type(member) for member in value])
+            literal = (type(member) is int and types.literal(member) for member in value)
+            return types.Tuple(
+                [kind or self.resolve_value_type(member) for kind, member in zip(literal, value)]
+            )
         return self._stock.resolve_value_type(value)
 
     def resolve_getattr(self, kind: Any, name: str) -> Any:

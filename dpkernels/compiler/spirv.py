@@ -62,7 +62,12 @@ def finish(module: binding.ModuleRef, for_host: bool) -> binding.ModuleRef:
     linking.link_text(module, text)
     # Unless told which integers are native, LLVM narrows to the likes of i7, which crash drivers.
     module.data_layout += "-n8:16:32:64"
-    return linking.optimised(linking.inline_everything(module))
+    return linking.edit(linking.optimised(linking.inline_everything(module)), _without_opaque)
+
+
+def _without_opaque(text: str) -> str:
+    text = re.sub(r"declare .*@dpk\.opaque.*", "", text)
+    return re.sub(r"= .*call .*@dpk\.opaque\(i64 (\S+)\).*", r"= add i64 \1, 0", text)
 
 
 def _without_negation(text: str) -> str:

@@ -108,7 +108,11 @@ class Capture:
             if name := dotted_name(node):
                 self._bind(function, name.split("."), record["names"], node.lineno)  # type: ignore[attr-defined]
             else:
-                pending += reversed(list(ast.iter_child_nodes(node)))
+                annotation = getattr(node, "annotation", None)
+                children = [
+                    child for child in ast.iter_child_nodes(node) if child is not annotation
+                ]
+                pending += reversed(children)
         record["defaults"] = [self._encode(value) for value in function.__defaults__ or ()]
         self._open.pop()
         return self._numbers[function]

@@ -135,6 +135,37 @@ def test_negated_values_survive_a_barrier(device, dtype):
     assert_equal(out[:, 1:], -x[:, [0, 0, 1]])
 
 
+TILE, OFFSETS = 4, (3, 1, 2)
+
+
+def shifted(value, by=0.0, times=1):
+    return value * times + by
+
+
+@dk.kernel
+def python_idioms(item, x, out):
+    tile = dl.local_array((TILE, TILE), x.dtype)
+    i, j = item.get_local_id(0), item.get_local_id(1)
+    rows, _ = x.shape
+    tile[i, j] = x[i][::2][j]
+    dl.barrier(item)
+    total: float = 0
+    for n, step in enumerate((1, 2)):
+        total += step * OFFSETS[n]
+    for offset in OFFSETS:
+        total += offset
+    head = dl.lane_sum(dl.load(x, 0, 32, 1, 5))
+    out[i, j] = (
+        shifted(tile[j, i], times=len(x) // rows + 1) + total + head + int(x.dtype.type(2.5))
+    )
+
+
+def test_python_idioms(device):
+    x, out = np.arange(32, dtype="f4").reshape(4, 8), dk.empty((4, 4))
+    dk.launch(python_idioms, (4, 4), dk.asarray(x), out, local_size=(4, 4))
+    assert_equal(out, 2 * x[:, ::2].T + 11 + 10 + 2)
+
+
 PRIMES = np.array([[2, 3], [5, 7]], "i2")
 
 

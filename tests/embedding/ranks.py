@@ -33,7 +33,7 @@ def joined(batches):
             size = len(offsets) // len(MAPPING)
             bounds = itertools.pairwise(offsets[feature * size : (feature + 1) * size + 1])
             parts += [(indices[low:high], factors[low:high]) for low, high in bounds]
-    indices, factors = map(np.concatenate, zip(*parts))
+    indices, factors = map(np.concatenate, zip(*parts)) if parts else batches[0][::2]
     return indices, np.cumsum([0, *(len(part) for part, _ in parts)]), factors
 
 

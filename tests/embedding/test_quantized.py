@@ -12,9 +12,8 @@ pytestmark = pytest.mark.parametrize("bits", [8, 4])
 def test_rows_match_fbgemm_byte_for_byte(device, bits):
     file = np.load(DATA / "quantized_rows.npz")
     assert_equal(quantize_rows(file["x"], bits), file[f"rows{bits}"])
-    np.testing.assert_allclose(
-        dequantize_rows(file[f"rows{bits}"], bits), file[f"values{bits}"], 1e-6, 1e-5
-    )
+    for got, wanted in zip(dequantize_rows(file[f"rows{bits}"], bits), file[f"values{bits}"]):
+        assert_close(got, wanted, 3e-7)
     with pytest.raises(ValueError, match="finite"):
         quantize_rows(np.array([[1, np.nan]], "f4"), bits)
 

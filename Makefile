@@ -1,0 +1,67 @@
+# Every target does its own set-up. PYTHON may be any of 3.10 to 3.13.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+WEIGHTS = build/sevennet/sevennet-0.pth
+EXTRAS = examples,atomistic,mpi,test,lint
+
+.PHONY: demo test lint bench weights packages gpu-bundle
+
+demo: $(VENV)/installed
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/installed $(WEIGHTS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/installed .venv-peers/installed .venv-current/installed $(WEIGHTS)
+	$(BIN)/python -m benchmarks.start_up
+	$(BIN)/mpiexec -n 2 $(BIN)/python -m mpi4py -m benchmarks.sharding
+	$(BIN)/python -m benchmarks.run --peers .venv-peers/bin/python \
+		--current .venv-current/bin/python --chart docs/speed.png
+
+weights: $(WEIGHTS)
+
+packages: $(VENV)/installed
+	$(BIN)/uv build --quiet --out-dir dist
+
+# The kernels of the tests and of the GPU benchmark, for a CUDA machine without the compiler.
+gpu-bundle: $(VENV)/installed $(WEIGHTS)
+	$(BIN)/dpkernels bundle --target ptx --output build/ptx -m pytest -q -n auto
+	$(BIN)/dpkernels bundle --target ptx --output build/ptx -m benchmarks.run --once
+
+$(VENV)/installed: pyproject.toml _dpkernels_loader.py _dpkernels_loader.pth
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip install --compile-bytecode --python $(BIN)/python --reinstall-package dpkernels -e '.[$(EXTRAS)]'
+	$(BIN)/dpkernels compiler install
+	touch $@
+
+# Python 3.12 with the current dpctl and dpnp. uv finds that Python, or micromamba installs it.
+.venv-current/installed: pyproject.toml | $(VENV)/installed
+	rm -rf .venv-current
+	.ci/new-environment 3.12 .venv-current
+	$(BIN)/uv pip install --python .venv-current/bin/python -e .
+	.venv-current/bin/dpkernels compiler install
+	touch $@
+
+.venv-peers/installed: benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet -r $<
+	.venv-peers/bin/python -m pip install --quiet --no-deps mace-torch==0.3.17
+	touch $@
+
+# SevenNet's authors ship their MIT-licensed checkpoints inside their wheel.
+$(WEIGHTS): | $(VENV)/installed
+	$(BIN)/python -m pip download --quiet --no-deps --dest build/sevenn sevenn==0.13.0
+	$(BIN)/python -m zipfile -e build/sevenn/sevenn-0.13.0-*.whl build/sevenn
+	mkdir -p $(@D)
+	cd build/sevenn/sevenn/pretrained_potentials && \
+		cp SevenNet_l3i5/*.pth ../../../sevennet/sevennet-l3i5.pth && \
+		cp SevenNet_MF_0/*.pth ../../../sevennet/sevennet-mf-0.pth && \
+		cp SevenNet_0__11Jul2024/*.pth ../../../sevennet/sevennet-0.pth
+	rm -r build/sevenn
