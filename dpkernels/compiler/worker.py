@@ -5,6 +5,7 @@ Run as a script by the private Python, which must see this package and none of i
 
 import importlib.util
 import json
+import linecache
 import os
 import sys
 from pathlib import Path
@@ -17,6 +18,16 @@ def _load(name: str, path: Path) -> None:
     spec.loader.exec_module(module)
 
 
+def _remember_sources(request: dict) -> None:
+    """Errors quote lines, and a notebook's cell is no file that this process could read."""
+    files: dict[str, list[str]] = {}
+    for record, (filename, first_line) in zip(request["program"], request["places"]):
+        lines, own = files.setdefault(filename, []), record["source"].splitlines(keepends=True)
+        lines += ["\n"] * (first_line + len(own) - len(lines))
+        lines[first_line - 1 : first_line - 1 + len(own)] = own
+    linecache.cache.update({name: (0, None, lines, name) for name, lines in files.items()})
+
+
 def main() -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever a library prints must stay out of the replies
@@ -25,7 +36,9 @@ def main() -> None:
     from dpkernels.compiler.service import answer
 
     for line in sys.stdin:
-        print(json.dumps(answer(json.loads(line))), file=replies, flush=True)
+        request = json.loads(line)
+        _remember_sources(request)
+        print(json.dumps(answer(request)), file=replies, flush=True)
 
 
 if __name__ == "__main__":

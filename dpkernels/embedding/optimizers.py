@@ -41,20 +41,20 @@ class RowwiseAdagrad:
     lr: float = 0.01
     eps: float = 1e-8
     weight_decay: float = 0.0
-    weight_decay_mode: str | int = "none"
+    weight_decay_mode: str | int | None = None
 
     def __post_init__(self) -> None:
         self._update()
 
     def _update(self) -> Update:
         lr, eps, decay = (_non_negative(self, name) for name in ("lr", "eps", "weight_decay"))
-        given = self.weight_decay_mode
+        given = self.weight_decay_mode or "none"
         mode = given.lower() if isinstance(given, str) else dict(enumerate(_DECAY_MODES)).get(given)
         if mode not in _DECAY_MODES:
             raise ValueError(
                 f"RowwiseAdagrad: weight_decay_mode must be one of {_DECAY_MODES}, got {given!r}"
             )
-        if decay and mode == "none":
+        if decay and self.weight_decay_mode is None:
             raise ValueError(
                 "RowwiseAdagrad: weight_decay needs weight_decay_mode='l2' or 'decoupled'"
             )

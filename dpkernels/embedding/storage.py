@@ -97,8 +97,10 @@ class Storage:
 
 def checked_gradient(grad: Any, bags: Bags) -> Any:
     caller, shape = bags.lookup.caller, bags.lookup.shape
-    if grad.dtype.kind != "f":
-        raise TypeError(f"{caller}: the gradient must hold floats, got {grad.dtype}")
+    if grad is None or grad.dtype.kind != "f":
+        raise TypeError(
+            f"{caller}: the gradient must hold floats, got {getattr(grad, 'dtype', None)}"
+        )
     if grad.shape != shape:
         raise ValueError(f"{caller}: the gradient has shape {grad.shape}, and the output {shape}")
     return astype(grad, np.float32)

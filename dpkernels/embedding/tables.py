@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -30,7 +29,7 @@ def checked_optimizer(caller: str, optimizer: Any) -> Optimizer:
         raise TypeError(
             f"{caller}: optimizer must be SGD(...) or RowwiseAdagrad(...), got {optimizer!r}"
         )
-    return copy.copy(optimizer)
+    return optimizer
 
 
 def whole_tables(spec: Spec) -> list[Shard]:

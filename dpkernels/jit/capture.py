@@ -39,6 +39,7 @@ def _read_source(function: types.FunctionType) -> tuple[str, int]:
     lines = linecache.getlines(code.co_filename, function.__globals__)
     if not lines and code.co_filename == "<string>" and sys.argv[:1] == ["-c"]:
         lines = sys.orig_argv[-len(sys.argv)].splitlines(keepends=True)
+        linecache.cache[code.co_filename] = (0, None, lines, code.co_filename)
     text = "".join(inspect.getblock(lines[code.co_firstlineno - 1 :])).rstrip() + "\n"
     if f"def {code.co_name}" not in text:
         raise CompileError(

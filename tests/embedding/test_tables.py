@@ -13,7 +13,7 @@ SHAPES, MAPPING = [(7, 1), (50, 3), (4, 1028)], [2, 0, 1, 0]
     ("optimizer", "pooling"),
     [
         (SGD(0.1), "sum"),
-        (RowwiseAdagrad(0.1), "mean"),
+        (RowwiseAdagrad(0.1, weight_decay=0.3, weight_decay_mode=0), "mean"),
         (RowwiseAdagrad(0.1, weight_decay=0.3, weight_decay_mode="l2"), "sum"),
         (RowwiseAdagrad(0.1, weight_decay=0.3, weight_decay_mode=2), "mean"),
     ],

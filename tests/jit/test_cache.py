@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import textwrap
 
 import numpy as np
 import pytest
@@ -134,5 +135,7 @@ def test_a_bundle_serves_a_process_without_the_compiler(tmp_path):
     assert "another version" in refusal(script)
 
 
-def test_kernels_in_a_command_line_program():
-    assert run_python("-c", SCRIPT.replace("\n    ", "\n")).stdout.startswith("21.0")
+def test_kernels_in_a_command_line_program(tmp_path):
+    program = textwrap.dedent(SCRIPT).replace("sys.exit", "print")
+    printed = run_python("-c", program + program.replace("7", "9"), DPKERNELS_CACHE=tmp_path).stdout
+    assert printed.split()[::3] == ["21.0", "27.0"]
