@@ -32,13 +32,23 @@ def available() -> bool:
     return in_process() or install.installed_python() is not None
 
 
-def answer(request: dict[str, Any]) -> dict[str, Any]:
+@functools.cache
+def _started() -> Any:
     _dpkernels_loader.prepare()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        from dpkernels.compiler.build import compile_request
+        from dpkernels.compiler import build
+    # numba-dpex adds all its implementations again for each function, and every look-up scans them
+    # all: after a thousand kernels, compiling would take ten times as long.
+    context = build.dpex_kernel_target.target_context
+    context.refresh()
+    context.load_additional_registries = lambda: None
+    return build
+
+
+def answer(request: dict[str, Any]) -> dict[str, Any]:
     try:
-        results = compile_request(request)
+        results = _started().compile_request(request)
     except CompileError as error:
         return {"error": str(error)}
     return {"results": [[base64.b64encode(code).decode(), facts] for code, facts in results]}
