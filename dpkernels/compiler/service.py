@@ -42,7 +42,9 @@ def _started() -> Any:
     # all: after a thousand kernels, compiling would take ten times as long.
     context = build.dpex_kernel_target.target_context
     context.refresh()
-    context.load_additional_registries = lambda: None
+    context.load_additional_registries = lambda: [
+        context.install_registry(registry) for registry in list(context._registries)
+    ]
     return build
 
 

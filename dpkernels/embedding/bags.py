@@ -14,6 +14,9 @@ from dpkernels.jit.launch import launch
 from dpkernels.runtime import arrays
 
 
+_INDEX_TYPES = frozenset(map(np.dtype, (np.int32, np.int64)))
+
+
 class BadOffsetsError(ValueError):
     """Offsets that do not rise from 0 to the number of indices."""
 
@@ -28,7 +31,7 @@ def index_vector(caller: str, name: str, values: Any) -> Any:
     expect_integers(caller, name, values)
     if values.ndim != 1:
         raise ValueError(f"{caller}: {name} must be 1-D, got shape {values.shape}")
-    return contiguous(values if values.dtype in (np.int32, np.int64) else astype(values, np.int64))
+    return contiguous(values if values.dtype in _INDEX_TYPES else astype(values, np.int64))
 
 
 def sample_weights(

@@ -26,9 +26,10 @@ def rows_ahead(row_bytes: int) -> int:
 
 def flat(array: Any) -> Strided:
     """An array's elements as one run. uint16 holds bfloat16 here."""
-    found = arrays.describe(contiguous(array))
+    found = arrays.describe(array)
+    found = found if found.contiguous else arrays.describe(contiguous(array))
     run = found.flat(0, math.prod(found.shape))
-    run.bfloat16 = run.dtype == np.uint16
+    run.bfloat16 = run.dtype.char == "H"
     return run
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from dpkernels.functions import elementwise_kernel, promotion
 from dpkernels.functions.expression import Expression
-from dpkernels.jit.launch import launch
+from dpkernels.jit.launch import Integers, launch
 from dpkernels.runtime import arrays, devices
 from dpkernels.runtime.interface import Shape, Strided, c_strides
 
@@ -93,11 +93,13 @@ def _plan(name: str, expression: Expression, inputs: tuple, outs: tuple, tuning:
         for walk in walks:
             ends = [(size - 1) * step for size, step in zip(sizes, walk)]
             low, high = sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends) + 1
-            spans.append((low, high, (-low, *walk)))
+            spans.append((low, high, Integers((-low, *walk))))
         parts = -(-sizes[-1] // generated.span)
         stream = math.prod(shape) * stored[0][1].itemsize >= _STREAM_BYTES
         items = parts * math.prod(sizes[:-1])
-        launches.append(_Launch(generated, members, items, (sizes[1:], parts, stream), spans))
+        launches.append(
+            _Launch(generated, members, items, (Integers(sizes[1:]), parts, stream), spans)
+        )
     host_steps = any(n >= expression.inputs for each in launches for n, _ in each.generated.scalars)
     return _Plan([(shape, dtype) for dtype, shape, _ in geometry], launches, host_steps)
 
@@ -172,7 +174,7 @@ def evaluate(
         arguments += [
             promotion.converted(values[index], dtype) for index, dtype in generated.scalars
         ]
-        launch(generated.kernel, (items,), *leading, *arguments)
+        launch(generated.kernel, items, *leading, *arguments)
     return results
 
 

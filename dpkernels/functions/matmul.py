@@ -27,7 +27,7 @@ def multiply_into(out: Any, a: Any, b: Any) -> None:
     # dpnp 0.15 is reliable for C-ordered stacks, and for matrices of which one is transposed.
     a = a if _transposed(a) else contiguous(a)
     b = b if _transposed(b) and not _transposed(a) else contiguous(b)
-    found.device._call_library("matmul", a, b, out)
+    found.device._call_library("matmul", a, b, out=out)
 
 
 @custom_op("dk::matmul")

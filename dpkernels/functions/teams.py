@@ -24,7 +24,7 @@ def team_size(length: int, tuning: str) -> int:
 def launch_teams(kernel: Any, rows: int, team: int, tuning: str, *arguments: Any) -> None:
     """Run `kernel(item, rows, team, *arguments)`. Only a team of one may get a row past the end."""
     if tuning == "cpu":
-        launch(kernel, (rows,), rows, team, *arguments)
+        launch(kernel, rows, rows, team, *arguments)
         return
     group = _SOLO_GROUP if team == 1 else team
-    launch(kernel, (-(-rows * team // group) * group,), rows, team, *arguments, local_size=(group,))
+    launch(kernel, -(-rows * team // group) * group, rows, team, *arguments, local_size=group)

@@ -15,7 +15,7 @@ from dpkernels import compiler, settings
 from dpkernels.errors import OutOfBoundsError
 from dpkernels.jit.kernel import Kernel, Loaded, adopt
 from dpkernels.runtime import arrays, devices
-from dpkernels.runtime.interface import Device, Shape
+from dpkernels.runtime.interface import Device, Shape, Strided
 
 MAX_ITEMS = 2**31 - 1024
 _GPU_GROUP = 256
@@ -35,7 +35,15 @@ def bounds_checked() -> Iterator[None]:
         _checking.reset(token)
 
 
+class Integers(tuple):
+    """A tuple argument that is known to hold Python integers, so a launch need not look."""
+
+    __slots__ = ()
+
+
 def _sizes(name: str, what: str, given: Any) -> Shape:
+    if type(given) is int and given >= 0:
+        return (given,)
     try:
         sizes = tuple(map(operator.index, given if hasattr(given, "__len__") else (given,)))
     except TypeError:
@@ -89,6 +97,9 @@ def _groups(
 def _scalar(value: Any, values: list[Any]) -> Any:
     """Append a by-value argument's numbers, and return its part of the signature."""
     kind = type(value)
+    if kind is Integers:
+        values += value
+        return ("tuple",) + (int,) * len(value)
     if kind is int and not -(2**63) <= value < 2**63:
         raise OverflowError(f"{value} does not fit in int64")
     if kind in (int, float, bool):
@@ -154,14 +165,15 @@ def launch(kernel: Any, shape: Any, *arguments: Any, local_size: Any = None) -> 
     signature, placed, found = [], [], []
     values: list[Any] = []
     for parameter, argument in zip(parameters, arguments):
-        describe = arrays.describer(type(argument))
-        if describe is None:
+        kind = type(argument)
+        describe = None if kind is int or kind is Strided else arrays.describer(kind)
+        if describe is None and kind is not Strided:
             try:
                 signature.append(_scalar(argument, values))
             except (TypeError, OverflowError) as error:
                 raise type(error)(f"{name}: argument {parameter}: {error}") from None
             continue
-        array = describe(argument)
+        array = describe(argument) if describe else argument
         sizes = array.shape or (1,)
         values += sizes if array.contiguous else sizes + array.strides
         dtype = "bfloat16" if array.bfloat16 else array.dtype

@@ -16,14 +16,20 @@ class Placement:
     """
 
     def __init__(self, caller: str, home: tuple[str, Device] | None = None, **named: Any) -> None:
-        plain = {name: untraced(value) for name, value in named.items()}
+        plain = {name: untraced(value) for name, value in named.items() if value is not None}
         placed = [
             (name, place) for name, value in plain.items() if (place := arrays.place_of(value))
         ]
         self._usm = [arrays.is_usm_ndarray(plain[name]) for name, _ in placed]
         placed += [home] if home else []
         self.device = devices.common_device(caller, placed) or devices.default_device()
-        self.arrays = [self._moved(caller, name, value) for name, value in named.items()]
+        settled = [
+            n for (n, place), usm in zip(placed, self._usm) if place is self.device and not usm
+        ]
+        self.arrays = [
+            value if name in settled else self._moved(caller, name, value)
+            for name, value in named.items()
+        ]
 
     def _moved(self, caller: str, name: str, value: Any) -> Any:
         if value is None or type(value) is Tracer:

@@ -59,9 +59,9 @@ class CudaDevice(Device):
     def _empty(self, shape: Shape, dtype: np.dtype) -> Any:
         return cupy.ndarray(shape, dtype)  # CuPy's OutOfMemoryError is a MemoryError
 
-    @_on_own_card
-    def _call_library(self, name: str, *arguments: Any) -> Any:
-        return getattr(cupy, name)(*arguments)
+    def _call_library(self, name: str, *arguments: Any, **keywords: Any) -> Any:
+        with cupy.cuda.Device(self._number):
+            return getattr(cupy, name)(*arguments, **keywords)
 
     @_on_own_card
     def _clear(self, array: Strided) -> None:
@@ -104,10 +104,11 @@ class CudaDevice(Device):
             if kind != "q"
         ]
 
-        @_on_own_card
         def submit(
             device: Any, values: Sequence[Any], addresses: Sequence[int], groups: Shape, size: Shape
         ) -> None:
+            if runtime.getDevice() != self._number:
+                return _on_own_card(submit)(device, values, addresses, groups, size)
             arguments = [*addresses, *values]
             for index, scalar_type in typed:
                 arguments[index] = scalar_type(arguments[index])

@@ -118,10 +118,10 @@ class Device(ABC):
     def _await_library(self) -> None:  # noqa: B027
         """Wait for the array library's pending work, where our kernels would overtake it."""
 
-    def _call_library(self, name: str, *arguments: Any) -> Any:
+    def _call_library(self, name: str, *arguments: Any, **keywords: Any) -> Any:
         """Call a function that dpnp and CuPy both have, and return when kernels may follow it."""
         self._await_library()
-        result = getattr(self._library, name)(*arguments)
+        result = getattr(self._library, name)(*arguments, **keywords)
         self._await_library()
         return result
 
