@@ -41,10 +41,10 @@ def _started() -> Any:
     # numba-dpex adds all its implementations again for each function, and every look-up scans them
     # all: after a thousand kernels, compiling would take ten times as long.
     context = build.dpex_kernel_target.target_context
-    context.refresh()
-    context.load_additional_registries = lambda: [
-        context.install_registry(registry) for registry in list(context._registries)
-    ]
+    with build._own_settings():  # which adds them once, under the right target
+        context.load_additional_registries = lambda: [
+            context.install_registry(registry) for registry in list(context._registries)
+        ]
     return build
 
 

@@ -13,7 +13,6 @@ from dpkernels.jit.kernel import kernel
 from dpkernels.jit.launch import launch
 from dpkernels.runtime import arrays
 
-
 _INDEX_TYPES = frozenset(map(np.dtype, (np.int32, np.int64)))
 
 
