@@ -79,7 +79,7 @@ def chart(results: dict[str, Any], path: Path) -> None:
     axes.bar_label(drawn, [f"{ratio:.1f}x" for ratio in bars.values()], padding=3, fontsize=8)
     axes.set(
         xscale="log",
-        xlim=(0.7, 2 * max(bars.values())),
+        xlim=(min(bars.values()) / 3, 4 * max(bars.values())),
         xlabel="speed-up over the fastest peer, in brackets",
         title=results["device"],
     )

@@ -25,6 +25,7 @@ from dpkernels.runtime import arrays
 from dpkernels.runtime.interface import Shape
 
 _BLOCK = 16
+_AHEAD = 1024
 _ROW_CHUNK = 16384
 _COLUMN_CHUNK = _BLOCK * _BLOCK
 _COLUMN_LANES = {"cpu": 64, "gpu": 1}
@@ -68,6 +69,8 @@ def _row_kernel(operation: str, source: np.dtype, tuning: str) -> Kernel:
         for block in range(first + member * lanes, end, team * lanes * _BLOCK):
             part = neutral
             for at in range(block, least(end, block + team * lanes * _BLOCK), team * lanes):
+                if not cooperates:
+                    dl.prefetch(x, at + _AHEAD, lanes)
                 part = combine(part, dl.cast(dl.load(x, at, lanes, 1, end - at, fill), out.dtype))
             total = combine(total, part)
         result = across_lanes(total)

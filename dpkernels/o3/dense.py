@@ -16,6 +16,7 @@ from dpkernels.o3.partials import partials
 from dpkernels.runtime import arrays
 
 _SMALLEST_SIDE = 16
+_CACHED_WEIGHTS = 2**16
 _MOST_PRODUCTS = 4096  # per component of a sample: beyond that, storing P costs more than it saves
 
 
@@ -38,6 +39,13 @@ class DenseMixing:
         self._products = {z: _products(form, paths) for z, paths in self.blocks.items()}
         weights = [path.w for paths in self.blocks.values() for path in paths if path.w]
         self._cuts = sorted({end for w in weights for end in (w.offset, w.offset + w.mul)})
+
+    def wins(self, tuning: str, convolves: bool) -> bool:
+        """On a CPU, one direct kernel beats several library calls while a block stays in cache."""
+        awkward = (
+            _rows(paths) * z.mul > _CACHED_WEIGHTS or z.mul % 8 for z, paths in self.blocks.items()
+        )
+        return convolves or tuning == "gpu" or any(awkward)
 
     def __call__(self, x: Any, y: Any, w: Any, edges: Edges | None) -> Any:
         blocks = dict(zip([0, *self._cuts], split(w, self._cuts)))

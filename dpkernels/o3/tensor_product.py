@@ -17,6 +17,7 @@ from dpkernels.o3.irreps import Irreps, checked_layout
 from dpkernels.o3.partials import partials
 from dpkernels.o3.wigner import sign_convention
 from dpkernels.operators.placement import Placement
+from dpkernels.runtime import arrays
 
 
 class TensorProduct:
@@ -103,7 +104,7 @@ class TensorProduct:
 
     def _apply(self, x: Any, y: Any, w: Any, edges: Edges | None) -> Any:
         dense = self._dense
-        if not dense.blocks:
+        if not dense.blocks or not dense.wins(arrays.device_of(x).tuning, edges is not None):
             return partials(x, y, w, None, self._form, edges, (Z,))[0]
         mixed = dense(x, y, w, edges)
         return (
