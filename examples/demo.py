@@ -20,11 +20,15 @@ QUESTIONS = ["catch an exception, then clean up finally", "align and pad a forma
 
 
 def compare(title, ours, reference):
-    """Print the error against NumPy and both times, and return our result."""
+    """Print the error against NumPy and both times, and return our result.
+
+    Reading one row waits for the device, without timing a copy of the rest.
+    """
     got, wanted = dk.asnumpy(ours()), reference()
     error = np.abs(got - wanted).max() / np.abs(wanted).max()
     fast, plain = (
-        min(timeit.repeat(f, number=1, repeat=3)) for f in (lambda: dk.asnumpy(ours()), reference)
+        min(timeit.repeat(f, number=1, repeat=3))
+        for f in (lambda: dk.asnumpy(ours()[:1]), reference)
     )
     print(
         f"  {title}: error {error:.1e} against NumPy; {1e3 * fast:.2f} ms, "

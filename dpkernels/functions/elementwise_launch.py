@@ -25,7 +25,7 @@ class _Launch(NamedTuple):
     outputs: list[int]
     items: int
     leading: tuple[Any, ...]
-    spans: list[tuple[int, int, Shape]]  # each array's lowest and highest offset, and its walk
+    spans: list[tuple[int, int, Integers]]  # each array's lowest and highest offset, and its walk
 
 
 class _Plan(NamedTuple):

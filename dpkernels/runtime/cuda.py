@@ -31,7 +31,6 @@ def _on_own_card(method: Callable[..., Any]) -> Callable[..., Any]:
 class CudaDevice(Device):
     _kind = "gpu"
     _target = "ptx"
-    _library = cupy
 
     def __init__(self, number: int) -> None:
         properties = runtime.getDeviceProperties(number)

@@ -6,7 +6,6 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -96,7 +95,6 @@ class Device(ABC):
     _target: str
     _context: Any  # equal for devices that can use each other's arrays and programs
     _limits: Limits
-    _library: ModuleType
 
     @property
     def tuning(self) -> str:
@@ -118,12 +116,9 @@ class Device(ABC):
     def _await_library(self) -> None:  # noqa: B027
         """Wait for the array library's pending work, where our kernels would overtake it."""
 
+    @abstractmethod
     def _call_library(self, name: str, *arguments: Any, **keywords: Any) -> Any:
         """Call a function that dpnp and CuPy both have, and return when kernels may follow it."""
-        self._await_library()
-        result = getattr(self._library, name)(*arguments, **keywords)
-        self._await_library()
-        return result
 
     @abstractmethod
     def _empty(self, shape: Shape, dtype: np.dtype) -> Any: ...

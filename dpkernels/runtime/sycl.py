@@ -57,7 +57,6 @@ def _refuse_after_fork() -> None:
 
 class SyclDevice(Device):
     _target = "spirv"
-    _library = dpnp
 
     def __init__(self, queue: Any, usm_type: str) -> None:
         root = hardware = queue.sycl_device
@@ -89,6 +88,12 @@ class SyclDevice(Device):
         _refuse_after_fork()
         if _ORDER_MANAGER is not None and (events := _ORDER_MANAGER[self.queue].submitted_events):
             dpctl.SyclEvent.wait_for(events)
+
+    def _call_library(self, name: str, *arguments: Any, **keywords: Any) -> Any:
+        _refuse_after_fork()
+        result = getattr(dpnp, name)(*arguments, **keywords)
+        self.queue.wait()  # which also frees the queue's record of the call
+        return result
 
     def _allocate(self, nbytes: int) -> Any:
         try:
