@@ -15,7 +15,7 @@ from dpkernels.runtime.interface import Shape, Strided, c_strides
 
 _USUAL_RANK = 3
 _SHORT_ROW = 8
-_STREAM_BYTES = 16 << 20  # an output this large will not stay in a CPU's cache anyway
+STREAM_BYTES = 16 << 20  # an output this large will not stay in a CPU's cache anyway
 
 IDENTITY = Expression.trace(lambda x: x, 1)
 
@@ -95,7 +95,7 @@ def _plan(name: str, expression: Expression, inputs: tuple, outs: tuple, tuning:
             low, high = sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends) + 1
             spans.append((low, high, Integers((-low, *walk))))
         parts = -(-sizes[-1] // generated.span)
-        stream = math.prod(shape) * stored[0][1].itemsize >= _STREAM_BYTES
+        stream = math.prod(shape) * stored[0][1].itemsize >= STREAM_BYTES
         items = parts * math.prod(sizes[:-1])
         launches.append(
             _Launch(generated, members, items, (Integers(sizes[1:]), parts, stream), spans)

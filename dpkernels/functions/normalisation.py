@@ -18,6 +18,7 @@ from dpkernels.functions.elementwise import (
     square,
     subtract,
 )
+from dpkernels.functions.elementwise_launch import STREAM_BYTES
 from dpkernels.functions.fuse import fixed
 from dpkernels.functions.shapes import checked_axes, transpose
 from dpkernels.jit.kernel import Kernel, serial_kernel
@@ -26,7 +27,6 @@ from dpkernels.operators.schema import Array
 from dpkernels.runtime import arrays
 
 _BLOCK = 64  # vectors that are summed apart, to keep a long row's rounding errors small
-_STREAM_BYTES = 16 << 20
 
 
 def _real_type(name: str, *operands: Any) -> np.dtype:
@@ -101,7 +101,7 @@ def _softmax_kernel(logarithm: bool, tuning: str) -> Kernel:
         for at in range(first, end, stride):
             values = dl.load(x, at, lanes, 1, end - at) - top
             result = values - scale if logarithm else math.exp(values) * scale
-            if out.size * out.itemsize >= _STREAM_BYTES:
+            if out.size * out.itemsize >= STREAM_BYTES:
                 dl.store(out, at, result, 1, end - at, True)
             else:
                 dl.store(out, at, result, 1, end - at)
@@ -248,7 +248,7 @@ def _norm_kernel(centred: bool, scaled: bool, shifted: bool, tuning: str) -> Ker
                 dl.prefetch(x, at + length, lanes)
             unit = (dl.load(x, at, lanes, 1, end - at) - centre - drift) * scale
             result = affine(unit, weight, bias, at - start, end - at)
-            if out.size * out.itemsize >= _STREAM_BYTES:
+            if out.size * out.itemsize >= STREAM_BYTES:
                 dl.store(out, at, result, 1, end - at, True)
             else:
                 dl.store(out, at, result, 1, end - at)
