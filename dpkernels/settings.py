@@ -4,11 +4,14 @@ import os
 import sys
 from pathlib import Path
 
+from dpkernels.choices import choice
+
 TUNINGS = ("cpu", "gpu")
+_OFF = ("", "0", "false", "f", "no", "n", "off", "none")
 
 
 def debug() -> bool:
-    return os.environ.get("DPKERNELS_DEBUG", "") not in ("", "0")
+    return os.environ.get("DPKERNELS_DEBUG", "").strip().lower() not in _OFF
 
 
 def log(message: str) -> None:
@@ -17,14 +20,12 @@ def log(message: str) -> None:
 
 
 def device_filter() -> str | None:
-    return os.environ.get("DPKERNELS_DEVICE") or None
+    return os.environ.get("DPKERNELS_DEVICE", "").strip() or None
 
 
 def tuning() -> str | None:
-    name = os.environ.get("DPKERNELS_TUNING") or None
-    if name is not None and name not in TUNINGS:
-        raise ValueError(f"DPKERNELS_TUNING must be 'cpu' or 'gpu', got {name!r}")
-    return name
+    name = os.environ.get("DPKERNELS_TUNING", "").strip()
+    return choice("dpkernels", "DPKERNELS_TUNING", name, TUNINGS) if name else None
 
 
 def bundle_folder() -> Path | None:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -83,12 +84,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     command.add_argument("action", choices=["install"])
     command.add_argument(
-        "--python", help="a Python 3.11 to build it from; by default uv or conda finds one"
+        "--python",
+        type=os.path.expanduser,
+        help="a Python 3.11 to build it from; by default uv or conda finds one",
     )
     command.set_defaults(run=_compiler)
 
     command = commands.add_parser("bundle", help="run a script, and save every kernel that it uses")
-    command.add_argument("--target", required=True, choices=["ptx", "spirv"])
+    command.add_argument("--target", required=True, type=str.lower, choices=["ptx", "spirv"])
     command.add_argument("--output", required=True, metavar="FOLDER")
     command.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="MODULE [ARGS...], in place of a script"

@@ -7,6 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from dpkernels.files import user_path
 from dpkernels.jit import bundle
 
 
@@ -14,7 +15,7 @@ def run(options: argparse.Namespace) -> int:
     program = ["-m", *options.module, *options.script] if options.module else options.script
     if not program:
         raise ValueError("bundle: name a script, or a module with -m")
-    folder = Path(options.output).resolve()
+    folder = user_path(options.output).resolve()
     folder.mkdir(parents=True, exist_ok=True)
     if (folder / bundle.INDEX).exists() and b'"kernels"' not in (
         folder / bundle.INDEX

@@ -11,6 +11,7 @@ import subprocess
 import tempfile
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ import _dpkernels_loader
 from dpkernels.compiler import install
 from dpkernels.errors import CompileError
 
-_lock = threading.RLock()
+_lock, _numba_lock = threading.RLock(), threading.Lock()
 # The worker needs a CPU device of its own stack, whatever this process was told to use.
 _DEVICE_SELECTORS = ("ONEAPI_DEVICE_SELECTOR", "SYCL_DEVICE_FILTER", "LD_LIBRARY_PATH")
 
@@ -37,11 +38,12 @@ def _started() -> Any:
     _dpkernels_loader.prepare()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        from dpkernels.compiler import build
+        from dpkernels.compiler import build, emitter
     # numba-dpex adds all its implementations again for each function, and every look-up scans them
     # all: after a thousand kernels, compiling would take ten times as long.
     context = build.dpex_kernel_target.target_context
     with build._own_settings():  # which adds them once, under the right target
+        context.install_registry(emitter.CASTS)
         context.load_additional_registries = lambda: [
             context.install_registry(registry) for registry in list(context._registries)
         ]
@@ -54,6 +56,24 @@ def answer(request: dict[str, Any]) -> dict[str, Any]:
     except CompileError as error:
         return {"error": str(error)}
     return {"results": [[base64.b64encode(code).decode(), facts] for code, facts in results]}
+
+
+def _answer_in_a_thread(request: dict[str, Any]) -> dict[str, Any]:
+    """Ctrl-C reaches the main thread alone, so it cannot leave numba half imported or half set
+    up. An abandoned compile finishes in the background, before the next one starts."""
+
+    def compile_alone() -> dict[str, Any]:
+        with _numba_lock:
+            return answer(json.loads(json.dumps(request)))
+
+    executor = ThreadPoolExecutor(1, "dpkernels-compiler")
+    try:
+        reply = executor.submit(compile_alone)
+    except RuntimeError:  # the interpreter is exiting, and starts no more threads
+        return compile_alone()
+    finally:
+        executor.shutdown(wait=False)
+    return reply.result()
 
 
 class _Worker:
@@ -108,7 +128,7 @@ def compile_kernel(request: dict[str, Any]) -> list[tuple[bytes, dict[str, Any]]
     global _worker
     with _lock:
         if in_process():
-            reply = answer(json.loads(json.dumps(request)))
+            reply = _answer_in_a_thread(request)
         else:
             if _worker is None or not _worker.usable():
                 _worker = _Worker()

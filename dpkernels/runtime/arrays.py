@@ -79,6 +79,8 @@ def describe(x: Any) -> Strided:
 def checked_dtype(dtype: Any) -> np.dtype:
     if isinstance(dtype, np.dtype) and dtype in _DTYPES:
         return dtype
+    if isinstance(dtype, str) and len(dtype.strip()) > 3:  # in short codes, the case has a meaning
+        dtype = dtype.strip().lower()
     if "bfloat16" in str(dtype):
         raise TypeError("device arrays cannot hold bfloat16; convert to float32 or float16 first")
     native = np.dtype(dtype).newbyteorder("=")

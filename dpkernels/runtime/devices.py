@@ -9,6 +9,7 @@ from typing import Any
 
 from dpkernels import settings
 from dpkernels.errors import DeviceNotFoundError
+from dpkernels.interrupts import uninterrupted
 from dpkernels.runtime.interface import Device
 
 _BACKENDS = ("opencl", "level_zero", "cuda", "hip")
@@ -20,11 +21,12 @@ _FILTER = re.compile(f"(?:({'|'.join(_BACKENDS)}):)?(?:({'|'.join(_KINDS)}):)?(?
 def discover(backend: str) -> list[Device] | Exception:
     """The devices of "sycl" or "cuda", or the reason why that backend does not load."""
     try:
-        if backend == "sycl":
-            import _dpkernels_loader
+        with uninterrupted():  # a half-loaded stack cannot be loaded again
+            if backend == "sycl":
+                import _dpkernels_loader
 
-            _dpkernels_loader.prepare()
-        return importlib.import_module(f"dpkernels.runtime.{backend}").discover()
+                _dpkernels_loader.prepare()
+            return importlib.import_module(f"dpkernels.runtime.{backend}").discover()
     except Exception as error:  # CuPy reports a missing driver with classes of its own
         return error
 
@@ -43,7 +45,7 @@ def _not_found(problem: str) -> DeviceNotFoundError:
 
 @functools.cache
 def _matching(term: str) -> tuple[Device, ...]:
-    parsed = _FILTER.fullmatch(term.strip() + ":")
+    parsed = _FILTER.fullmatch(":".join(map(str.strip, term.lower().split(":"))) + ":")
     if parsed is None:
         raise _not_found(
             f"{term!r} is not a filter string: expected backend:kind:number or any part of it, "

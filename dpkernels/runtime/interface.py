@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import types
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from dpkernels import settings
+from dpkernels.pickling import Immutable
 
 Shape = tuple[int, ...]
 
@@ -53,10 +55,25 @@ class Strided:
     def overlaps(self, other: Strided) -> bool:
         return ranges_overlap(self.byte_range(), other.byte_range())
 
+    def _as_numpy(self) -> np.ndarray:
+        """An array at the same address, to ask NumPy about its geometry and never to be read."""
+        steps = tuple(stride * self.dtype.itemsize for stride in self.strides)
+        layout = {"shape": self.shape, "strides": steps, "typestr": self.dtype.str}
+        interface = {**layout, "data": (self.pointer, True), "version": 3}
+        return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+
+    def shares_elements(self, other: Strided) -> bool:
+        """Exact, where `overlaps` also holds for views that interleave."""
+        return self.overlaps(other) and np.shares_memory(self._as_numpy(), other._as_numpy())
+
     def repeats_elements(self) -> bool:
-        return 0 not in self.shape and any(
-            size > 1 and stride == 0 for size, stride in zip(self.shape, self.strides)
-        )
+        """Whether an axis steps within the reach of the finer ones, as no slice's does."""
+        reach = 0
+        for stride, size in sorted(zip(map(abs, self.strides), self.shape)):
+            if size > 1 and stride <= reach:
+                return 0 not in self.shape
+            reach += stride * (size - 1)
+        return False
 
 
 def ranges_overlap(first: tuple[int, int], second: tuple[int, int]) -> bool:
@@ -79,7 +96,7 @@ class Limits:
     float64: bool
 
 
-class Device(ABC):
+class Device(Immutable, ABC):
     """A device, together with the queue and the kind of memory that new arrays get.
 
     Two objects are equal when they name the same hardware.
@@ -109,11 +126,16 @@ class Device(ABC):
     def __repr__(self) -> str:
         return f"<Device {self.filter_string}: {self.name}>"
 
+    def __reduce__(self) -> tuple[Callable[[str], Device], tuple[str]]:
+        from dpkernels.runtime.devices import device
+
+        return device, (self.filter_string,)
+
     def _beside(self, other: Device) -> Device:
         """Where results go when arrays from here meet arrays from `other`, in one context."""
         return self
 
-    def _await_library(self) -> None:  # noqa: B027
+    def _await_library(self) -> None:
         """Wait for the array library's pending work, where our kernels would overtake it."""
 
     @abstractmethod

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import ctypes
 import functools
 import math
@@ -18,7 +19,8 @@ import dpctl.utils
 import dpnp
 import numpy as np
 
-from dpkernels.runtime import pool, sycl_queue
+from dpkernels.interrupts import uninterrupted
+from dpkernels.runtime import arrays, pool, sycl_queue
 from dpkernels.runtime.interface import Device, Limits, Shape, Strided, Submit
 
 # usm_ndarray moved from dpctl to dpnp, and dpnp became asynchronous, after the pinned versions.
@@ -91,8 +93,9 @@ class SyclDevice(Device):
 
     def _call_library(self, name: str, *arguments: Any, **keywords: Any) -> Any:
         _refuse_after_fork()
-        result = getattr(dpnp, name)(*arguments, **keywords)
-        self.queue.wait()  # which also frees the queue's record of the call
+        with uninterrupted():
+            result = getattr(dpnp, name)(*arguments, **keywords)
+            self.queue.wait()  # which also frees the queue's record of the call
         return result
 
     def _allocate(self, nbytes: int) -> Any:
@@ -209,3 +212,17 @@ def describe_usm(array: Any) -> Strided:
 
 def describe_dpnp(array: Any) -> Strided:
     return describe_usm(array.get_array())
+
+
+def _restored(host: np.ndarray, device: Device, bare: bool) -> Any:
+    array = arrays.upload(host, device)
+    return array.get_array() if bare else array
+
+
+def _reduce_array(array: Any) -> tuple[Any, ...]:
+    return _restored, (arrays.asnumpy(array), arrays.device_of(array), type(array) is usm_ndarray)
+
+
+# Neither library can pickle or deep-copy its arrays, and models and their results are made of them.
+copyreg.pickle(dpnp.ndarray, _reduce_array)
+copyreg.pickle(usm_ndarray, _reduce_array)

@@ -3,7 +3,7 @@
 import ctypes
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -31,25 +31,32 @@ _memcpy = _function("DPCTLQueue_Memcpy", c_void_p, c_void_p, c_void_p, c_void_p,
 _memset = _function("DPCTLQueue_Memset", c_void_p, c_void_p, c_void_p, ctypes.c_uint8, c_size_t)
 _wait = _function("DPCTLEvent_Wait", None, c_void_p)
 _delete = _function("DPCTLEvent_Delete", None, c_void_p)
+_wait_for_queue = _function("DPCTLQueue_Wait", None, c_void_p)
 
 
-def _finish(event: int | None, action: str) -> None:
+def _run(action: str, queue: int, start: Callable[..., int | None], *arguments: object) -> None:
+    """Start a command and wait for it, even if Ctrl-C comes between the two."""
+    try:
+        if event := start(*arguments):
+            _wait(event)
+    except BaseException:
+        _wait_for_queue(queue)
+        raise
     if not event:
         raise RuntimeError(
             f"the SYCL runtime refused {action}; set DPCTL_VERBOSITY=error to see its reason"
         )
-    _wait(event)
     _delete(event)
 
 
 def copy_bytes(queue: int, destination: int, source: int, count: int) -> None:
     if count:
-        _finish(_memcpy(queue, destination, source, count), "a copy")
+        _run("a copy", queue, _memcpy, queue, destination, source, count)
 
 
 def clear_bytes(queue: int, destination: int, count: int) -> None:
     if count:
-        _finish(_memset(queue, destination, 0, count), "a fill")
+        _run("a fill", queue, _memset, queue, destination, 0, count)
 
 
 class Launcher:
@@ -65,14 +72,17 @@ class Launcher:
         self._count = pointers + len(value_formats)
         slots = "".join("f4x" if code == "f" else code for code in value_formats)
         self._pack = struct.Struct(f"=6Q{slots}{pointers}Q").pack_into
-        self._block = (ctypes.c_uint64 * (6 + len(value_formats) + self._count))()
-        self._start = ctypes.addressof(self._block)
-        self._arguments = self._start + 8 * (6 + len(value_formats))
-        for index in range(len(value_formats)):
-            self._block[6 + self._count + index] = self._start + 8 * (6 + index)
+        self._values = len(value_formats)
         codes = "P" * pointers + value_formats
         self._kinds = (c_int * self._count)(*(_ARGUMENT_KINDS[code] for code in codes))
-        self._lock = threading.Lock()
+        self._per_thread = threading.local()
+
+    def _new_block(self) -> tuple[ctypes.Array[ctypes.c_uint64], int]:
+        block = (ctypes.c_uint64 * (6 + self._values + self._count))()
+        start = ctypes.addressof(block)
+        block[6 + self._count :] = [start + 8 * (6 + n) for n in range(self._values)]
+        self._per_thread.block = block, start
+        return block, start
 
     def __call__(
         self, queue: int, values: Sequence[Any], pointers: Sequence[int], groups: Shape, size: Shape
@@ -80,10 +90,9 @@ class Launcher:
         rank = len(size)
         unused = (1,) * (3 - rank)
         extent = [count * members for count, members in zip(groups, size)]
-        with self._lock:
-            self._pack(self._block, 0, *extent, *unused, *size, *unused, *values, *pointers)
-            event = _submit(
-                self._handle, queue, self._arguments, self._kinds, self._count,
-                self._start, self._start + 24, rank, None, 0,
-            )  # fmt: skip
-        _finish(event, "a launch")
+        block, start = getattr(self._per_thread, "block", None) or self._new_block()
+        self._pack(block, 0, *extent, *unused, *size, *unused, *values, *pointers)
+        _run(
+            "a launch", queue, _submit, self._handle, queue, start + 8 * (6 + self._values),
+            self._kinds, self._count, start, start + 24, rank, None, 0,
+        )  # fmt: skip

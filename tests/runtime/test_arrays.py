@@ -61,9 +61,10 @@ def test_filter_strings(device):
         device in dk.devices(each) for each in (None, backend, kind, f"{backend}:{kind}", "gpu,cpu")
     )
     assert dk.device(device.filter_string) == device
+    assert dk.device(f" {backend.title()}: {kind.upper()} :0") == dk.device(f"{backend}:{kind}:0")
     assert dk.device("0") == dk.devices()[0]
     assert dk.devices("accelerator") == []
-    for wrong in ("foo", "", "CPU", "cpu:99", "opencl::0", "hip"):
+    for wrong in ("foo", "", "c pu", "cpu:99", "opencl::0", "hip"):
         with pytest.raises(dk.DeviceNotFoundError, match=device.filter_string):
             dk.device(wrong)
 
@@ -76,3 +77,18 @@ def test_a_cuda_launch_follows_the_current_stream(device):
         for _ in range(50):
             x = dk.muladd(x + 1, 1.0, 1.0)
         assert float(x.min()) == 100
+
+
+def test_settings_as_people_type_them(device, monkeypatch):
+    for typed, meant in {
+        "false": False,
+        " Off ": False,
+        "0": False,
+        "True": True,
+        "1": True,
+    }.items():
+        monkeypatch.setenv("DPKERNELS_DEBUG", typed)
+        assert dk.settings.debug() is meant
+    monkeypatch.setenv("DPKERNELS_TUNING", " GPU")
+    assert device.tuning == "gpu"
+    assert dk.empty(1, "Float64").dtype == "f8"
