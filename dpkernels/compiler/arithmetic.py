@@ -21,7 +21,7 @@ from dpkernels.compiler.emitter import (
     rule,
     type_code,
 )
-from dpkernels.compiler.kernel_types import I32, shaped_like
+from dpkernels.compiler.kernel_types import I32, WHOLE_NUMBERS, Exact, shaped_like
 
 MAX_LANES = 1024
 OPENCL_MATH = {
@@ -67,8 +67,6 @@ _INSTRUCTIONS = {  # for floats, for signed integers, for unsigned integers and 
     "and": (None, "and_", "and_"),
     "or": (None, "or_", "or_"),
     "xor": (None, "xor", "xor"),
-    "lshift": (None, "shl", "shl"),
-    "rshift": (None, "ashr", "lshr"),
 }
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 
@@ -76,12 +74,61 @@ _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": 
 def binary(name: str, e: Emitter, a: Value, b: Value) -> Value:
     a, b = e.promote(a, b, to_float=name == "truediv")
     instruction = _INSTRUCTIONS[name][0 if is_float(a.dtype) else 1 if is_signed(a.dtype) else 2]
-    if instruction is None:
+    if instruction is None or (a.dtype == types.boolean and name in ("add", "sub")):
         raise TypingError(f"the operator {name!r} does not take {a.type} and {b.type}")
     return e.lanewise(getattr(e.builder, instruction), a.dtype, a, b)
 
 
+def shift(left: bool, e: Emitter, x: Value, count: Value) -> Value:
+    """As in NumPy, a count past the width, or below 0, shifts every bit out."""
+    x, moved = e.promote(x, count)
+    if not isinstance(x.dtype, types.Integer):
+        raise TypingError(f"a shift takes integers, got {x.type} and {count.type}")
+    last = e.constant(x.dtype.bitwidth - 1, x.dtype)
+    fits = binary("xor", e, compare("<=", e, count, last), is_negative(e, count))
+    keeps_sign = x.dtype.signed and not left
+    instruction = e.builder.shl if left else e.builder.ashr if keeps_sign else e.builder.lshr
+    result = e.lanewise(instruction, x.dtype, x, where(e, fits, moved, last))
+    return result if keeps_sign else where(e, fits, result, e.constant(0, x.dtype))
+
+
+def is_negative(e: Emitter, x: Value) -> Value:
+    if isinstance(x.dtype, Exact):
+        return e.fields(x).negative
+    if is_signed(x.dtype):
+        return compare("<", e, x, e.constant(0, x.dtype))
+    return e.constant(False, types.boolean)
+
+
+def _lacks_common_type(a: Value, b: Value) -> bool:
+    """Whether two integers would change in being cast to one type."""
+    if not all(isinstance(each.dtype, WHOLE_NUMBERS) for each in (a, b)):
+        return False
+    if a.lanes == b.lanes == 1:
+        return isinstance(kernel_types.mixed_integers([a.type, b.type], types.float32), Exact)
+    vector, other = (a, b) if a.lanes > 1 else (b, a)
+    if isinstance(other.type, types.IntegerLiteral) and isinstance(vector.dtype, types.Integer):
+        return not vector.dtype.minval <= other.type.literal_value <= vector.dtype.maxval
+    return a.dtype != b.dtype
+
+
+def _compare_integers(symbol: str, e: Emitter, a: Value, b: Value) -> Value:
+    """By sign, and then by the low 64 bits."""
+    signs = is_negative(e, b), is_negative(e, a)
+    lows = (e.cast(each, types.uint64) for each in (a, b))
+    result = where(
+        e, binary("xor", e, *signs), compare(symbol, e, *signs), compare(symbol, e, *lows)
+    )
+    for each in (a, b):
+        if isinstance(each.dtype, Exact):
+            reals = (e.cast(operand, each.dtype.real) for operand in (a, b))
+            result = where(e, e.fields(each).fractional, compare(symbol, e, *reals), result)
+    return result
+
+
 def compare(symbol: str, e: Emitter, a: Value, b: Value) -> Value:
+    if _lacks_common_type(a, b):
+        return _compare_integers(symbol, e, a, b)
     a, b = e.promote(a, b)
     if is_float(a.dtype):
         method = e.builder.fcmp_unordered if symbol == "!=" else e.builder.fcmp_ordered
@@ -104,6 +151,7 @@ def math_function(name: str, e: Emitter, *values: Value) -> Value:
 
 
 RULES.update({name: functools.partial(binary, name) for name in _INSTRUCTIONS})
+RULES.update(lshift=functools.partial(shift, True), rshift=functools.partial(shift, False))
 RULES.update({name: functools.partial(compare, sign) for name, sign in _COMPARISONS.items()})
 RULES.update({name: functools.partial(math_function, name) for name in OPENCL_MATH})
 
@@ -111,6 +159,11 @@ RULES.update({name: functools.partial(math_function, name) for name in OPENCL_MA
 @rule
 def where(e: Emitter, condition: Value, a: Value, b: Value) -> Value:
     a, b = e.promote(a, b)
+    if isinstance(a.dtype, Exact):
+        if condition.lanes > 1:
+            return where(e, condition, e.settled(a), e.settled(b))
+        pairs = zip(e.fields(a), e.fields(b))
+        return e.exact(a.dtype, *(where(e, condition, *pair).ir for pair in pairs))
     return e.lanewise(e.builder.select, a.dtype, e.cast(condition, types.boolean), a, b)
 
 
@@ -138,6 +191,8 @@ def abs_(e: Emitter, x: Value) -> Value:
         return math_function("hypot", e, Value(real, parts.real), Value(real, parts.imag))
     if is_float(x.dtype):
         return math_function("fabs", e, x)
+    if not is_signed(x.dtype):
+        return pos(e, x)
     return where(e, compare("<", e, x, e.constant(0, x.dtype)), neg(e, x), x)
 
 
@@ -161,16 +216,50 @@ def mod(e: Emitter, a: Value, b: Value) -> Value:
 
 @rule
 def floordiv(e: Emitter, a: Value, b: Value) -> Value:
-    exact = binary("truediv", e, binary("sub", e, a, mod(e, a, b)), b)
-    plain = binary("truediv", e, a, b)
-    fallback = where(e, isinf(e, b), e.constant(-1), plain)
-    rounded = math_function("rint", e, where(e, isinf(e, exact), fallback, exact))
-    return where(e, compare("==", e, b, e.constant(0)), plain, rounded)
+    """(a - fmod(a, b)) / b is whole but for rounding, and one too high if the signs differ."""
+    rest, plain = math_function("fmod", e, a, b), binary("truediv", e, a, b)
+    zero = e.constant(0, rest.dtype)
+    differ = binary("xor", e, compare("<", e, rest, zero), compare("<", e, b, zero))
+    too_high = e.cast(binary("and", e, differ, compare("!=", e, rest, zero)), rest.dtype)
+    near = binary("sub", e, binary("truediv", e, binary("sub", e, a, rest), b), too_high)
+    below = math_function("floor", e, near)
+    rounds_up = compare(">", e, binary("sub", e, near, below), e.constant(0.5, rest.dtype))
+    whole = binary("add", e, below, e.cast(rounds_up, rest.dtype))
+    whole = where(e, compare("==", e, near, zero), math_function("copysign", e, zero, plain), whole)
+    return where(e, compare("==", e, b, zero), plain, whole)
+
+
+def divide_complex(e: Emitter, a: Value, b: Value) -> Value:
+    """Smith's method, as in NumPy. numba's own ends the work-item on a zero divisor."""
+    wide = any(each.dtype in (types.float64, types.complex128) for each in (a, b))
+    dtype = types.complex128 if wide else types.complex64
+    builder, real = e.builder, dtype.underlying_float
+    top, bottom = (e.context.make_complex(builder, dtype, e.cast(x, dtype).ir) for x in (a, b))
+    sizes = [abs_(e, Value(real, part)).ir for part in (bottom.real, bottom.imag)]
+    flat = builder.fcmp_ordered(">=", *sizes)
+
+    def ordered(first: ir.Value, second: ir.Value) -> tuple[ir.Value, ir.Value]:
+        return builder.select(flat, first, second), builder.select(flat, second, first)
+
+    (large, small), (p, q) = ordered(bottom.real, bottom.imag), ordered(top.real, top.imag)
+    ratio = builder.fdiv(small, large)
+    scale = builder.fdiv(large.type(1), builder.fadd(large, builder.fmul(small, ratio)))
+    parts = (
+        builder.fadd(p, builder.fmul(q, ratio)),
+        builder.fsub(*ordered(q, builder.fmul(p, ratio))),
+    )
+    by_zero = builder.and_(flat, builder.fcmp_ordered("==", large, large.type(0)))
+    result = e.context.make_complex(builder, dtype)
+    result.real, result.imag = (
+        builder.select(by_zero, builder.fdiv(given, sizes[0]), builder.fmul(part, scale))
+        for given, part in zip((top.real, top.imag), parts)
+    )
+    return Value(dtype, result._getvalue())
 
 
 @rule
 def isnan(e: Emitter, x: Value) -> Value:
-    return compare("!=", e, x, x)
+    return compare("!=", e, e.settled(x), e.settled(x))
 
 
 @rule
@@ -220,8 +309,11 @@ def float_(e: Emitter, value: Value) -> Value:
 
 @rule
 def round_(e: Emitter, value: Value) -> Value:
+    if isinstance(value.dtype, Exact):
+        fields = e.fields(value)
+        return where(e, fields.fractional, round_(e, fields.real), value)
     whole = math_function("rint", e, value) if is_float(value.dtype) else value
-    return e.cast(whole, types.int64)
+    return e.cast(whole, types.uint64 if value.dtype == types.uint64 else types.int64)
 
 
 def reinterpret(e: Emitter, value: Value, dtype: Any) -> Value:
@@ -233,7 +325,7 @@ def reinterpret(e: Emitter, value: Value, dtype: Any) -> Value:
 
 @rule
 def bitcast(e: Emitter, value: Value, dtype: Value) -> Value:
-    return reinterpret(e, value, dtype_of(dtype))
+    return reinterpret(e, e.settled(value), dtype_of(dtype))
 
 
 @rule
@@ -257,12 +349,14 @@ def lane_count(lanes: Value) -> int:
 
 @rule
 def full(e: Emitter, lanes: Value, value: Value, dtype: Value | None = None) -> Value:
-    value = e.cast(value, value.dtype if dtype is None else dtype_of(dtype))
+    value = e.cast(value, e.settled(value).dtype if dtype is None else dtype_of(dtype))
     return e.join(e.split(value, lane_count(lanes)), value.dtype, lane_count(lanes))
 
 
 def across_lanes(operation: str, e: Emitter, vector: Value) -> Value:
     """Combine the pieces of equal size, halving the largest, until one lane is left."""
+    if operation == "add" and vector.dtype == types.boolean:
+        vector = e.cast(vector, types.int32)
     waiting: dict[int, list[Value]] = {size: [] for size in (16, 8, 4, 2, 1)}
     for size, piece in zip(kernel_types.piece_sizes(vector.lanes), e.split(vector, vector.lanes)):
         waiting[size].append(e.join([piece], vector.dtype, size))
@@ -299,8 +393,11 @@ def lane(e: Emitter, vector: Value, position: Value) -> Value:
 
 
 def _operator_rules() -> dict[Callable[..., Any], Callable[..., Any]]:
-    found = {operator.pow: power, operator.ipow: power}
-    for name in (*_INSTRUCTIONS, *_COMPARISONS, "mod", "floordiv", "neg", "pos", "invert"):
+    found: dict[Callable[..., Any], Callable[..., Any]] = dict.fromkeys(
+        (operator.pow, operator.ipow, pow), power
+    )
+    others = ("lshift", "rshift", "mod", "floordiv", "neg", "pos", "invert")
+    for name in (*_INSTRUCTIONS, *_COMPARISONS, *others):
         for spelling in (name, name + "_", "i" + name):
             if hasattr(operator, spelling):
                 found[getattr(operator, spelling)] = RULES[name]

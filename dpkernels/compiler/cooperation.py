@@ -8,7 +8,7 @@ from numba import types
 from numba.core import cgutils
 from numba.core.errors import TypingError
 
-from dpkernels.compiler.arithmetic import binary, isnan, neg, reinterpret, where
+from dpkernels.compiler.arithmetic import binary, isnan, neg, reinterpret, shift, where
 from dpkernels.compiler.emitter import RULES, Emitter, Value, is_float, is_signed, rule
 from dpkernels.compiler.kernel_types import I32, I64, ITEM_FIELDS, LOCAL, Item, Narrow
 
@@ -80,6 +80,7 @@ RULES["sub_group_local_id"] = functools.partial(_sub_group_fact, "SubgroupLocalI
 
 def _exchangeable(e: Emitter, item: Value, value: Value) -> Value:
     _expect_item(item)
+    value = e.settled(value)
     if value.lanes > 1 or not isinstance(value.dtype, (types.Integer, types.Float, types.Boolean)):
         raise TypingError(f"work-items exchange real scalars, got {value.type}")
     return e.cast(value, value.dtype if getattr(value.dtype, "bitwidth", 1) >= 32 else types.int32)
@@ -88,7 +89,7 @@ def _exchangeable(e: Emitter, item: Value, value: Value) -> Value:
 def _ordered_bits(e: Emitter, bits: Value) -> Value:
     """Flip a negative float's magnitude, so that integers sort as floats do. Its own inverse."""
     width = bits.dtype.bitwidth
-    sign = binary("rshift", e, bits, e.constant(width - 1, bits.dtype))
+    sign = shift(False, e, bits, e.constant(width - 1, bits.dtype))
     return binary(
         "xor", e, bits, binary("and", e, sign, e.constant(2 ** (width - 1) - 1, bits.dtype))
     )

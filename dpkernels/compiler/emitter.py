@@ -5,10 +5,19 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, imputils
 from numba.core.errors import TypingError
 
-from dpkernels.compiler.kernel_types import I32, Narrow, Vector, piece_sizes, shaped_like
+from dpkernels.compiler.kernel_types import (
+    I32,
+    I64,
+    Exact,
+    Narrow,
+    Vector,
+    mixed_integers,
+    piece_sizes,
+    shaped_like,
+)
 
 RULES: dict[str, Callable[..., Any]] = {}
 
@@ -30,6 +39,13 @@ class Value(NamedTuple):
     @property
     def lanes(self) -> int:
         return self.type.lanes if isinstance(self.type, Vector) else 1
+
+
+class ExactFields(NamedTuple):
+    low: Value
+    negative: Value
+    real: Value
+    fractional: Value  # whether `real` is the number; the first two are then its whole part
 
 
 def element_of(kind: Any) -> Any:
@@ -96,7 +112,7 @@ class Emitter:
     def index(self, value: Value | int) -> ir.Value:
         if isinstance(value, int):
             value = self.constant(value)
-        if not isinstance(value.type, types.Integer):
+        if not isinstance(value.type, (types.Integer, Exact)):
             raise TypingError(f"an index must be an integer, got {value.type}")
         return self.cast(value, types.int64).ir
 
@@ -160,10 +176,44 @@ class Emitter:
         kind = types.Tuple([value.type for value in values])
         return Value(kind, self.context.make_tuple(self.builder, kind, [v.ir for v in values]))
 
+    def exact(self, dtype: Exact, *fields: ir.Value) -> Value:
+        return Value(dtype, cgutils.make_anonymous_struct(self.builder, fields))
+
+    def fields(self, value: Value) -> ExactFields:
+        kinds = (types.uint64, types.boolean, value.dtype.real, types.boolean)
+        return ExactFields(
+            *(Value(kind, self.builder.extract_value(value.ir, n)) for n, kind in enumerate(kinds))
+        )
+
+    def settled(self, value: Value) -> Value:
+        """The value in a type that hardware has."""
+        return self.cast(value, types.int64) if isinstance(value.dtype, Exact) else value
+
+    def _to_exact(self, value: Value, dtype: Exact) -> Value:
+        low, no = self.cast(value, types.int64).ir, cgutils.false_bit
+        negative = self.builder.icmp_signed("<", low, I64(0)) if is_signed(value.dtype) else no
+        return self.exact(dtype, low, negative, self.constant(0, dtype.real).ir, no)
+
+    def _from_exact(self, value: Value, dtype: types.Type) -> Value:
+        builder, (low, negative, real, fractional) = self.builder, self.fields(value)
+        if isinstance(dtype, types.Integer):
+            return self.cast(low, dtype)
+        if isinstance(dtype, types.Complex):
+            return self.cast(self.cast(value, dtype.underlying_float), dtype)
+        size = builder.select(negative.ir, builder.neg(low.ir), low.ir)
+        whole = self.cast(Value(types.uint64, size), dtype).ir
+        if is_float(dtype):
+            whole = builder.select(negative.ir, builder.fsub(whole.type(0), whole), whole)
+        return Value(dtype, builder.select(fractional.ir, self.cast(real, dtype).ir, whole))
+
     def cast(self, value: Value, dtype: Any) -> Value:
         source, builder = value.dtype, self.builder
-        if not isinstance(source, (types.Number, types.Boolean)):
+        if not isinstance(source, (types.Number, types.Boolean, Exact)):
             raise TypingError(f"expected a number or a vector, got {value.type}")
+        if isinstance(source, Exact):
+            return value if source == dtype else self._from_exact(value, dtype)
+        if isinstance(dtype, Exact):
+            return self._to_exact(value, dtype)
         if value.lanes == 1:
             return Value(dtype, self.context.cast(builder, value.ir, source, dtype))
 
@@ -200,5 +250,19 @@ class Emitter:
         elif to_float:
             dtype = self.default_float
         else:
-            dtype = self.context.typing_context.unify_types(*dtypes)
+            dtype = mixed_integers([value.type for value in values], self.default_float)
+            dtype = dtype or self.context.typing_context.unify_types(*dtypes)
         return [self.cast(value, dtype) for value in values]
+
+
+CASTS = imputils.Registry("dpkernels")
+
+
+@CASTS.lower_cast(Exact, types.Number)
+@CASTS.lower_cast(Exact, types.Boolean)
+@CASTS.lower_cast(types.Integer, Exact)
+@CASTS.lower_cast(types.Boolean, Exact)
+def _cast_for_numba(
+    context: Any, builder: ir.IRBuilder, source: types.Type, target: types.Type, value: ir.Value
+) -> ir.Value:
+    return Emitter(context, builder, None).cast(Value(source, value), element_of(target)).ir

@@ -1,7 +1,7 @@
 """The numba types that the kernel language adds, and their LLVM representations."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -50,6 +50,43 @@ class Narrow(types.Float):
 
     def can_convert_from(self, context: Any, other: Any) -> Any:
         return Conversion.unsafe if context.can_convert(other, types.float32) else None
+
+
+class Exact(types.Type):
+    """An integer result that neither int64 nor uint64 is sure to hold, as that of uint64 + int64.
+
+    It is 64 bits and a sign; or, after a negative power, a fraction of the type `real`.
+    """
+
+    def __init__(self, real: types.Float) -> None:
+        self.real = real
+        super().__init__("int")
+
+    @property
+    def key(self) -> types.Float:
+        return self.real
+
+    def can_convert_to(self, context: Any, other: types.Type) -> Conversion | None:
+        return Conversion.unsafe if isinstance(other, (types.Number, types.Boolean)) else None
+
+    def can_convert_from(self, context: Any, other: types.Type) -> Conversion | None:
+        return Conversion.safe if isinstance(other, (types.Integer, types.Boolean)) else None
+
+
+WHOLE_NUMBERS = (types.Integer, types.Boolean, Exact)
+
+
+def mixed_integers(kinds: Sequence[types.Type], real: types.Float) -> types.Type | None:
+    """The type that holds these integers, where numba would choose float64; else None."""
+    if not all(isinstance(kind, WHOLE_NUMBERS) for kind in kinds):
+        return None
+    if any(isinstance(kind, Exact) for kind in kinds):
+        return Exact(real)
+    if types.uint64 not in map(types.unliteral, kinds):
+        return None
+    signed = [kind for kind in kinds if getattr(kind, "signed", False)]
+    positive = all(getattr(kind, "literal_value", -1) >= 0 for kind in signed)
+    return types.uint64 if positive else Exact(real)
 
 
 class Item(types.Type):
@@ -148,6 +185,12 @@ class _NarrowModel(models.PrimitiveModel):
     get_return_type = get_argument_type
 
 
+class _ExactModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, exact: Exact) -> None:
+        flag, real = ir.IntType(1), manager.lookup(exact.real).get_value_type()
+        super().__init__(manager, exact, ir.LiteralStructType([I64, flag, real, flag]))
+
+
 class _ItemModel(models.PrimitiveModel):
     def __init__(self, manager: Any, item: Any) -> None:
         super().__init__(manager, item, ITEM)
@@ -156,6 +199,7 @@ class _ItemModel(models.PrimitiveModel):
 _models = dpex_kernel_target.target_context.data_model_manager
 _models.register(Vector, _VectorModel)
 _models.register(Narrow, _NarrowModel)
+_models.register(Exact, _ExactModel)
 _models.register(Item, _ItemModel)
 _models.register(Method, _ItemModel)
 _models.register(Operation, models.OpaqueModel)

@@ -18,12 +18,28 @@ from numba_dpex.core.pipelines.kernel_compiler import KernelCompiler
 from numba_dpex.kernel_api_impl.spirv.dispatcher import SPIRVKernelDispatcher
 from numba_dpex.kernel_api_impl.spirv.target import CompilationMode
 
-from dpkernels.compiler import arithmetic, cooperation
-from dpkernels.compiler.emitter import Emitter, Value, element_of, is_float
-from dpkernels.compiler.kernel_types import Item, Method, Narrow, Operation, Vector
+from dpkernels.compiler import arithmetic, cooperation, integers
+from dpkernels.compiler.emitter import Emitter, Value, element_of
+from dpkernels.compiler.kernel_types import (
+    WHOLE_NUMBERS,
+    Exact,
+    Item,
+    Method,
+    Narrow,
+    Operation,
+    Vector,
+    mixed_integers,
+)
 
 Rule = Callable[..., Value | None]
-_REAL = (types.Integer, types.Float, types.Boolean, Vector)
+_REAL = (*WHOLE_NUMBERS, types.Float, Vector)
+_OPERATORS: dict[Callable[..., object], Rule] = {
+    **arithmetic.OPERATORS,
+    int: integers.to_integer,
+    divmod: integers.divide_with_remainder,
+    bool: lambda e, x: e.cast(x, types.boolean),
+    operator.not_: lambda e, x: arithmetic.invert(e, e.cast(x, types.boolean)),
+}
 
 
 @functools.cache
@@ -38,21 +54,26 @@ def _method_rule(method: Method) -> Rule:
 
 def _rule_for(function: Any, kinds: tuple[Any, ...]) -> Rule | None:
     """The language's own rule for a call or an operator. None leaves it to numba."""
+    rule = _general_rule(function, kinds)
+    whole = all(isinstance(kind, WHOLE_NUMBERS) for kind in kinds)
+    return integers.IN_PLACE_OF.get(rule, rule) if rule and whole else rule
+
+
+def _general_rule(function: Any, kinds: tuple[Any, ...]) -> Rule | None:
     if isinstance(function, Operation):
         return function.rule
     if isinstance(function, Method):
         return _method_rule(function)
-    if not kinds or not all(isinstance(kind, _REAL) for kind in kinds):
+    if not kinds or not all(isinstance(kind, (*_REAL, types.Complex)) for kind in kinds):
         return None
+    key = function.typing_key if isinstance(function, types.Function) else function
+    if any(isinstance(kind, types.Complex) for kind in kinds):
+        return arithmetic.divide_complex if key in (operator.truediv, operator.itruediv) else None
     if isinstance(function, types.NumberClass) and isinstance(function.dtype, _REAL):
         return _cast_rule(function.dtype) if len(kinds) == 1 else None
-    key = function.typing_key if isinstance(function, types.Function) else function
-    if key is operator.getitem and isinstance(kinds[0], Vector):
-        return arithmetic.lane
-    divides = key in (operator.truediv, operator.itruediv)
-    if divides or any(is_float(kind) or isinstance(kind, Vector) for kind in kinds):
-        return arithmetic.OPERATORS.get(key)
-    return None
+    if isinstance(kinds[0], Vector) and key in (operator.getitem, bool):
+        return None if key is bool else arithmetic.lane
+    return _OPERATORS.get(key)
 
 
 def _apply(rule: Rule, e: Emitter, values: list[Value], keywords: dict[str, Value]) -> Value:
@@ -79,6 +100,12 @@ def _result_type(rule: Rule, kinds: tuple, keywords: tuple, default_float: Any) 
 
 def _loaded(kind: Any) -> Any:
     return types.float32 if isinstance(kind, Narrow) else kind
+
+
+def _as_index(kind: types.Type) -> types.Type:
+    if isinstance(kind, types.BaseAnonymousTuple) and any(isinstance(k, Exact) for k in kind):
+        return types.Tuple([_as_index(member) for member in kind])
+    return types.int64 if isinstance(kind, Exact) else kind
 
 
 class _Typing:
@@ -114,7 +141,10 @@ class _Typing:
     def resolve_function_type(self, function: Any, kinds: Any, keywords: Any) -> Any:
         rule = _rule_for(function, tuple(kinds))
         if rule is None:
-            return self._stock.resolve_function_type(function, [*map(_loaded, kinds)], keywords)
+            plain = kinds if isinstance(function, types.Dispatcher) else map(_as_index, kinds)
+            if function is operator.getitem:  # a tuple's members keep their types
+                plain = [kinds[0], _as_index(kinds[1])]
+            return self._stock.resolve_function_type(function, [*map(_loaded, plain)], keywords)
         receiver = (function.item,) if isinstance(function, Method) else ()
         named = tuple(dict(keywords).items())
         return signature(_result_type(rule, (*receiver, *kinds), named, self.default_float), *kinds)
@@ -124,15 +154,23 @@ class _Typing:
             return signature(value.dtype, value, types.intp) if isinstance(index, int) else None
         return self._stock.resolve_static_getitem(value=value, index=index)
 
+    def resolve_setitem(self, target: types.Type, index: types.Type, value: types.Type) -> Any:
+        return self._stock.resolve_setitem(target, _as_index(index), value)
+
     def unify_pairs(self, first: Any, second: Any) -> Any:
         """A variable that holds a float32 at one time and an integer at another is a float32."""
         if first == second:
             return first
         first, second = _loaded(first), _loaded(second)
         for one, other in ((first, second), (second, first)):
-            if one == types.float32 and isinstance(other, types.Integer):
+            if isinstance(one, types.Float) and isinstance(other, (types.Integer, Exact)):
                 return one
-        return self._stock.unify_pairs(first, second)
+        tuples = all(isinstance(kind, types.BaseAnonymousTuple) for kind in (first, second))
+        if tuples and len(first) == len(second):
+            members = list(map(self.unify_pairs, first, second))
+            return None if None in members else types.Tuple(members)
+        mixed = mixed_integers([first, second], self.default_float)
+        return mixed or self._stock.unify_pairs(first, second)
 
     def unify_types(self, *kinds: Any) -> Any:
         return functools.reduce(lambda a, b: a and self.unify_pairs(a, b), kinds)

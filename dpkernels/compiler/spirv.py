@@ -31,6 +31,10 @@ _HOST_SUPPORT = """
 declare void @llvm.prefetch.p1i8(i8 addrspace(1)*, i32, i32, i32)
 !0 = !{i32 1}
 """
+_INTEGER_STEP = re.compile(
+    r"\s*(%\S+) = (?:add|sub|mul|shl|[al]shr|[su]div|and|x?or|trunc|[sz]ext) (?!i1 )(.*)"
+)
+_COMPARISON = re.compile(r"\s*(%\S+ = icmp \w+) (i8|i16|i32|i64) ([^\s,]+), ([^\s,]+)$")
 
 
 def position(e: Emitter, extent: list, size: list, groups: list) -> dict[str, list]:
@@ -93,12 +97,55 @@ def _without_negation(text: str) -> str:
             f"<{lanes} x i32> zeroinitializer",
         ]
     text = negation.sub(lambda m: f"= fmul {m[1]} {m[4]}, %minus.{m[2] or 1}.{m[3] or m[1]}", text)
+    return _at_entry(text, lines) + declared
+
+
+def _with_hidden_guards(text: str) -> str:
+    """The CPU driver turns a guard such as `n - i > 0` into the bounds of its loop over the
+    work-items, and gets them wrong: it skips work-items, or runs ones outside the range. So hide
+    from it each comparison on an id but `i < n`, by an xor with a 0 that it cannot fold."""
+    ids = set(re.findall(r"(%\S+) = .*BuiltIn(?:Global|Local)InvocationId", text))
+    derived: set[str] = set()
+    lines, hidden = [], 0
+    for line in text.splitlines():
+        if step := _INTEGER_STEP.match(line):
+            if any(name in ids or name in derived for name in re.findall(r"%[^\s,]+", step[2])):
+                derived.add(step[1])
+        elif test := _COMPARISON.match(line):
+            start, kind, *operands = test.groups()
+            for side, operand in enumerate(operands):
+                below = start.endswith(("gt", "le") if side else ("lt", "ge"))
+                if operand in derived or (operand in ids and not below):
+                    hidden, operands[side] = hidden + 1, f"%hidden.{hidden}"
+                    lines.append(f"{operands[side]} = xor {kind} {operand}, %zero.{kind}")
+            line = f"{start} {kind} {', '.join(operands)}"
+        lines.append(line)
+    zeros = ["%zero.i64 = lshr i64 %range.first, 62"]
+    zeros += [f"%zero.i{bits} = trunc i64 %zero.i64 to i{bits}" for bits in (8, 16, 32)]
+    return _at_entry("\n".join(lines), zeros)
+
+
+def _at_entry(text: str, lines: list[str]) -> str:
     start = re.compile(r"define .*@entry\(.*\n.*:\n")
-    return start.sub(lambda m: m[0] + "\n".join([*lines, ""]), text) + declared
+    return start.sub(lambda m: m[0] + "\n".join([*lines, ""]), text)
+
+
+def _with_signed_booleans(text: str) -> str:
+    """LLVM's true is -1 where it is read as signed, and the translator takes it for 1."""
+
+    def widened(found: re.Match[str]) -> str:
+        wide = found[2].replace("i1", "i32")
+        return (
+            f"{found[1]}.wide = sext {found[2]} {found[3]} to {wide}\n"
+            f"{found[1]} = sitofp {wide} {found[1]}.wide"
+        )
+
+    return re.sub(r"(%\S+) = sitofp (i1|<\d+ x i1>) (\S+)", widened, text)
 
 
 def translate(module: binding.ModuleRef, vectorise: bool, cooperative: bool) -> bytes:
     """`vectorise` lets the CPU driver run neighbouring work-items in the lanes of a vector."""
+    module = linking.edit(module, lambda text: _with_hidden_guards(_with_signed_booleans(text)))
     if cooperative and "fneg" in str(module):
         module = linking.edit(module, _without_negation)
     if not vectorise:

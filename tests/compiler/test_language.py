@@ -286,3 +286,40 @@ def test_scalar_arguments(device):
     out = dk.empty(1, "c8")
     dk.launch(scalars, 1, True, np.int8(3), np.uint64(2**64 - 1), (2, 0.25), 1 + 2j, out)
     assert_close(out, [2.5 + 1j])
+
+
+def test_integer_operators_give_pythons_values(device):
+    @dk.kernel
+    def mixed(item, big, small, x, whole, reals):
+        h, three, power, i, width = big[0], small[0], small[1], small[2], small[3]
+        whole[0], whole[1], whole[2] = h % 1000, three**power, -(x[0] > 0)
+        whole[3], whole[4], whole[5] = three << width, -three >> width, (h + i) // 1000
+        whole[6], whole[7], whole[8] = h > -i, big[1] - i, dl.uint8(three) - dl.uint8(power)
+        total = 0
+        for n in range(2):
+            total = total * 31 + big[n]
+        whole[9], whole[10], whole[11] = total % 1000, max(h, -i) >> 60, small[big[1] + i - 3]
+        reals[0], reals[1], reals[2] = x[0] * 2**-i, 2**-i + 1, h + i
+
+    big, small = dk.asarray(np.array([2**63 + 5, 1], "u8")), dk.asarray(np.array([3, 39, 2, 64]))
+    whole, reals, h = dk.zeros(12, "i8"), dk.zeros(3), 2**63 + 5
+    dk.launch(mixed, 1, big, small, dk.asarray([8.0], "f4"), whole, reals)
+    wanted = [813, 3**39, -1, 0, -1, (h + 2) // 1000, 1, -1, -36, (31 * h + 1) % 2**64 % 1000, 8, 3]
+    assert_equal(whole, wanted)
+    assert_equal(reals, np.array([2, 1.25, h], "f4"))
+
+
+def test_vectors_shift_compare_and_count_as_numpy_does(device):
+    @dk.kernel
+    def lanes(item, x, counts, limit, out):
+        values, by = dl.load(x, 0, 4), dl.load(counts, 0, 4)
+        dl.store(out, 0, values << by)
+        dl.store(out, 4, values >> by)
+        dl.store(out, 8, values < limit)
+        dl.store(out, 12, values > -200)
+        out[16] = dl.lane_sum(values != 0)
+
+    x, counts = np.array([-128, 5, -7, 100], "i1"), np.array([1, 8, 100, -1], "i1")
+    out = dk.zeros(17, "i1")
+    dk.launch(lanes, 1, dk.asarray(x), dk.asarray(counts), 256, out)
+    assert_equal(out, [0, 0, 0, 0, -64, 0, -1, 0, *[1] * 8, 4])
