@@ -4,11 +4,9 @@ input."""
 import ast
 import copy
 import enum
-import inspect
 import linecache
 import math
 import operator
-import sys
 import types
 from collections.abc import Callable
 from functools import partial
@@ -17,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from dpkernels.errors import CompileError
+from dpkernels.jit.text import source_of
 from dpkernels.language import Builtin
 from dpkernels.language.formula import Formula
 from dpkernels.language.source import definition, dotted_name
@@ -25,28 +24,6 @@ _STACK_PACKAGES = ("numba", "numba_dpex", "dpnp", "numpy")
 _STOCK_EQUIVALENTS = {"group_barrier": "barrier", "PrivateArray": "private_array"}
 _PLAIN_DATA = (bool, int, float, complex, str, tuple, list, np.generic, np.ndarray, np.dtype)
 _MISSING = object()
-
-
-def source_of(function: types.FunctionType) -> tuple[str, int]:
-    """A function's text and first line, remembered from the first time that they are asked for."""
-    if not hasattr(function, "_kernel_source"):
-        function._kernel_source = _read_source(function)  # type: ignore[attr-defined]
-    return function._kernel_source  # type: ignore[attr-defined]
-
-
-def _read_source(function: types.FunctionType) -> tuple[str, int]:
-    code = function.__code__
-    lines = linecache.getlines(code.co_filename, function.__globals__)
-    if not lines and code.co_filename == "<string>" and sys.argv[:1] == ["-c"]:
-        lines = sys.orig_argv[-len(sys.argv)].splitlines(keepends=True)
-        linecache.cache[code.co_filename] = (0, None, lines, code.co_filename)
-    text = "".join(inspect.getblock(lines[code.co_firstlineno - 1 :])).rstrip() + "\n"
-    if f"def {code.co_name}" not in text:
-        raise CompileError(
-            f"cannot read the source of {function.__qualname__}: kernels and their helpers are "
-            "compiled from text, so write each with `def` in a file or a notebook cell"
-        )
-    return text, code.co_firstlineno
 
 
 def python_function(value: Any) -> types.FunctionType | None:
@@ -58,6 +35,10 @@ def python_function(value: Any) -> types.FunctionType | None:
 
 def _package_of(value: Any) -> str:
     return (getattr(value, "__module__", None) or type(value).__module__).partition(".")[0]
+
+
+def _is_own(function: types.FunctionType) -> bool:
+    return str(function.__globals__.get("__name__")).startswith("dpkernels.")
 
 
 def _same(now: Any, then: Any) -> bool:
@@ -97,7 +78,11 @@ class Capture:
         if function in self._numbers:
             return self._numbers[function]
         self._numbers[function] = len(self.program)
-        source, first_line = source_of(function)
+        source, first_line = source_of(function), function.__code__.co_firstlineno
+        if not _is_own(function):  # a notebook's autoreload changes these in place
+            for attribute in ("__code__", "__defaults__"):
+                read = partial(getattr, function, attribute)
+                self._watched.append((read, _snapshot(read())))
         record: dict[str, Any] = {"source": source, "names": {}}
         self.program.append(record)
         self.places.append((function.__code__.co_filename, first_line))
@@ -146,8 +131,7 @@ class Capture:
                 f'  File "{code.co_filename}", line {line}\n'
                 f"    {linecache.getline(code.co_filename, line).strip()}"
             ) from None
-        own_code = str(function.__globals__.get("__name__")).startswith("dpkernels.")
-        if not own_code and names[name][0] not in ("builtin", "import"):
+        if not _is_own(function) and names[name][0] not in ("builtin", "import"):
             self._watched.append((read, _snapshot(value)))
 
     def _encode(self, value: Any) -> list:

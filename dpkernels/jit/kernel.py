@@ -15,8 +15,9 @@ from typing import Any
 
 from dpkernels import settings
 from dpkernels.errors import PrecisionWarning
-from dpkernels.jit import cache, store
-from dpkernels.jit.capture import Capture, python_function, source_of
+from dpkernels.jit import cache, store, text
+from dpkernels.jit.capture import Capture, python_function
+from dpkernels.pickling import Immutable, reduce_decorated
 from dpkernels.runtime.interface import Device, Submit
 
 
@@ -28,7 +29,11 @@ class Loaded:
     written: list[int]
 
 
-class Kernel:
+# A driver never frees what it has built, so equal kernels share one build.
+_built: dict[tuple[object, bytes], tuple[Submit, int]] = {}
+
+
+class Kernel(Immutable):
     """A Python function that `launch` runs once per work-item."""
 
     def __init__(
@@ -44,6 +49,9 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<kernel {self.__name__}>"
+
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        return reduce_decorated(self, self.py_func, kernel)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> None:
         raise TypeError(f"run a kernel with dk.launch({self.__name__}, shape, *arguments)")
@@ -97,7 +105,10 @@ class Kernel:
                 *capture.places[0],
             )
         pointers = sum(argument[0] == "array" for argument in arguments) + checked
-        submit, largest_group = device._load(code, facts["formats"], pointers)
+        build = device._context, hashlib.sha256(code).digest()
+        if build not in _built:
+            _built[build] = device._load(code, facts["formats"], pointers)
+        submit, largest_group = _built[build]
         return Loaded(submit, largest_group, facts["cooperative"], facts["written"])
 
 
@@ -108,7 +119,7 @@ def kernel(function: Callable[..., None]) -> Kernel:
         raise TypeError(f"kernel: expected a Python function, got {type(function).__name__}")
     if not plain.__code__.co_argcount:
         raise TypeError(f"kernel: {plain.__name__} must take the work-item as its first argument")
-    source_of(plain)  # now, before the file can be edited
+    text.remember(plain)
     return Kernel(plain)
 
 

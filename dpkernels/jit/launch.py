@@ -14,7 +14,7 @@ import numpy as np
 from dpkernels import compiler, settings
 from dpkernels.errors import OutOfBoundsError
 from dpkernels.jit.kernel import Kernel, Loaded, adopt
-from dpkernels.runtime import arrays, devices
+from dpkernels.runtime import arrays, devices, writes
 from dpkernels.runtime.interface import Device, Shape, Strided
 
 MAX_ITEMS = 2**31 - 1024
@@ -192,6 +192,9 @@ def launch(kernel: Any, shape: Any, *arguments: Any, local_size: Any = None) -> 
     if 0 in extent:
         return
     groups, size = _groups(name, loaded, device, extent, local_size)
+    if writes.watchers:
+        for position in loaded.written:
+            writes.note(found[position])
     values[:0] = extent + size + groups if len(extent) > 1 else extent
     pointers = [array.pointer for array in found]
     if not checked:

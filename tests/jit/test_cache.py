@@ -1,6 +1,8 @@
 """The disk cache and bundles, through real processes."""
 
+import importlib
 import json
+import linecache
 import subprocess
 import sys
 import textwrap
@@ -139,3 +141,50 @@ def test_kernels_in_a_command_line_program(tmp_path):
     program = textwrap.dedent(SCRIPT).replace("sys.exit", "print")
     printed = run_python("-c", program + program.replace("7", "9"), DPKERNELS_CACHE=tmp_path).stdout
     assert printed.split()[::3] == ["21.0", "27.0"]
+
+
+EDITED = """
+    import dpkernels as dk
+
+    def value():
+        return {}
+
+    @dk.kernel
+    def fill(item, x):
+        x[0] = value() + {}
+"""
+
+
+def test_a_kernel_is_the_text_that_was_imported(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    x = dk.zeros(1)
+
+    def launched():
+        dk.launch(module.fill, 1, x)
+        return dk.asnumpy(x)[0]
+
+    write_script(tmp_path, EDITED.format(1, 10), "edited.py")
+    module = importlib.import_module("edited")
+    assert launched() == 11
+    write_script(tmp_path, EDITED.format(20, 200), "edited.py")
+    assert launched() == 11
+    importlib.reload(module)
+    assert launched() == 220
+    write_script(tmp_path, EDITED.format(300, 3000), "edited.py")
+    importlib.reload(module)
+    write_script(tmp_path, EDITED.format(4000, 3000), "edited.py")
+    linecache.clearcache()
+    with pytest.raises(dk.CompileError, match=r"value in .*edited.py is not what Python imported"):
+        launched()
+
+
+def test_equal_kernels_and_layers_are_built_once(monkeypatch):
+    def work():
+        run_fresh_kernel()
+        layer = o3.SymmetricContraction("2x0e", "2x0e", 2, 1)
+        layer(np.ones((1, 2, 1), "f4"), np.ones(layer.weight_shape, "f4"), [0])
+
+    work()
+    monkeypatch.setattr(type(dk.device()), "_load", lambda *given: pytest.fail("built again"))
+    work()
