@@ -9,8 +9,8 @@ import numpy as np
 from dpkernels.operators.deferral import make_dpnp_defer
 from dpkernels.operators.registry import ops
 from dpkernels.operators.tape import Call, Tape, Tracer, untraced
-from dpkernels.operators.trees import leaves, tree_map
-from dpkernels.runtime import arrays, devices
+from dpkernels.operators.trees import leaves, rebuilt, tree_map
+from dpkernels.runtime import arrays, devices, writes
 from dpkernels.runtime.interface import Device
 
 
@@ -50,10 +50,14 @@ def _argument_gradients(call: Call, cotangents: list[Any]) -> Sequence[Any]:
     grad: Any = cotangents[0]
     if isinstance(call.result, (tuple, list)):
         fill = not op._takes_absent_cotangents
-        grad = tuple(
+        grad = [
             zeros_like(result) if fill and given is None and hasattr(result, "shape") else given
             for given, result in zip(cotangents, call.result)
-        )
+        ]
+        grad = rebuilt(call.result, grad) if hasattr(call.result, "_make") else tuple(grad)
+    arguments = list(call.arguments)
+    for position, recall in call.statics:
+        arguments[position] = recall()
     more = {}
     if op._vjp_takes_needs:
         needs: list[Any] = [False] * len(call.arguments)
@@ -64,7 +68,7 @@ def _argument_gradients(call: Call, cotangents: list[Any]) -> Sequence[Any]:
                 needs[position] = needs[position] or [False] * len(call.arguments[position])
                 needs[position][member] = True
         more["needs"] = tuple(needs)
-    gradients = op._invoke(op._vjp, call.arguments, grad, call.result, **more)
+    gradients = op._invoke(op._vjp, arguments, grad, call.result, **more)
     gradients = gradients if isinstance(gradients, (tuple, list)) else (gradients,)
     if len(gradients) != len(call.arguments):
         raise ValueError(
@@ -86,7 +90,11 @@ def _walk_back(tape: Tape, pending: dict[int, Any], consume: bool) -> None:
         cotangents = [pending.pop(call.first_slot + n, None) for n in range(count)]
         if all(cotangent is None for cotangent in cotangents):
             continue
-        tape.refuse_if_overwritten(number, call)
+        if number in tape.overwritten:
+            raise RuntimeError(
+                f"an array that {call.op.name} saved for its gradient was overwritten afterwards, "
+                "through out=, a mutating op or a launch; write to a copy instead"
+            )
         gradients = _argument_gradients(call, cotangents)
         for position, member, slot in call.sources:
             gradient, target = gradients[position], call.arguments[position]
@@ -119,16 +127,21 @@ class _Recording:
         make_dpnp_defer()
         self._tape, self._primals = Tape(), primals
         self._inputs = tree_map(functools.partial(self._enter, device), primals)
+        self._tape.of_numbers = len(self._tape.number_slots) == self._tape.slots
         try:
             result = function(*tree_map(lambda leaf: leaf, self._inputs))
         finally:
             self._tape.open = False
+        self._tape.refuse_if_superseded("the result", result)
         if has_aux and not (isinstance(result, (tuple, list)) and len(result) == 2):
             raise TypeError("with has_aux=True the function must return a pair (output, aux)")
         self.output, aux = result if has_aux else (result, None)
         self.value, self.aux = tree_map(self._leave, (self.output, aux))
 
     def _enter(self, device: Device, leaf: Any) -> Tracer:
+        outer = type(leaf) is Tracer and leaf._slot in leaf._tape.number_slots
+        if outer or isinstance(leaf, (float, np.generic)):
+            self._tape.number_slots.add(self._tape.slots)
         if type(leaf) is float:
             leaf = np.asarray(leaf, np.float64 if device._limits.float64 else np.float32)
         if getattr(getattr(leaf, "dtype", None), "kind", None) != "f":
@@ -152,7 +165,7 @@ class _Recording:
 
     def pull(self, cotangent: Any, consume: bool = False) -> tuple:
         pending: dict[int, Any] = {}
-        taken: list[tuple[int, int]] = []
+        taken: writes.Regions[bool] = writes.Regions()
 
         def seed(output: Any, given: Any) -> None:
             if not self._is_mine(output) or given is None:
@@ -166,24 +179,30 @@ class _Recording:
             elif not hasattr(given, "dtype"):
                 given = np.asarray(given, output.dtype)
             if arrays.is_device_array(given):
-                taken.append(arrays.byte_range(given))
+                taken.add(arrays.describe(given), True)
             _accumulate(pending, output._slot, _fitted(given, output, "a cotangent"))
 
         def collect(traced: Tracer, original: Any) -> Any:
             gradient = pending.get(traced._slot)
+            tapes = [original._tape] if type(original) is Tracer else []
             if gradient is None:
                 gradient = zeros_like(traced)
-            elif type(gradient) is not Tracer:
+                tapes += sibling_tapes if arrays.is_device_array(original) else []
+            elif type(gradient) is Tracer:
+                return gradient
+            else:
                 # The caller may update a gradient in place, so it shares memory with no other.
-                span = arrays.byte_range(gradient)
-                shared = any(low < span[1] and span[0] < high for low, high in taken)
-                if shared or not gradient.flags.c_contiguous:
+                found = arrays.describe(gradient)
+                if taken.sharing(found) or not found.contiguous:
                     gradient = ops.dk.copy(gradient)
-                taken.append(span)
-            return _as_kind_of(original, gradient)
+                taken.add(found, True)
+            # Inside another differentiation, a constant gradient is traced like its siblings.
+            tape = next((each for each in tapes if each.open), None)
+            return _as_kind_of(original, gradient) if tape is None else tape.trace(gradient)
 
         tree_map(seed, self.output, cotangent)
         _walk_back(self._tape, pending, consume)
+        sibling_tapes = list({each._tape for each in pending.values() if type(each) is Tracer})
         return tree_map(collect, self._inputs, self._primals)
 
 

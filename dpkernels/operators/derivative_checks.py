@@ -51,9 +51,11 @@ def gradients(trial: Trial, cotangents: Results) -> tuple:
 
 def _difference(
     trial: Trial, cotangents: Results, directions: Sequence[Direction], step: float
-) -> float:
-    """The mixed central difference of sum(cotangent * result), once along each direction."""
+) -> tuple[float, float]:
+    """The mixed central difference of sum(cotangent * result), once along each direction, and how
+    far the rounding of the results may have moved it."""
     totals: dict[str, Any] = dict.fromkeys(cotangents, 0.0)
+    noise = 0.0
     for signs in itertools.product((1, -1), repeat=len(directions)):
         moved = {p: trial.get(trial.values, p).astype(np.float64) for p in trial.real_places}
         for sign, direction in zip(signs, directions):
@@ -69,28 +71,40 @@ def _difference(
         for name in totals:
             finite = np.where(np.isfinite(trial.real_results[name]), results[name], 0)
             totals[name] = totals[name] + math.prod(signs) * finite.astype(np.float64)
+            if finite.dtype.kind == "f":
+                noise += float(np.finfo(finite.dtype).eps) * _size(finite)
     weighted = sum(float(np.sum(totals[name] * cotangents[name])) for name in totals)
-    return weighted / (2 * step) ** len(directions)
+    return weighted / (2 * step) ** len(directions), noise / (2 * step) ** len(directions)
+
+
+def _size(values: np.ndarray) -> float:
+    return float(np.linalg.norm(np.nan_to_num(values, posinf=0, neginf=0).astype(float).ravel()))
 
 
 def _compare(
-    trial: Trial, what: str, got: Any, along: np.ndarray, cotangents: Results, path: list[Direction]
+    trial: Trial,
+    what: str,
+    got: Any,
+    along: np.ndarray,
+    cotangents: Results,
+    path: list[Direction],
+    slopes: float = 0.0,
 ) -> None:
+    """`slopes` is the size of the terms that make up the results, which may cancel in them."""
     terms = arrays.asnumpy(got).astype(np.float64) * along
     involved = [*cotangents.values(), *(trial.get(trial.values, p) for p in trial.real_places)]
     rounding = max(tolerance(host.dtype) for host in involved)
     relative = max(10 * rounding, 1e-4) * (1 if trial.op.reference else 10)
-    floor = 1e-3 * math.sqrt(
-        sum(
-            np.sum(np.square(np.nan_to_num(r, posinf=0, neginf=0), dtype=float))
-            for r in trial.real_results.values()
-        )
-    )
-    allowed = relative * (float(np.linalg.norm(terms)) + floor)
+    size = math.hypot(*map(_size, trial.real_results.values()))
+    allowed = relative * (_size(terms) + 1e-3 * (size + slopes))
+    coarsest = 0.0 if trial.op.reference else max(np.finfo(host.dtype).eps for host in involved)
     estimates = []
     for step in _STEPS:
-        estimates.append(_difference(trial, cotangents, path, step))
-        if abs(estimates[-1] - terms.sum()) <= allowed:
+        estimate, noise = _difference(trial, cotangents, path, step)
+        noise += float(coarsest) * slopes / step ** len(path)
+        estimates.append(estimate)
+        # Only the longest step is allowed its noise: at a shorter one, that would excuse anything.
+        if abs(estimate - terms.sum()) <= allowed + 2 * noise * (step == max(_STEPS)):
             return
     raise AssertionError(
         f"{what} is {terms.sum():.6g} along a random direction, and finite differences give "
@@ -102,13 +116,19 @@ def _directions(trial: Trial) -> Direction:
     return trial.random_like({place: trial.get(trial.values, place) for place in trial.real_places})
 
 
+def _slopes(trial: Trial, found: Sequence[Any]) -> float:
+    moved = (np.abs(trial.get(trial.values, place)) + max(_STEPS) for place in trial.real_places)
+    return math.hypot(*(_size(arrays.asnumpy(each, "f8") * x) for each, x in zip(found, moved)))
+
+
 def first_derivative(trial: Trial) -> None:
     if not trial.differentiable:
         return
     cotangents = trial.random_like(trial.real_results)
-    for (place, along), gradient in zip(_directions(trial).items(), gradients(trial, cotangents)):
+    found = gradients(trial, cotangents)
+    for (place, along), gradient in zip(_directions(trial).items(), found):
         what = f"the derivative with respect to {trial.name_of(place)}"
-        _compare(trial, what, gradient, along, cotangents, [{place: along}])
+        _compare(trial, what, gradient, along, cotangents, [{place: along}], _slopes(trial, found))
 
 
 def second_derivative(trial: Trial) -> None:
@@ -116,12 +136,11 @@ def second_derivative(trial: Trial) -> None:
         return
     cotangents, first = trial.random_like(trial.real_results), _directions(trial)
     backward, reals = _pullback(trial)
-    by_argument, by_cotangent = vjp(backward, reals, _uploaded(trial, cotangents))[1](
-        tuple(first.values())
-    )
+    found, pullback = vjp(backward, reals, _uploaded(trial, cotangents))
+    (by_argument, by_cotangent), slopes = pullback(tuple(first.values())), _slopes(trial, found)
     for (place, along), gradient in zip(_directions(trial).items(), by_argument):
         what = f"the second derivative with respect to {trial.name_of(place)}"
-        _compare(trial, what, gradient, along, cotangents, [first, {place: along}])
+        _compare(trial, what, gradient, along, cotangents, [first, {place: along}], slopes)
     for name, along in trial.random_like(cotangents).items():
         what = f"the gradient's derivative with respect to the cotangent of {name}"
-        _compare(trial, what, by_cotangent[name], along, {name: along}, [first])
+        _compare(trial, what, by_cotangent[name], along, {name: along}, [first], slopes)

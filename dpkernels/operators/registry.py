@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -11,14 +12,16 @@ from typing import Any
 import numpy as np
 
 from dpkernels.operators.schema import Kind, Parameter, read_schema
-from dpkernels.operators.tape import Tape, Tracer, note_write
-from dpkernels.runtime import arrays, devices
+from dpkernels.operators.tape import Tape, Tracer
+from dpkernels.operators.trees import rebuilt
+from dpkernels.pickling import Immutable
+from dpkernels.runtime import arrays, devices, writes
 
 _registered: dict[str, Op] = {}
 _SCALARS = (bool, int, float, complex, np.generic)
 
 
-class Op:
+class Op(Immutable):
     """A function of arrays, with its NumPy reference, its gradient rule and sample inputs.
 
     The function sees dpnp or CuPy arrays on one device, whatever the caller passed.
@@ -48,6 +51,7 @@ class Op:
             (n + 1 for n, p in enumerate(listed) if p.default is p.empty), default=0
         )
         self._array_positions = [n for n, p in enumerate(parameters) if p.kind is not Kind.STATIC]
+        self._static_positions = [n for n, p in enumerate(parameters) if p.kind is Kind.STATIC]
         self._typed_statics = [(n, p) for n, p in enumerate(parameters) if p.classes]
         writable = {parameters[n].name: n for n in self._array_positions}
         if unknown := set(mutates) - set(writable):
@@ -56,6 +60,9 @@ class Op:
 
     def __repr__(self) -> str:
         return f"<op {self.name}({', '.join(each.name for each in self._parameters)})>"
+
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        return _registered_by, (self.__module__, self.name)
 
     def register_reference(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """The same computation in plain NumPy, which `opcheck` compares with."""
@@ -75,10 +82,12 @@ class Op:
         self._samples = function
         return function
 
-    def samples(self) -> list[tuple]:
+    def samples(self, seed: int = 0) -> list[tuple]:
         if self._samples is None:
             return []
-        seeded = [np.random.default_rng(0)] if inspect.signature(self._samples).parameters else []
+        seeded = (
+            [np.random.default_rng(seed)] if inspect.signature(self._samples).parameters else []
+        )
         return [tuple(sample) for sample in self._samples(*seeded)]
 
     def _bind(self, given: tuple, keywords: dict[str, Any]) -> list[Any]:
@@ -133,8 +142,8 @@ class Op:
         for original, moved in pairs:
             if isinstance(original, np.ndarray):
                 original[...] = arrays.asnumpy(moved)
-            else:
-                note_write(moved)
+            elif writes.watchers:
+                writes.note(arrays.describe(moved))
         return result if survey.ready else survey.restore(result, pairs)
 
     def _apply(self, values: list[Any]) -> Any:
@@ -219,8 +228,7 @@ class _Survey:
     def restore(self, result: Any, mutated: list[tuple[Any, Any]]) -> Any:
         """The result as the caller's kind of array."""
         if isinstance(result, (tuple, list)):
-            members = [self.restore(member, mutated) for member in result]
-            return getattr(type(result), "_make", type(result))(members)
+            return rebuilt(result, [self.restore(member, mutated) for member in result])
         for original, moved in mutated:
             if result is moved:
                 return original
@@ -230,6 +238,13 @@ class _Survey:
             return arrays.native(result).get_array()
         holds_bits = self.op._returns_bfloat16 and result.dtype == np.uint16
         return arrays.asnumpy(result, "bfloat16" if holds_bits else None)
+
+
+def _registered_by(module: str, name: str) -> Op:
+    importlib.import_module(module)
+    if name not in _registered:
+        raise LookupError(f"cannot unpickle the op {name}: importing {module} does not register it")
+    return _registered[name]
 
 
 def register(op: Op) -> Op:
@@ -247,11 +262,14 @@ def custom_op(name: str, *, mutates: Sequence[str] = ()) -> Callable[[Callable[.
     return lambda function: register(Op(name, function, read_schema(name, function), written))
 
 
-class _Namespace:
+class _Namespace(Immutable):
     """The ops whose names start with a prefix, by attribute or by iteration."""
 
     def __init__(self, prefix: str = "") -> None:
         self.__prefix = prefix
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return _Namespace, (self.__prefix,)
 
     def __iter__(self) -> Iterator[Op]:
         return iter([op for name, op in _registered.items() if name.startswith(self.__prefix)])

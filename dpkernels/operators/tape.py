@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import itertools
 import math
-import threading
-import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from dpkernels.runtime import arrays
-from dpkernels.runtime.interface import ranges_overlap
+from dpkernels.operators import statics
+from dpkernels.operators.trees import leaves, rebuilt
+from dpkernels.runtime import arrays, writes
+from dpkernels.runtime.interface import Strided
 
 _levels = itertools.count()
-_live_tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
-_live_tapes_lock = threading.Lock()
 
 
 class Call(NamedTuple):
@@ -23,6 +21,7 @@ class Call(NamedTuple):
     result: Any
     sources: list[tuple[int, int | None, int]]  # argument, member if it is a list, slot
     first_slot: int
+    statics: list[tuple[int, statics.Recall]]
 
 
 class Tape:
@@ -34,9 +33,13 @@ class Tape:
         self.slots = 0
         self.bit_slots: set[int] = set()
         self.open = True
-        self.writes: dict[tuple[int, int], int] = {}  # addresses -> calls recorded before the write
-        with _live_tapes_lock:
-            _live_tapes.add(self)
+        self.of_numbers = False  # whether all inputs were numbers, which `+=` does not change
+        self.number_slots: set[int] = set()
+        self.overwritten: set[int] = set()  # calls whose arrays have changed since
+        self._saved: writes.Regions[int] = writes.Regions()
+        self._calls_in_saved = 0
+        self._superseded: writes.Regions[Any] = writes.Regions()
+        writes.watch(self)
 
     def trace(self, value: Any, bfloat16: bool = False) -> Any:
         """Give a result the next slot. Only real floating-point arrays carry a gradient."""
@@ -54,6 +57,8 @@ class Tape:
                 f"{op.name}: a traced array outlived its gradient call; return it with "
                 "has_aux=True, or keep dk.stop_gradient(x)"
             )
+        if self._superseded:
+            self.refuse_if_superseded(op.name, [arguments[n] for n in op._array_positions])
         sources: list[tuple[int, int | None, int]] = []
         for position in op._array_positions:
             value = arguments[position]
@@ -72,38 +77,73 @@ class Tape:
                 f"{op.name}: a bfloat16 result holds bits, and can only be an output of dk.vjp"
             )
         result = op._apply(arguments.copy())
-        self.calls.append(Call(op, arguments, result, sources, self.slots))
-        if isinstance(result, (tuple, list)):
-            return tuple([self.trace(member) for member in result])
+        kept = [
+            (position, statics.remembered(arguments[position]))
+            for position in op._static_positions
+            if type(arguments[position]) not in statics.UNCHANGING
+        ]
+        several = isinstance(result, (tuple, list))
+        for member in result if several else (result,):
+            self._refuse_if_untraceable(op.name, member)
+        self.calls.append(Call(op, arguments, result, sources, self.slots, kept))
+        if several:
+            return rebuilt(result, [self.trace(member) for member in result])
         return self.trace(result, op._returns_bfloat16)
 
-    def refuse_if_overwritten(self, number: int, call: Call) -> None:
-        later = [written for written, when in list(self.writes.items()) if when > number]
-        if not later:
-            return
-        for saved in _saved_arrays([call.arguments, call.result]):
-            if any(ranges_overlap(arrays.byte_range(saved), written) for written in later):
-                raise RuntimeError(
-                    f"an array that {call.op.name} saved for its gradient was overwritten "
-                    "afterwards, through out= or a mutating op; write to a copy instead"
-                )
+    def _refuse_if_untraceable(self, name: str, result: Any) -> None:
+        if type(result) is Tracer and result._tape.level >= self.level:
+            raise TypeError(
+                f"{name} used a traced array that its gradient rule does not know of, from a "
+                "static argument or a closure; pass it as a dk.Array or list[dk.Array] argument"
+            )
+        if not hasattr(result, "dtype") and any(map(_is_real_array, leaves(result))):
+            raise TypeError(
+                f"{name}: a differentiable op returns an array or a flat tuple of them, "
+                f"got arrays inside a {type(result).__name__}"
+            )
+
+    def note_write(self, array: Strided) -> None:
+        """Calls are indexed only now, so that a tape which sees no write pays nothing."""
+        for call in self.calls[self._calls_in_saved :]:
+            for saved in _device_arrays([call.arguments, call.result]):
+                self._saved.add(saved, self._calls_in_saved)
+            self._calls_in_saved += 1
+        for numbers in self._saved.sharing(array):
+            self.overwritten.update(numbers)
+            numbers.clear()
+
+    def supersede(self, value: Any) -> None:
+        """After `y += 1`, other names for y and views of it hold what y no longer does."""
+        array = untraced(value)
+        self._superseded.add(arrays.describe(array), array)
+
+    def refuse_if_superseded(self, user: str, values: Any) -> None:
+        if self._superseded and any(map(self._superseded.sharing, _device_arrays(values))):
+            raise TypeError(
+                f"{user}: an array was changed in place, as by y += 1, and then used under another "
+                "name or through a view, which differentiation cannot follow; write y = y + 1"
+            )
 
 
-def _saved_arrays(values: Any) -> Iterator[Any]:
-    for value in values:
-        if isinstance(value, (list, tuple)):
-            yield from _saved_arrays(value)
-        elif arrays.is_device_array(plain := untraced(value)):
-            yield plain
+def _is_real_array(value: Any) -> bool:
+    return (type(value) is Tracer or arrays.is_array(value)) and value.dtype.kind == "f"
 
 
-def note_write(array: Any) -> None:
-    """Tell every live tape that these elements changed."""
-    if _live_tapes:
-        written = arrays.byte_range(array)
-        with _live_tapes_lock:
-            for tape in _live_tapes:
-                tape.writes[written] = len(tape.calls)
+def _device_arrays(values: Any) -> Iterator[Strided]:
+    found = (untraced(leaf) for leaf in leaves(values))
+    return (arrays.describe(each) for each in found if arrays.is_device_array(each))
+
+
+def in_place(target: Any, result: Any) -> Any:
+    """The outcome of `target += x` and its kin, given that of `target + x`."""
+    if type(result) is not Tracer or result.shape != target.shape:
+        return result
+    tape = result._tape
+    of_numbers = tape.of_numbers or getattr(target, "_slot", None) in tape.number_slots
+    if target.shape or not of_numbers:
+        tape.supersede(target)
+    narrows = target.dtype.kind == "f" and result.dtype != target.dtype
+    return result.astype(target.dtype) if narrows else result
 
 
 def untraced(value: Any) -> Any:

@@ -1,4 +1,6 @@
+import dataclasses
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytest
@@ -59,6 +61,8 @@ INDICES = [
     np.s_[1, :, [0, 0]],
     np.s_[np.eye(3, 4, dtype=bool)],
     np.s_[[]],
+    np.s_[:, [0, 1], ..., [1, 2]],
+    np.s_[True, 1, :, (0, 4)],
 ]
 
 
@@ -120,3 +124,131 @@ def test_threads_keep_their_own_tapes(device):
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(second_derivative, range(8))) == [[6.0 * n] * 10 for n in range(8)]
+
+
+def test_a_traced_array_that_a_rule_cannot_see_is_refused(device):
+    @dk.custom_op(unique())
+    def scaled(x: dk.Array, options: dict) -> dk.Array:
+        return dk.multiply(x, options["scale"])
+
+    @dk.custom_op(unique())
+    def nested(x: dk.Array) -> dict:
+        return {"twice": dk.add(x, x)}
+
+    scaled.register_vjp(lambda grad, out, x, options: (grad * options["scale"], None))
+    x = np.array([1, 2], "f4")
+    with pytest.raises(TypeError, match="static argument"):
+        dk.grad(lambda x: dk.sum(scaled(x, {"scale": x})))(x)
+    with pytest.raises(TypeError, match="inside a dict"):
+        dk.grad(lambda x: dk.sum(x * nested(x)["twice"]))(x)
+    assert_equal(dk.grad(lambda scale: dk.sum(scaled(x, {"scale": scale})))(x), x)
+
+
+def test_static_arguments_that_change_after_the_call(device, rng):
+    @dataclasses.dataclass
+    class Options:
+        factors: list
+        shift: np.ndarray
+
+    @dk.custom_op(unique())
+    def scaled(x: dk.Array, options: Options) -> dk.Array:
+        return dk.multiply(x, options.factors[0] + float(options.shift[0]))
+
+    scaled.register_vjp(lambda grad, out, x, options: (scaled(grad, options), None))
+    weights = rng.standard_normal((3, 3), "f4")
+
+    def function(x):
+        axes, options = [0, 1], Options([2.0], np.ones(1))
+        y = scaled(dk.transpose(x, axes), options)
+        axes.reverse()
+        options.factors[0], options.shift[0] = 50.0, 7.0
+        return dk.sum(y * weights)
+
+    assert_close(dk.grad(function)(weights), 3 * weights)
+    with pytest.raises(TypeError, match="iterator"):
+        dk.sum(weights, iter([0]))
+
+
+@dk.kernel
+def clear(item, x):
+    x[item.get_id(0)] = 0
+
+
+def test_a_launch_over_a_saved_array_is_refused_and_one_beside_it_is_not(device):
+    def function(x, column):
+        saved = dk.asarray([[3, 4], [5, 6]], "f4")
+        y = x * saved[:, 0]
+        dk.launch(clear, 2, saved[:, column])
+        return dk.sum(y)
+
+    assert_equal(dk.grad(function)(np.ones(2, "f4"), 1), [3, 5])
+    with pytest.raises(RuntimeError, match="overwritten"):
+        dk.grad(function)(np.ones(2, "f4"), 0)
+
+
+def test_many_writes_are_each_compared_with_few_arrays(device, monkeypatch):
+    from dpkernels.runtime.interface import Strided
+
+    def function(x, rows):
+        for number in range(len(rows)):
+            x = x * dk.add(dk.zeros(2), 1.0, out=rows[number])
+        return dk.sum(x)
+
+    looks, byte_range = [], Strided.byte_range
+    monkeypatch.setattr(Strided, "byte_range", lambda array: looks.append(1) or byte_range(array))
+    assert_equal(dk.grad(function)(np.ones(2, "f4"), dk.empty((300, 2))), [1, 1])
+    assert len(looks) < 300 * 20
+
+
+def test_operators_in_place(device):
+    def alone(x):
+        y, kept = x * x, x.astype("f4")
+        y += np.ones(2)
+        y *= x
+        kept -= 1
+        assert y.dtype == "f4"
+        return dk.sum(y + x)
+
+    def aliased(x, select):
+        y = x * x
+        other = select(y)
+        y += 1
+        return dk.sum(y * other)
+
+    def of_numbers(x):
+        y = x
+        y += 1
+        return x * y
+
+    x = np.array([1, 2], "f4")
+    assert_equal(dk.grad(alone)(x), [5, 14])
+    assert_equal(dk.grad(lambda x: dk.sum(dk.grad(alone)(x)))(x), [6, 12])
+    assert dk.grad(of_numbers)(2.0) == 5
+    for select in (lambda y: y, lambda y: y[:1], dk.stop_gradient):
+        with pytest.raises(TypeError, match=r"y = y \+ 1"):
+            dk.grad(aliased)(x, select)
+
+
+def test_a_constant_gradient_is_traced_like_its_siblings(device):
+    ones = np.ones(2, "f4")
+
+    def function(x, w):
+        gradients = dk.vjp(lambda x, w: x * x, x, w)[1](ones) + dk.vjp(dk.sum, x)[1](1.0)
+        return sum(dk.sum(each * ones) for each in gradients)
+
+    assert_equal(np.array(dk.grad(function, (0, 1))(ones, ones)), [[2, 2], [0, 0]])
+
+
+def test_a_named_tuple_stays_one(device):
+    class Pair(NamedTuple):
+        same: Any
+        twice: Any
+
+    @dk.custom_op(unique())
+    def pair(x: dk.Array) -> Pair:
+        return Pair(dk.copy(x), dk.add(x, x))
+
+    pair.register_vjp(lambda grad, out, x: (grad.same + 2 * grad.twice,))
+    x = np.ones(2, "f4")
+    assert_equal(dk.grad(lambda x: dk.sum(pair(x).twice))(x), [2, 2])
+    assert type(dk.vjp(pair, x)[0]) is Pair

@@ -76,3 +76,18 @@ def test_a_sound_op_passes_with_or_without_a_reference(device, rng):
     dk.opcheck(op, rng.standard_normal(40, "f4"))
     op.reference = None
     dk.opcheck(op, rng.standard_normal(40, "f4"))
+
+
+@pytest.mark.parametrize("has_reference", [False, True])
+def test_a_linear_op_passes_on_any_input(device, rng, has_reference):
+    @dk.custom_op(unique())
+    def difference(x: dk.Array, y: dk.Array) -> dk.Array:
+        return dk.muladd(x, 0.3, dk.multiply(y, -0.3))
+
+    difference.register_vjp(lambda grad, out, x, y: (grad * 0.3, grad * -0.3))
+    if has_reference:
+        difference.register_reference(lambda x, y: (0.3 * x - 0.3 * y).astype("f4"))
+    for size in (1, 2, 50):
+        for offset, spread in ((0, 0), (0, 1e-4), (0, 1), (0, 100), (1000, 1), (1000, 0)):
+            x, y = offset + spread * rng.standard_normal((2, size), "f4")
+            dk.opcheck(difference, x, y, checks=["gradient", "second_gradient"])
