@@ -28,7 +28,7 @@ def _primitive_op(name: str) -> ElementwiseOp:
     function: Any = lambda x: apply(name, x)  # noqa: E731
     if "{2}" in template:
         function = lambda condition, x, y: apply(name, condition, x, y)  # noqa: E731
-    elif "{1}" in template:
+    elif "{1}" in template or name == "_promoted":
         function = lambda x, y: apply(name, x, y)  # noqa: E731
     function.__doc__ = f"The elementwise {name}, as in NumPy."
     return builtin(function, name, _DOMAINS.get(name, (-2, 2)))
@@ -60,7 +60,7 @@ def muladd(a: Any, b: Any, c: Any) -> Any:
 @builtin
 def square(x: Any) -> Any:
     """x * x."""
-    return x * x
+    return x**2
 
 
 @functools.partial(builtin, domain=_POSITIVE)
@@ -90,12 +90,13 @@ def silu(x: Any) -> Any:
 @builtin
 def gelu(x: Any) -> Any:
     """x times the normal distribution function of x, without approximation."""
-    return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
+    return 0.5 * x * apply("_erfc", x * -math.sqrt(0.5))
 
 
 @builtin
 def softplus(x: Any) -> Any:
     """log(1 + exp(x)), without overflow."""
+    x = apply("_promoted", x, exp(x))  # -x wraps for unsigned integers
     return where(x > 0, x, 0) + log1p(exp(where(x > 0, -x, x)))
 
 

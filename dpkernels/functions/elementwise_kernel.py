@@ -6,15 +6,15 @@ strides are run-time values, so one kernel serves every broadcast and view, and 
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dpkernels import language as dl
 from dpkernels.functions import promotion
-from dpkernels.functions.expression import Expression, apply, operands_of
-from dpkernels.functions.primitives import EXACT_EXPRESSIONS, PRIMITIVES
+from dpkernels.functions.expression import Expression, operands_of
+from dpkernels.functions.primitives import EXACT_EXPRESSIONS, PRIMITIVES, Rule
 from dpkernels.jit.kernel import Kernel, generated_kernel
 
 _LANES = {"cpu": 16, "gpu": 4}
@@ -25,10 +25,11 @@ _SCALAR_ONLY = ("floor_divide", "remainder", "power")  # on integers
 # An input's dtype or Python class, whether it is an array, and whether it is weak. The last keeps
 # caches from taking `float` for float64, which NumPy calls equal.
 Operand = tuple[Any, bool, bool]
+Conversion = Callable[[Any, np.dtype], np.generic]
 
 
 class Typed(NamedTuple):
-    """Each live step's type. Steps on Python numbers alone are weak, and are left to the host."""
+    """Each live step's type, and those that its operands are cast to."""
 
     kinds: dict[int, Any]
     casts: dict[int, list[np.dtype]]
@@ -44,11 +45,9 @@ def infer(expression: Expression, operands: tuple[Operand, ...]) -> Typed:
         if step[0] == "input":
             kinds[index] = operands[step[1]][0]
         elif step[0] == "constant":
-            kinds[index] = promotion.type_of(step[3])
+            kinds[index] = promotion.type_of(step[1].value)
         elif step[0] == "cast":
             casts[index], kinds[index] = [step[2]], step[2]
-        elif all(map(promotion.is_weak, given)):
-            kinds[index] = type(apply(step[0], *(kind(1) for kind in given)))
         else:
             casts[index], kinds[index] = promotion.signature(step[0], given)
     return Typed(kinds, casts)
@@ -71,7 +70,7 @@ class Generated(NamedTuple):
     kernel: Kernel
     span: int  # elements per work-item
     arrays: list[int]  # the inputs that it reads
-    scalars: list[tuple[int, np.dtype]]  # the steps whose values the host passes
+    scalars: list[tuple[int, np.dtype, Conversion]]  # the inputs that it takes by value
     exponents: list[int]  # the steps that are exponents of integers
 
 
@@ -85,7 +84,8 @@ class _Body:
     def __init__(self, expression: Expression, operands: tuple, results: Sequence[int]) -> None:
         self.steps, self.typed = expression.steps, infer(expression, operands)
         self.arrays: list[int] = []
-        self.scalars: list[tuple[int, np.dtype]] = []
+        self.scalars: list[tuple[int, np.dtype, Conversion]] = []
+        self.assigned: set[int] = set()
         self.constants: dict[str, Any] = {}
         self.lines: list[str] = []
         self.used: set[np.dtype] = set()
@@ -104,10 +104,29 @@ class _Body:
 
     def _assign(self, index: int, text: str) -> None:
         self.used.add(self.typed.kinds[index])
+        self.assigned.add(index)
         self.lines.append(f"v{index} = {text}")
+
+    def _compare_with_python_integer(self, index: int) -> None:
+        """It may lie outside the array's type. Clipped into it, it differs from the truth only
+        for elements that it equals, and those compare as 0 does with the excess."""
+        (name, *operands), dtype = self.steps[index], self.typed.casts[index][0]
+        template = PRIMITIVES[name].expression
+        pair = [self.value(operand, dtype, promotion.clipped) for operand in operands]
+        ties = [
+            self.value(operand, dtype, promotion.excess) if self.typed.kinds[operand] is int else 0
+            for operand in operands
+        ]
+        choices = ", ".join(template.format(*each) for each in (ties, pair))
+        self._assign(index, f"dl.where({pair[0]} == {pair[1]}, {choices})")
 
     def _compute(self, index: int) -> None:
         name, dtypes = self.steps[index][0], self.typed.casts[index]
+        given = [self.typed.kinds[operand] for operand in operands_of(self.steps[index])]
+        compares = name != "cast" and PRIMITIVES[name].rule is Rule.COMPARE
+        if compares and dtypes[0].kind in "iu" and any(kind is int for kind in given):
+            self._compare_with_python_integer(index)
+            return
         texts = [self.value(*pair) for pair in zip(operands_of(self.steps[index]), dtypes)]
         if name == "cast":
             narrows = dtypes[0] == np.float16
@@ -126,19 +145,19 @@ class _Body:
             index, f"dl.cast({text}, {_dtype_name(result)})" if result.kind in "iu" else text
         )
 
-    def value(self, index: int, dtype: np.dtype) -> str:
+    def value(self, index: int, dtype: np.dtype, convert: Conversion = promotion.converted) -> str:
         self.used.add(dtype)
         step = self.steps[index]
-        if any(line.startswith(f"v{index} =") for line in self.lines):
+        if index in self.assigned:
             same = promotion.working(self.typed.kinds[index]) == promotion.working(dtype)
             return f"v{index}" if same else f"dl.cast(v{index}, {_dtype_name(dtype)})"
         if step[0] == "constant":
             name = f"c{len(self.constants)}"
-            self.constants[name] = promotion.converted(step[3], dtype)
+            self.constants[name] = convert(step[1].value, dtype)
         else:
-            if (index, dtype) not in self.scalars:
-                self.scalars.append((index, dtype))
-            name = f"s{self.scalars.index((index, dtype))}"
+            if (index, dtype, convert) not in self.scalars:
+                self.scalars.append((index, dtype, convert))
+            name = f"s{self.scalars.index((index, dtype, convert))}"
         return f"dl.full(LANES, {name})"
 
 

@@ -1,6 +1,7 @@
 """Running an expression on arrays: broadcasting, outputs, overlap and the walk over strides."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 
 from dpkernels.functions import elementwise_kernel, promotion
 from dpkernels.functions.expression import Expression
+from dpkernels.functions.primitives import PYTHON_NUMBERS
 from dpkernels.jit.launch import Integers, launch
 from dpkernels.runtime import arrays, devices
 from dpkernels.runtime.interface import Shape, Strided, c_strides
@@ -31,7 +33,6 @@ class _Launch(NamedTuple):
 class _Plan(NamedTuple):
     results: list[tuple[Shape, np.dtype]]
     launches: list[_Launch]
-    host_steps: bool
 
 
 def _collapsed(shape: Shape, strides: list[Shape], rank: int) -> tuple[Shape, list[Shape]]:
@@ -100,15 +101,10 @@ def _plan(name: str, expression: Expression, inputs: tuple, outs: tuple, tuning:
         launches.append(
             _Launch(generated, members, items, (Integers(sizes[1:]), parts, stream), spans)
         )
-    host_steps = any(n >= expression.inputs for each in launches for n, _ in each.generated.scalars)
-    return _Plan([(shape, dtype) for dtype, shape, _ in geometry], launches, host_steps)
+    return _Plan([(shape, dtype) for dtype, shape, _ in geometry], launches)
 
 
-def _host_values(expression: Expression, operands: Sequence[Any]) -> list[Any]:
-    """The value of each step that depends on Python numbers alone."""
-    marked = [value if type(value) in (bool, int, float, complex) else None for value in operands]
-    values = expression.values([1 if value is None else value for value in marked])
-    return [*operands, *values[expression.inputs :]]
+_separated = functools.lru_cache(maxsize=4096)(Expression.separated)
 
 
 def _same_elements(first: Strided, second: Strided) -> bool:
@@ -116,23 +112,40 @@ def _same_elements(first: Strided, second: Strided) -> bool:
     return geometry == (second.pointer, second.shape, second.strides, second.dtype)
 
 
-def _without_overlap(name: str, found: list[Any], targets: list[Any], one_launch: bool) -> None:
+def _without_overlap(name: str, operands: Sequence[Any], outs: list[Strided | None]) -> list[Any]:
     """Replace by a copy each input that an output would overwrite before it is read."""
-    targets = [target for target in targets if target is not None]
+    targets = [target for target in outs if target is not None]
     if any(target.repeats_elements() for target in targets):
         raise ValueError(f"{name}: out is a broadcast view, whose elements share memory")
-    for number, source in enumerate(found):
-        if source is not None and any(
+    if any(first.shares_elements(second) for first, second in itertools.combinations(targets, 2)):
+        raise ValueError(f"{name}: the arrays of out share memory, so one result would be lost")
+    one_launch = len({out and out.shape for out in outs}) == 1
+
+    def endangered(source: Strided) -> bool:
+        return any(
             source.overlaps(target) and not (one_launch and _same_elements(source, target))
             for target in targets
-        ):
-            found[number] = arrays.describe(evaluate(name, IDENTITY, [source], [None])[0])
+        )
+
+    return [
+        evaluate(name, IDENTITY, [operand], [None])[0]
+        if arrays.is_device_array(operand) and endangered(arrays.describe(operand))
+        else operand
+        for operand in operands
+    ]
 
 
 def evaluate(
     name: str, expression: Expression, operands: Sequence[Any], outs: Sequence[Any]
 ) -> list[Any]:
     """The results, in the `outs` that are not None. All arrays are on one device."""
+    targets = [None if out is None else arrays.describe(out) for out in outs]
+    if any(targets):
+        operands = _without_overlap(name, operands, targets)
+    weak = tuple([type(operand) in PYTHON_NUMBERS for operand in operands])
+    if any(weak):
+        on_host, expression = _separated(expression, weak)
+        operands = [*operands, *on_host(*operands)]
     found, inputs, device = [], [], None
     for operand in operands:
         describe = arrays.describer(type(operand))
@@ -148,21 +161,18 @@ def evaluate(
                 if device is None or device is array.device
                 else device._beside(array.device)
             )
-    targets = [None if out is None else arrays.describe(out) for out in outs]
     given = tuple([t and (t.dtype, t.shape, t.strides) for t in targets])
     device = device or next((t.device for t in targets if t), None) or devices.default_device()
     plan = _plan(name, expression, tuple(inputs), given, device.tuning)
-    if any(targets):
-        _without_overlap(name, found, targets, len(plan.launches) == 1)
     results = list(outs)
     for number, target in enumerate(targets):
         if target is None:
             results[number] = arrays.allocate(*plan.results[number], device)
             targets[number] = arrays.describe(results[number])
-    values = _host_values(expression, operands) if plan.host_steps else operands
     for generated, members, items, leading, spans in plan.launches:
         for index in generated.exponents:
-            exponent = operands[index] if index < len(operands) else expression.steps[index][-1]
+            step = expression.steps[index]
+            exponent = operands[index] if step[0] == "input" else getattr(step[1], "value", None)
             if isinstance(exponent, (int, np.integer)) and exponent < 0:
                 raise ValueError(
                     f"{name}: integers cannot be raised to the negative power {exponent}"
@@ -171,9 +181,7 @@ def evaluate(
         walked: list[Any] = [found[n] for n in generated.arrays] + [targets[n] for n in members]
         for array, (low, high, walk) in zip(walked, spans):
             arguments += (array.flat(low, high), walk)
-        arguments += [
-            promotion.converted(values[index], dtype) for index, dtype in generated.scalars
-        ]
+        arguments += [convert(operands[n], dtype) for n, dtype, convert in generated.scalars]
         launch(generated.kernel, items, *leading, *arguments)
     return results
 

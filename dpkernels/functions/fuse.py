@@ -7,10 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from dpkernels.functions import elementwise_launch
-from dpkernels.functions.expression import Expression, Symbol
+from dpkernels.functions import elementwise_launch, promotion
+from dpkernels.functions.expression import NUMBERS, Expression, Symbol
+from dpkernels.functions.primitives import PYTHON_NUMBERS
 from dpkernels.operators.registry import Op, ops, register
 from dpkernels.operators.schema import Kind, Parameter
+from dpkernels.pickling import Immutable, reduce_decorated
+
+
+def _as_numpy_takes_them(operands: Sequence[Any]) -> list[Any]:
+    """For a built-in op, which is NumPy's function and not Python's operator."""
+    if all(type(operand) in PYTHON_NUMBERS for operand in operands):
+        dtype = promotion.promote(list(map(type, operands)))
+        return [promotion.converted(operand, dtype) for operand in operands]
+    return [np.bool_(operand) if type(operand) is bool else operand for operand in operands]
 
 
 class ElementwiseOp(Op):
@@ -25,7 +35,8 @@ class ElementwiseOp(Op):
             outs = [None] * count if out is None else out if expression.returns_tuple else [out]
             if len(outs) != count:
                 raise ValueError(f"{name}: out must hold {count} arrays, got {len(outs)}")
-            results = elementwise_launch.evaluate(name, expression, values[:-1], outs)
+            operands = _as_numpy_takes_them(values[:-1]) if "::" in name else values[:-1]
+            results = elementwise_launch.evaluate(name, expression, operands, outs)
             return tuple(results) if expression.returns_tuple else results[0]
 
         style = inspect.Parameter.POSITIONAL_OR_KEYWORD
@@ -44,11 +55,20 @@ class ElementwiseOp(Op):
         self.register_vjp(self._gradients)
         self._takes_absent_cotangents = True
 
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        if "::" in self.name:
+            return super().__reduce__()
+        inputs = tuple(each.name for each in self._parameters[:-1])
+        return anonymous, (self.name, self.expression, inputs)
+
     def __call__(self, *given: Any, **keywords: Any) -> Any:
         count = self.expression.inputs
         for operand in (*given[:count], *keywords.values()):
             if type(operand) is Symbol:
-                return self.expression(*self._bind(given, keywords)[:-1])
+                *operands, out = self._bind(given, keywords)
+                if out is not None:
+                    raise TypeError(f"{self.name}: out= is not available inside a fused function")
+                return self.expression(*operands)
             if type(operand) in (list, tuple) and operand is not keywords.get("out"):
                 listed = [np.asarray(x) if type(x) in (list, tuple) else x for x in given[:count]]
                 return super().__call__(*listed, *given[count:], **keywords)
@@ -128,12 +148,15 @@ def builtin(function: Callable[..., Any], name: str = "", domain: Any = (-2, 2))
     return op
 
 
-class Fused:
+class Fused(Immutable):
     """It is traced at every call, in microseconds, so a changed constant is never missed."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function)
         self._function, self._name = function, getattr(function, "__name__", "fused").strip("<>")
+
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        return reduce_decorated(self, self._function, Fused)
 
     def _specialised(self, given: tuple, keywords: dict[str, Any]) -> tuple[Op, tuple, dict]:
         """Flags, strings and None stay Python values; everything else becomes an input."""
@@ -156,9 +179,9 @@ class Fused:
         known = code.co_varnames[: min(code.co_argcount, len(given))] if code else ()
         names = [*known, *(f"argument{n}" for n in range(len(known), len(given))), *keywords]
         names = [f"{name}_" if name == "out" else name for name in names]
-        op = anonymous(
-            self._name, Expression.trace(body, len(traced)), tuple(names[n] for n in traced)
-        )
+        numbers = [n for n, position in enumerate(traced) if isinstance(values[position], NUMBERS)]
+        expression = Expression.trace(body, len(traced), numbers)
+        op = anonymous(self._name, expression, tuple(names[n] for n in traced))
         return op, (*(values[position] for position in traced), out), {}
 
     def __call__(self, *given: Any, **keywords: Any) -> Any:

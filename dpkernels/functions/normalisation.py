@@ -162,7 +162,8 @@ def _softmax_gradient(grad: Any, y: Any, x: Any, axis: Any) -> tuple:
 
 @log_softmax.register_vjp
 def _log_softmax_gradient(grad: Any, y: Any, x: Any, axis: Any) -> tuple:
-    return _log_softmax_step(grad, y, reductions.sum(grad, axis, True)), None
+    total = reductions.sum(astype(grad, promotion.working(grad.dtype)), axis, True)
+    return _log_softmax_step(grad, y, total), None
 
 
 @functools.cache

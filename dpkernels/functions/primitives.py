@@ -3,10 +3,13 @@ derivative."""
 
 import enum
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+
+PYTHON_NUMBERS = (bool, int, float, complex)
 
 
 class Rule(enum.Enum):
@@ -28,8 +31,12 @@ class Primitive(NamedTuple):
     kinds: str = "biuf"
 
 
-def _erf(x: Any) -> Any:
-    return np.vectorize(math.erf, otypes=[np.result_type(x, np.float16)])(x)
+def _inexact(x: Any) -> np.ndarray:
+    return np.asarray(x, np.result_type(np.asarray(x).dtype, np.float16))
+
+
+def _from_math(name: str) -> Callable[..., Any]:
+    return lambda x: np.vectorize(getattr(math, name), otypes=[_inexact(x).dtype])(x)
 
 
 def _extreme_derivative(f: Any, g: Any, y: Any, a: Any, b: Any) -> tuple:
@@ -39,18 +46,29 @@ def _extreme_derivative(f: Any, g: Any, y: Any, a: Any, b: Any) -> tuple:
 
 
 def _power_derivative(f: Any, g: Any, y: Any, a: Any, b: Any) -> tuple:
-    """x**0 is flat, and so is 0**b: neither may become 0 * inf."""
+    """x**0 is flat, and so is 0**b: neither may become 0 * inf. Only the points where that would
+    happen are set apart, as a further derivative needs the formula at all others."""
     if isinstance(b, (int, float)):
         return (g * b * a ** (b - 1) if b else 0), 0
-    base = f("where", b == 0, 1, a)
-    logarithm = math.log(a) if isinstance(a, (int, float)) and a > 0 else None
-    if logarithm is None:
-        logarithm = f("log", f("where", a == 0, 1, a))
-    return g * b * base ** (b - 1), g * y * logarithm
+    a, b = f("_promoted", a, y), f("_promoted", b, y)
+    flat = f("logical_and", b == 0, f("logical_not", f("isfinite", 1 / a)))
+    base = f("where", flat, 1, a)
+    return g * b * base ** (b - 1), g * y * f("log", f("where", a == 0, 1, a))
+
+
+def _angle_derivative(f: Any, g: Any, y: Any, a: Any, b: Any) -> tuple:
+    """a * a + b * b would overflow, or vanish, long before the derivative does."""
+    length = f("hypot", a, b)
+    return g * (b / length / length), -g * (a / length / length)
+
+
+def _bell(f: Any, x: Any) -> Any:
+    """The sigmoid's slope. y * (1 - y) is all rounding error where y is near 1."""
+    return f("sigmoid", x) * f("sigmoid", -x)
 
 
 def _math(name: str, derivative: Callable[..., Any], kernel_name: str = "") -> Primitive:
-    function = _erf if name == "erf" else getattr(np, name)
+    function = _from_math(name) if name.startswith("erf") else getattr(np, name)
     return Primitive(
         Rule.INEXACT,
         f"math.{kernel_name or name}({{0}})",
@@ -105,28 +123,35 @@ PRIMITIVES: dict[str, Primitive] = {
     "sin": _math("sin", lambda f, y, x: f("cos", x)),
     "cos": _math("cos", lambda f, y, x: -f("sin", x)),
     "tan": _math("tan", lambda f, y, x: 1 + y * y),
-    "arcsin": _math("arcsin", lambda f, y, x: 1 / f("sqrt", 1 - x * x), "asin"),
-    "arccos": _math("arccos", lambda f, y, x: -1 / f("sqrt", 1 - x * x), "acos"),
+    "arcsin": _math("arcsin", lambda f, y, x: 1 / f("sqrt", (1 - x) * (1 + x)), "asin"),
+    "arccos": _math("arccos", lambda f, y, x: -1 / f("sqrt", (1 - x) * (1 + x)), "acos"),
     "arctan": _math("arctan", lambda f, y, x: 1 / (1 + x * x), "atan"),
     "sinh": _math("sinh", lambda f, y, x: f("cosh", x)),
     "cosh": _math("cosh", lambda f, y, x: f("sinh", x)),
-    "tanh": _math("tanh", lambda f, y, x: 1 - y * y),
+    "tanh": _math("tanh", lambda f, y, x: 4 * _bell(f, 2 * x)),
     "erf": _math("erf", lambda f, y, x: 2 / math.sqrt(math.pi) * f("exp", -x * x)),
+    "_erfc": _math("erfc", lambda f, y, x: -2 / math.sqrt(math.pi) * f("exp", -x * x)),
     # The plain formula's derivative is inf / inf for large negative x.
     "sigmoid": Primitive(
         Rule.INEXACT,
         "1 / (1 + math.exp(-{0}))",
-        lambda x: 1 / (1 + np.exp(-np.asarray(x, np.result_type(x, np.float16)))),
-        lambda f, g, y, x: (g * y * (1 - y),),
+        lambda x: 1 / (1 + np.exp(-_inexact(x))),
+        lambda f, g, y, x: (g * _bell(f, x),),
     ),
-    "arctan2": Primitive(
-        Rule.INEXACT,
-        "math.atan2({0}, {1})",
-        np.arctan2,
-        lambda f, g, y, a, b: (g * b / (a * a + b * b), -g * a / (a * a + b * b)),
-    ),
+    "arctan2": Primitive(Rule.INEXACT, "math.atan2({0}, {1})", np.arctan2, _angle_derivative),
     "hypot": Primitive(
-        Rule.INEXACT, "math.hypot({0}, {1})", np.hypot, lambda f, g, y, a, b: (g * a / y, g * b / y)
+        Rule.INEXACT,
+        "math.hypot({0}, {1})",
+        np.hypot,
+        lambda f, g, y, a, b: (g * (a / y), g * (b / y)),
+    ),
+    # The first operand, in the type that the two promote to.
+    "_promoted": Primitive(
+        Rule.SAME,
+        "{0}",
+        lambda x, y: np.where(True, x, y),
+        lambda f, g, y, a, b: (g, 0),
+        _ALL,
     ),
     "less": _compare("less", "<"),
     "less_equal": _compare("less_equal", "<="),
@@ -174,6 +199,29 @@ OTHER_OPERATORS = {
     "eq": "equal", "ne": "not_equal",
     "neg": "negative", "pos": "positive", "abs": "absolute", "invert": "invert",
 }  # fmt: skip
+
+
+_ON_NUMBERS = {
+    name: getattr(operator, f"__{method}__")
+    for method, name in {**BINARY_OPERATORS, **OTHER_OPERATORS}.items()
+}
+
+
+def on_numbers(name: str, *numbers: complex) -> complex:
+    """A primitive on Python numbers: Python's own operator, or else NumPy's function.
+
+    Where floats overflow or are divided by zero, the answer is IEEE's, as on a device.
+    """
+    if name in _ON_NUMBERS:
+        try:
+            return _ON_NUMBERS[name](*numbers)
+        except ArithmeticError:
+            if name not in ("divide", "power") and float not in map(type, numbers):
+                raise
+            numbers = tuple(number + 0.0 for number in numbers)
+    given = [np.array(float(n) if type(n) is int and abs(n) >> 63 else n) for n in numbers]
+    with np.errstate(all="ignore"):
+        return PRIMITIVES[name].numpy(*given).item()
 
 
 def install_operators(cls: type, call: Callable[..., Any]) -> None:

@@ -53,10 +53,10 @@ def signature(name: str, kinds: Sequence[Any]) -> tuple[list[np.dtype], np.dtype
         common = np.dtype(np.float64)
     elif (
         primitive.rule is Rule.COMPARE
-        and common.kind in "iu"
-        and any(kind is int for kind in kinds)
+        and common.kind == "f"
+        and all(strong(kind).kind in "iu" for kind in kinds)
     ):
-        common = common if common.itemsize == 8 else np.dtype(np.int64)
+        return list(kinds), BOOL  # uint64 beside a signed type: float64 would round them
     return [common] * len(kinds), BOOL if primitive.rule in (Rule.COMPARE, Rule.TEST) else common
 
 
@@ -65,11 +65,18 @@ def working(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float32) if dtype == np.float16 else dtype
 
 
+def clipped(value: int, dtype: np.dtype) -> np.generic:
+    return dtype.type(min(max(value, np.iinfo(dtype).min), np.iinfo(dtype).max))
+
+
+def excess(value: int, dtype: np.dtype) -> np.int8:
+    """-1, 0 or 1 for an integer below, within or above a type's range."""
+    return np.int8((value > np.iinfo(dtype).max) - (value < np.iinfo(dtype).min))
+
+
 def converted(value: Any, dtype: np.dtype) -> Any:
     """A number as the scalar that a kernel gets."""
-    if dtype.kind in "iu" and type(value) is int:
-        if not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
-            raise OverflowError(f"Python integer {value} is out of bounds for {dtype}")
-    elif dtype == np.float16:
-        return np.float32(np.float16(value))
-    return dtype.type(value)
+    if dtype.kind in "iu" and type(value) is int and excess(value, dtype):
+        raise OverflowError(f"Python integer {value} is out of bounds for {dtype}")
+    with np.errstate(over="ignore"):
+        return np.float32(np.float16(value)) if dtype == np.float16 else dtype.type(value)

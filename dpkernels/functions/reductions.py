@@ -13,13 +13,13 @@ import numpy as np
 
 from dpkernels import language as dl
 from dpkernels.functions import promotion, teams
-from dpkernels.functions.elementwise import astype, contiguous, exp, isfinite, log, where
+from dpkernels.functions.elementwise import astype, contiguous, exp, isfinite, log, multiply, where
 from dpkernels.functions.fuse import fixed
 from dpkernels.functions.shapes import broadcast_to, checked_axes, reshape, transpose
 from dpkernels.jit.kernel import Kernel, serial_kernel
 from dpkernels.jit.launch import launch
 from dpkernels.operators.autodiff import stop_gradient
-from dpkernels.operators.registry import Op, custom_op
+from dpkernels.operators.registry import Op, custom_op, ops
 from dpkernels.operators.schema import Array
 from dpkernels.runtime import arrays
 from dpkernels.runtime.interface import Shape
@@ -266,7 +266,6 @@ max, min = _extreme("max"), _extreme("min")
 
 _shifted_exp = fixed(lambda x, top: exp(x - where(isfinite(top), top, 0)), "logsumexp")
 _unshifted_log = fixed(lambda total, top: log(total) + where(isfinite(top), top, 0), "logsumexp")
-_weighted = fixed(lambda grad, x, y: grad * exp(x - y), "logsumexp'")
 
 
 @custom_op("dk::logsumexp")
@@ -289,11 +288,11 @@ def _logsumexp_reference(x: np.ndarray, axis: Any, keepdims: bool) -> np.ndarray
     return total.reshape(_result_shape(x.shape, _axes("logsumexp", x, axis), keepdims))
 
 
-logsumexp.register_vjp(
-    lambda grad, out, x, axis, keepdims: (
-        _weighted(_spread(grad, x, axis), x, _spread(out, x, axis)),
-        None,
-        None,
-    )
-)
+@logsumexp.register_vjp
+def _logsumexp_gradient(grad: Any, out: Any, x: Any, axis: Any, keepdims: bool) -> tuple:
+    """Not exp(x - out): far from 0, `out` has lost the logarithm of the count."""
+    shares = ops.dk.softmax(astype(x, promotion.working(x.dtype)), axis)
+    return multiply(_spread(grad, x, axis), shares), None, None
+
+
 logsumexp.register_samples(_samples)

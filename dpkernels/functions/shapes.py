@@ -3,7 +3,7 @@
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ from dpkernels.runtime.interface import Shape
 
 
 def integers(values: Any) -> Shape:
+    if isinstance(values, Iterator):  # a gradient rule would find it used up
+        raise TypeError(f"expected an integer or a tuple of them, got a {type(values).__name__}")
     return tuple(map(operator.index, values if np.iterable(values) else (values,)))
 
 
@@ -198,7 +200,7 @@ def split(x: Array, indices_or_sections: Any, axis: int = 0) -> tuple[Array, ...
     size = x.shape[axis]
     if np.iterable(indices_or_sections):
         bounds = [0, *(slice(cut).indices(size)[1] for cut in integers(indices_or_sections)), size]
-    elif indices_or_sections > 0 and size % indices_or_sections == 0:
+    elif 0 < indices_or_sections <= max(size, 2**16) and size % indices_or_sections == 0:
         bounds = [n * size // indices_or_sections for n in range(indices_or_sections + 1)]
     else:
         raise ValueError(

@@ -153,3 +153,107 @@ def test_activations_have_finite_gradients_far_out(device, op, slopes):
     assert_close(
         dk.grad(lambda x: dk.sum(op(x)))(np.array([-200, 200], "f4")), np.array(slopes, float)
     )
+
+
+def test_out_beside_its_own_transpose(device):
+    a = dk.asarray([[0, 1], [2, 3]], "f4")
+    assert_equal(dk.add(a, a.T, out=a), [[0, 3], [3, 6]])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, k: x**-12,
+        lambda x, k: x / 10**k,
+        lambda x, k: x * 2**-k + (k > 0) + (k > 1),
+        lambda x, k: x * (k**20 % 7) * (-k // 3),
+        lambda x, k: x ** (k - 21) * dk.sigmoid(x * 0 + k / 60),
+    ],
+)
+def test_python_numbers_keep_pythons_arithmetic_when_fused(device, function):
+    x = np.array([0.5, 2, 3])
+    assert_close(dk.fuse(function)(x, 20), function(x, 20).astype(float), 1e-14)
+
+
+def test_numbers_alone(device):
+    assert_close(
+        dk.fuse(lambda x, k: x * dk.sigmoid(k))(np.ones(1), 0.3), [0.574442516811659], 1e-14
+    )
+    assert (dk.divide(1, 0), dk.add(True, True)) == (np.inf, True)
+    assert np.isnan(dk.power(-8.0, 0.5))
+    with pytest.raises(ZeroDivisionError):
+        dk.fuse(lambda x, k: x * (1 // k))(np.ones(1), 0)
+
+
+@pytest.mark.parametrize(("power", "slopes"), [(-1, [-0.25, -4]), (0, [0, 0]), (-2, [-0.25, -16])])
+def test_gradients_of_integer_powers(device, power, slopes):
+    x = np.array([2, 0.5], "f4")
+    for raised in (lambda x: x**power, lambda x: dk.power(x, np.full(2, power, "i1"))):
+        assert_equal(dk.grad(lambda x, raised=raised: dk.sum(raised(x)))(x), slopes)
+
+
+def test_a_power_at_its_special_points(device):
+    two, zero = np.float32(2), np.float32(0)
+    assert dk.grad(dk.grad(dk.power, 0), 1)(two, zero) == 0.5
+    assert dk.grad(dk.grad(dk.power, 1), 0)(two, zero) == 0.5
+    assert dk.grad(dk.power, (0, 1))(zero, zero) == (0, 0)
+    assert dk.grad(dk.power, (0, 1))(zero, two) == (0, 0)
+    assert dk.grad(dk.power)(np.float32(100), np.uint8(0)) == 0
+
+
+def test_integers_of_both_signs_compare_exactly(device):
+    big, signed = np.array([2**53 + 1, 2**64 - 1], "u8"), np.array([2**53, -1])
+    found = dk.fuse(lambda a, b, k: (a == b, a > b, a > k, b < 2**63, -k < a))(big, signed, -1)
+    assert_equal(np.array(found), [[False] * 2, *[[True] * 2] * 4])
+
+
+def test_complex_division_by_zero_writes_every_element(device):
+    top, bottom = np.full(40, 1 + 1j, "c8"), np.arange(40).astype("c8")
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(dk.divide(top, bottom), top / bottom, 1e-6)
+
+
+def test_stable_formulas_stay_stable(device):
+    def slope(op, *x):
+        return dk.grad(op)(*map(np.float32, x))
+
+    assert_equal(dk.grad(dk.logsumexp)(np.full(4, -1e9, "f4")), [0.25] * 4)
+    assert_close(dk.softplus(np.array([0, 5, 4e9], "u4")), np.logaddexp([0, 5, 4e9], 0), 1e-15)
+    for got, wanted in [
+        (slope(dk.sigmoid, 20), math.exp(-20)),
+        (slope(dk.tanh, 10), 4 * math.exp(-20)),
+        (slope(dk.arctan2, 3e20, 4e20), 0.16e-20),
+        (slope(dk.arcsin, 1 - 2**-20), (2**-19 - 2**-40) ** -0.5),
+        (dk.gelu(np.float32(-6)), -3 * math.erfc(18**0.5)),
+    ]:
+        assert got == pytest.approx(wanted, rel=1e-5, abs=0)
+    many = np.zeros(70_000, "f2")
+    assert np.abs(dk.vjp(dk.log_softmax, many)[1](many + 1)[0]).max() < 0.01
+
+
+def test_writes_inside_a_fused_function(device):
+    def aliased(x, k):
+        y = z = x * 2
+        y += k
+        return y * z
+
+    def alone(x, k):
+        twice = k
+        twice *= 2
+        x += twice
+        return x * k
+
+    x = np.ones(2, "f4")
+    assert_equal(dk.fuse(alone)(x, 2.0), [10, 10])
+    for function, message in ((aliased, "in place"), (lambda x, k: dk.add(x, k, out=x), "out=")):
+        with pytest.raises(TypeError, match=message):
+            dk.fuse(function)(x, 2.0)
+
+
+def test_a_nan_constant_is_compiled_once(device, monkeypatch):
+    from dpkernels.functions import elementwise_kernel
+
+    masked = dk.fuse(lambda x: dk.where(x > 0, x, float("nan")))
+    masked(np.ones(1, "f4"))
+    monkeypatch.setattr(elementwise_kernel, "generate", lambda *given: pytest.fail("a miss"))
+    assert_equal(masked(np.zeros(1, "f4")), [np.nan])
