@@ -1,41 +1,122 @@
-"""safetensors files that say what they hold, and in which version of its format."""
+"""safetensors files that say what they hold, in which version of its format, and with checksums.
+
+The metadata's `checksums` lists, for each tensor, the CRC-32 of each block of its rows, and
+`header_checksum` covers the rest of the metadata. A file with neither is read unchecked.
+"""
 
 import contextlib
 import json
-from collections.abc import Iterator
+import math
+import os
+import re
+import zlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dpkernels.files import replacing
+from dpkernels.files import saving
+
+if TYPE_CHECKING:
+    from safetensors import safe_open
+
+_BLOCK_ELEMENTS = 1 << 22
+_CHECKED_FIELDS = ("format", "format_version", "description", "checksums")
+
+
+def _block_rows(shape: tuple[int, ...]) -> int:
+    return max(_BLOCK_ELEMENTS // max(math.prod(shape[1:]), 1), 1)
+
+
+def _checksum(block: np.ndarray) -> int:
+    return zlib.crc32(block.data, zlib.crc32(f"{block.dtype.name} {block.shape}".encode()))
+
+
+def _header_checksum(metadata: Mapping[str, str]) -> str:
+    return str(zlib.crc32("\n".join(metadata.get(name, "") for name in _CHECKED_FIELDS).encode()))
+
+
+def _block_checksums(tensor: np.ndarray) -> list[int]:
+    step = _block_rows(tensor.shape)
+    return [_checksum(tensor[start : start + step]) for start in range(0, len(tensor), step)]
 
 
 def save_tensors(
-    path: Path, kind: str, version: int, tensors: dict[str, np.ndarray], description: Any
+    path: Path,
+    kind: str,
+    version: int,
+    tensors: dict[str, np.ndarray],
+    description: Mapping[str, object],
+    permissions_of: Path | None = None,
 ) -> None:
+    from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
     metadata = {
         "format": kind,
         "format_version": str(version),
         "description": json.dumps(description),
+        "checksums": json.dumps({name: _block_checksums(each) for name, each in tensors.items()}),
     }
-    with replacing(path, durable=True) as scratch:
-        scratch.touch()  # so that a missing folder is an OSError that names it
-        mode = scratch.stat().st_mode
-        save_file(tensors, scratch, metadata)
-        scratch.chmod(mode)
+    metadata["header_checksum"] = _header_checksum(metadata)
+    with saving(path, permissions_of) as scratch:
+        try:
+            save_file(tensors, scratch, metadata)
+        except SafetensorError as error:
+            if (code := re.search(r"(?:os error|code:) (\d+)", str(error))) is None:
+                raise
+            raise OSError(int(code[1]), os.strerror(int(code[1]))) from None
+
+
+class TensorFile:
+    """An open file, whose tensors are checked as they are read."""
+
+    def __init__(self, path: Path, file: "safe_open", metadata: Mapping[str, str]) -> None:
+        self.path, self._file = path, file
+        self.description: Any = json.loads(metadata.get("description", "{}"))
+        self._checksums = json.loads(metadata.get("checksums", "null"))
+        self.names: list[str] = file.keys()
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._file.get_slice(name).get_shape())
+
+    def blocks(self, name: str, first: int, end: int) -> Iterator[tuple[int, np.ndarray]]:
+        """Rows first..end of a tensor, a block at a time, each with its number among them."""
+        source, shape = self._file.get_slice(name), self.shape(name)
+        step = _block_rows(shape)
+        for start in range(first - first % step, end, step):
+            block = np.ascontiguousarray(source[start : min(start + step, shape[0])])
+            if self._checksums and _checksum(block) != self._checksums[name][start // step]:
+                raise ValueError(f"{name} does not match its checksum")
+            yield max(start - first, 0), block[max(first - start, 0) : end - start]
+
+    def read(self, name: str) -> np.ndarray:
+        shape = self.shape(name)
+        if 0 in shape:
+            return self._file.get_tensor(name)
+        return np.concatenate([block for _, block in self.blocks(name, 0, shape[0])])
 
 
 @contextlib.contextmanager
-def open_tensors(path: Path, kind: str, newest: int) -> Iterator[tuple[Any, Any]]:
-    """Yield the open file and its description."""
+def refusing_damage(path: Path) -> Iterator[None]:
+    """What goes wrong in making sense of a file is a ValueError that names it."""
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
+        if isinstance(error, ValueError) and str(path) in str(error):
+            raise
+        cause = error if type(error) is ValueError else repr(error)
+        raise ValueError(f"{path} is damaged: {cause}") from None
+
+
+@contextlib.contextmanager
+def open_tensors(path: Path, kind: str, newest: int) -> Iterator[TensorFile]:
     from safetensors import SafetensorError, safe_open
 
-    path.stat()
+    path.open("rb").close()  # for an OSError that names it
     try:
-        with safe_open(path, "numpy") as file:
+        with refusing_damage(path), safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
             if metadata.get("format") != kind:
                 found = metadata.get("format", "tensors of another program")
@@ -46,7 +127,10 @@ def open_tensors(path: Path, kind: str, newest: int) -> Iterator[tuple[Any, Any]
                     f"{path} has format version {version}, and this release reads up to {newest}; "
                     "upgrade dpkernels"
                 )
-            yield file, json.loads(metadata.get("description", "{}"))
+            checked = "checksums" in metadata or "header_checksum" in metadata
+            if checked and metadata.get("header_checksum") != _header_checksum(metadata):
+                raise ValueError("its header does not match its checksum")
+            yield TensorFile(path, file, metadata)
     except SafetensorError as error:
         raise ValueError(
             f"{path} is truncated, damaged or not a safetensors checkpoint: {error}"

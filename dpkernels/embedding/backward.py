@@ -30,6 +30,7 @@ from dpkernels.functions import promotion
 from dpkernels.functions.alarm import Alarm
 from dpkernels.functions.elementwise import contiguous
 from dpkernels.functions.grouping import POSITION_BITS, POSITION_MASK, sort_records
+from dpkernels.interrupts import uninterrupted
 from dpkernels.jit.kernel import Kernel, serial_kernel
 from dpkernels.jit.launch import launch
 from dpkernels.runtime import arrays
@@ -273,7 +274,8 @@ def apply_gradient(
     partials = arrays.empty(chunks * max(widths, default=0), lookups.scales.dtype, device)
     inputs = (source, *lookups, partials)
     targets = (bags.lookup.keys, flat(weights), momenta, *update[1:])
-    for running in (False, True)[len(widths) < 2 :]:
+
+    def update_widths(running: bool) -> None:
         for width in widths:
             whole_chunks, rows = _row_kernels(
                 width, update.rule, lookups.owners is not None, tuning
@@ -281,13 +283,15 @@ def apply_gradient(
             team = Tiling.of(width, tuning).team
             group = team if team > 1 and update.rule == "adagrad" else None
             launch(whole_chunks, running * chunks * team, *inputs)
-            launch(
-                rows,
-                running * -(-count // _SPAN[tuning]) * team,
-                *inputs,
-                *targets,
-                local_size=group,
-            )
+            items = running * -(-count // _SPAN[tuning]) * team
+            launch(rows, items, *inputs, *targets, local_size=group)
+
+    if len(widths) < 2:
+        update_widths(running=True)
+        return
+    update_widths(running=False)
+    with uninterrupted():
+        update_widths(running=True)
 
 
 @functools.cache

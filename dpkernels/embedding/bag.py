@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from dpkernels import language as dl
+from dpkernels.choices import choice
 from dpkernels.embedding import forward, pooling
 from dpkernels.embedding.bags import Bags, conclude, even_offsets, index_vector, sample_weights
 from dpkernels.embedding.layout import NO_PADDING, Block, Lookup, Table
@@ -109,8 +110,7 @@ def embedding_bag(
     padding_idx: int | None = None,
 ) -> Any:
     """The sum, mean or max of each bag of rows of `weight`. An empty bag gives zeros."""
-    if mode not in ("sum", "mean", "max"):
-        raise ValueError(f"{_NAME}: mode must be 'sum', 'mean' or 'max', got {mode!r}")
+    mode = choice(_NAME, "mode", mode, ("sum", "mean", "max"))
     if per_sample_weights is not None and mode != "sum":
         raise ValueError(f"{_NAME}: per_sample_weights needs mode='sum', got {mode!r}")
     call = Placement(

@@ -141,6 +141,10 @@ def _arranged(
     sizes = None
     if B_offsets is not None:
         sizes = _batch_sizes(features, B_offsets, output_offsets, rank_offsets, vbe_output_size)
+    elif output_offsets is not None or rank_offsets is not None:
+        raise ValueError(
+            f"{_NAME}: the vbe_ offsets take effect only with B_offsets, which is None"
+        )
     bags = arrange(_NAME, features, _POOLING[pooling_mode], indices, offsets, sizes)
     return bags, None if pooling_mode == 2 else indice_weights
 

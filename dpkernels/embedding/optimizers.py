@@ -1,8 +1,11 @@
 """The fused optimizers. Each sums a row's gradient over the whole batch, then updates it once."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
+import numpy as np
+
+from dpkernels.choices import choice
 from dpkernels.embedding.backward import Update
 
 _DECAY_MODES = ("none", "l2", "decoupled")  # FBGEMM's 0, 1 and 2
@@ -49,11 +52,8 @@ class RowwiseAdagrad:
     def _update(self) -> Update:
         lr, eps, decay = (_non_negative(self, name) for name in ("lr", "eps", "weight_decay"))
         given = self.weight_decay_mode or "none"
-        mode = given.lower() if isinstance(given, str) else dict(enumerate(_DECAY_MODES)).get(given)
-        if mode not in _DECAY_MODES:
-            raise ValueError(
-                f"RowwiseAdagrad: weight_decay_mode must be one of {_DECAY_MODES}, got {given!r}"
-            )
+        named = dict(enumerate(_DECAY_MODES)).get(given, given)  # type: ignore[arg-type]
+        mode = choice("RowwiseAdagrad", "weight_decay_mode", named, _DECAY_MODES)
         if decay and self.weight_decay_mode is None:
             raise ValueError(
                 "RowwiseAdagrad: weight_decay needs weight_decay_mode='l2' or 'decoupled'"
@@ -63,3 +63,13 @@ class RowwiseAdagrad:
 
 Optimizer = SGD | RowwiseAdagrad
 BY_NAME = {"SGD": SGD, "RowwiseAdagrad": RowwiseAdagrad}
+
+
+def described(optimizer: Optimizer) -> dict[str, object]:
+    """Its name and settings as plain data, whatever kind of number or 0-d array they are."""
+    optimizer._update()
+    settings: dict[str, object] = {"name": type(optimizer).__name__}
+    for name in (field.name for field in fields(optimizer)):
+        value = getattr(optimizer, name)
+        settings[name] = np.asarray(value).item() if name == "weight_decay_mode" else float(value)
+    return settings

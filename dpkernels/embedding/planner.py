@@ -10,6 +10,13 @@ from dpkernels.embedding.storage import Shard
 
 _ROW_WISE = "row"
 _TOLERATED_IMBALANCE = 1.1
+MAX_RANKS = 2**20
+
+
+def _checked_ranks(ranks: int) -> int:
+    if not 1 <= ranks <= MAX_RANKS:
+        raise ValueError(f"a plan takes from 1 to the limit of {MAX_RANKS:,} ranks, got {ranks}")
+    return ranks
 
 
 @dataclass(frozen=True)
@@ -23,16 +30,15 @@ class ShardingPlan:
 
     def __post_init__(self) -> None:
         placement = tuple(
-            each if isinstance(each, str) else operator.index(each) for each in self.placement
+            each.strip().lower() if isinstance(each, str) else operator.index(each)
+            for each in self.placement
         )
         object.__setattr__(
             self, "tables", tuple((int(rows), int(width)) for rows, width in self.tables)
         )
         object.__setattr__(self, "placement", placement)
-        if len(placement) != len(self.tables) or not set(placement) <= {
-            _ROW_WISE,
-            *range(self.ranks),
-        }:
+        allowed = {_ROW_WISE, *range(_checked_ranks(self.ranks))}
+        if len(placement) != len(self.tables) or not set(placement) <= allowed:
             raise ValueError(
                 f"a plan needs 'row' or a rank from 0 to {self.ranks - 1} for each of "
                 f"{len(self.tables)} tables, got {list(placement)}"
@@ -58,9 +64,8 @@ class ShardingPlan:
             )
         memory = [rows * width for rows, width in tables]
         reads = [count * width for count, (_, width) in zip(lookups, tables)]
-        shares = [
-            (size / sum(memory), read / (sum(reads) or 1)) for size, read in zip(memory, reads)
-        ]
+        ranks, all_memory, all_reads = _checked_ranks(ranks), sum(memory), sum(reads) or 1
+        shares = [(size / all_memory, read / all_reads) for size, read in zip(memory, reads)]
         order = sorted(range(len(tables)), key=lambda table: -max(shares[table]))
         placement: list[int | str] = [_ROW_WISE] * len(tables)
         for split in range(len(tables) + 1):

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ import numpy as np
 from dpkernels.embedding import checkpoint
 from dpkernels.embedding.quantized_rows import dequantize_rows, pool, quantize_into, row_bytes
 from dpkernels.embedding.spec import Spec, packed
+from dpkernels.files import user_path
 from dpkernels.operators.tape import Tracer
 from dpkernels.runtime import arrays, devices
 from dpkernels.runtime.interface import Device
@@ -67,7 +67,7 @@ class QuantizedEmbedding:
         """Write the tables to one safetensors file, atomically."""
         tensors = {f"table.{n}.rows": arrays.asnumpy(rows) for n, rows in enumerate(self.weights)}
         save_tensors(
-            Path(path),
+            user_path(path),
             _KIND,
             _VERSION,
             tensors,
@@ -76,14 +76,17 @@ class QuantizedEmbedding:
 
     @classmethod
     def load(cls, path: str | os.PathLike, device: Any = None) -> QuantizedEmbedding:
-        path = Path(path)
-        with (
-            checkpoint.refusing_damage(path),
-            open_tensors(path, _KIND, _VERSION) as (file, described),
-        ):
-            quantized = cls(
-                checkpoint.spec_of(path, described), described["bits"], devices.device(device)
-            )
+        place = devices.device(device)
+        with open_tensors(user_path(path), _KIND, _VERSION) as file:
+            spec, bits = checkpoint.spec_of(file), file.description["bits"]
+            for number, (rows, width) in enumerate(spec.shapes):
+                shape = (rows, row_bytes(width, bits))
+                checkpoint.expect_shape(file, f"table.{number}.rows", shape)
+            quantized = cls(spec, bits, place)
             for number, rows in enumerate(quantized.weights):
-                checkpoint.read_rows(path, file, f"table.{number}.rows", 0, rows)
+                checkpoint.read_rows(file, f"table.{number}.rows", 0, rows)
         return quantized
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._flat = arrays.asarray(self._flat, device=self.device)

@@ -35,12 +35,14 @@ class Route(NamedTuple):
 
 
 def routes_of(plan: ShardingPlan, feature_table_map: Sequence[int]) -> list[Route]:
+    readers: dict[int, list[int]] = {}
+    for feature, table in enumerate(feature_table_map):
+        readers.setdefault(table, []).append(feature)
     return [
         Route(rank, feature, shard)
         for rank in range(plan.ranks)
         for shard in plan._shards(rank)
-        for feature, table in enumerate(feature_table_map)
-        if table == shard.table
+        for feature in readers.get(shard.table, ())
     ]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
 import uuid
 import zlib
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dpkernels import settings
+from dpkernels.choices import choice
 from dpkernels.embedding import checkpoint, pooling, routing
 from dpkernels.embedding.bags import Bags
 from dpkernels.embedding.collectives import Collectives
@@ -21,7 +23,7 @@ from dpkernels.embedding.planner import ShardingPlan
 from dpkernels.embedding.spec import Spec, packed
 from dpkernels.embedding.storage import Storage, checked_gradient
 from dpkernels.embedding.tables import TableBatchedEmbedding, checked_optimizer
-from dpkernels.files import replacing
+from dpkernels.files import saving, user_path
 from dpkernels.functions.segments import segment_sum, take
 from dpkernels.operators.autodiff import stop_gradient
 from dpkernels.operators.placement import Placement
@@ -55,6 +57,8 @@ def _plan(spec: Spec, ranks: int, given: Any) -> ShardingPlan:
         if (given.tables, given.ranks) != (spec.shapes, ranks):
             raise ValueError(f"{_NAME}: the plan is for other tables or another number of ranks")
         return given
+    if isinstance(given, str):
+        given = choice(_NAME, "plan", given, ("table", "row"))
     if given is None or given == "table":
         lookups = np.bincount(spec.feature_table_map, minlength=len(spec.shapes)).tolist()
         return ShardingPlan.balanced(spec.shapes, ranks, lookups, row_wise=given is None)
@@ -125,6 +129,8 @@ class ShardedEmbedding:
         self._whole_tables = packed(spec.shapes)[0]
         self._routes = routing.routes_of(self.plan, spec.feature_table_map)
         self._served = [route for route in self._routes if route.rank == mpi.rank]
+        held = dict(zip(self._storage.shards, self._storage.tables))
+        self._served_tables = [held[route.shard] for route in self._served]
         self._index_type = np.int32 if max(rows for rows, _ in spec.shapes) < 2**31 else np.int64
 
     @property
@@ -169,7 +175,7 @@ class ShardedEmbedding:
             raise ValueError(
                 f"{_NAME}: all ranks must make the same call, with the same optimizer settings"
             )
-        tables = [storage.tables[storage.shards.index(route.shard)] for route in self._served]
+        tables = self._served_tables
         sizes = header[:, 2:][:, [route.feature for route in self._served]]
         offsets = routing.running_total(mpi.exchange(out.lengths, out.bag_counts, sizes.sum(1)))
         index_counts = np.diff(offsets[routing.running_total(sizes.sum(1))])
@@ -236,12 +242,13 @@ class ShardedEmbedding:
 
     def save(self, path: str | os.PathLike) -> None:
         """Write a folder that every rank can reach. Until it is complete, the last one stands."""
-        mpi, folder = self._mpi, Path(path)
+        mpi, folder = self._mpi, user_path(path)
         generation = mpi.text_of(0, uuid.uuid4().hex[:12])
         parts = [f"part-{generation}-{rank}.safetensors" for rank in range(mpi.size)]
         with mpi.together():
             folder.mkdir(parents=True, exist_ok=True)
-            checkpoint.write_part(folder / parts[mpi.rank], self._storage, self.optimizer)
+            manifest = folder / checkpoint.MANIFEST
+            checkpoint.write_part(folder / parts[mpi.rank], self._storage, self.optimizer, manifest)
         with mpi.together():
             if mpi.rank == 0:
                 _commit(folder, parts)
@@ -254,7 +261,7 @@ class ShardedEmbedding:
         tables = cls.__new__(cls)
         tables._mpi = Collectives(comm)
         with tables._mpi.together():
-            saved = checkpoint.Checkpoint.open(Path(path))
+            saved = checkpoint.Checkpoint.open(user_path(path))
         tables.optimizer = saved.optimizer
         tables._lay_out(saved.spec, plan, device, None)
         with tables._mpi.together():
@@ -265,7 +272,7 @@ class ShardedEmbedding:
 def _commit(folder: Path, parts: list[str]) -> None:
     if not all((folder / name).exists() for name in parts):
         raise OSError(f"{_NAME}: {folder} must be one folder that all ranks share")
-    with replacing(folder / checkpoint.MANIFEST, durable=True) as scratch:
+    with saving(folder / checkpoint.MANIFEST) as scratch:
         scratch.write_text(
             json.dumps(
                 {"format": checkpoint.KIND, "format_version": checkpoint.VERSION, "parts": parts}
@@ -273,5 +280,7 @@ def _commit(folder: Path, parts: list[str]) -> None:
         )
     for pattern in ("part-*-*.safetensors", ".part-*.partial"):
         for stale in folder.glob(pattern):
-            if stale.name not in parts:
+            if stale.is_dir():
+                shutil.rmtree(stale)
+            elif stale.name not in parts:
                 stale.unlink()

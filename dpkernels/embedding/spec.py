@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dpkernels.choices import choice
 from dpkernels.embedding import bags
 from dpkernels.embedding.bags import BadOffsetsError, Bags
 from dpkernels.embedding.layout import Table
@@ -55,13 +56,10 @@ class Spec:
                 f"{caller}: feature_table_map must name tables 0 to {tables[-1]}, "
                 f"got {list(mapping)}"
             )
-        spec = Spec(sizes, mapping, pooling, np.dtype(dtype).name, bad_indices)
-        for name, allowed in _CHOICES.items():
-            if getattr(spec, name) not in allowed:
-                raise ValueError(
-                    f"{caller}: {name} must be one of {allowed}, got {getattr(spec, name)!r}"
-                )
-        if pooling == "none" and len({sizes[table][1] for table in mapping}) > 1:
+        typed = dtype.strip().lower() if isinstance(dtype, str) else dtype
+        options = zip(_CHOICES, (pooling, np.dtype(typed).name, bad_indices))
+        spec = Spec(sizes, mapping, *(choice(caller, n, each, _CHOICES[n]) for n, each in options))
+        if spec.pooling == "none" and len({sizes[table][1] for table in mapping}) > 1:
             raise ValueError(
                 f"{caller}: without pooling all widths must be equal, got {list(sizes)}"
             )

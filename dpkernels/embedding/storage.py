@@ -1,5 +1,6 @@
 """Trainable rows on one device: their weights, their optimizer state and their first values."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,7 +15,6 @@ from dpkernels.embedding.spec import Spec, packed
 from dpkernels.functions.elementwise import astype
 from dpkernels.jit.kernel import kernel
 from dpkernels.jit.launch import launch
-from dpkernels.operators.tape import note_write
 from dpkernels.runtime import arrays
 from dpkernels.runtime.interface import Device
 
@@ -47,10 +47,21 @@ class Storage:
         self.spec, self.shards, self.device = spec, list(shards), device
         self.tables, size = packed([(shard.rows, spec.shapes[shard.table][1]) for shard in shards])
         self.flat = arrays.empty(size, spec.dtype, device)
-        self.weights = [
-            arrays.view(self.flat, (t.rows, t.width), offset=t.start) for t in self.tables
-        ]
         self._momenta: Any = None
+
+    @functools.cached_property
+    def weights(self) -> list[Any]:
+        return [arrays.view(self.flat, (t.rows, t.width), offset=t.start) for t in self.tables]
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy makes views of its own memory."""
+        return {name: value for name, value in vars(self).items() if name != "weights"}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self.flat = arrays.asarray(self.flat, device=self.device)
+        if self._momenta is not None:
+            self._momenta = arrays.asarray(self._momenta, device=self.device)
 
     def initialise(self, seed: int) -> None:
         """Uniform within 1 / sqrt(rows of the whole table)."""
@@ -91,7 +102,6 @@ class Storage:
         for_factors = None if factors is None else pooling.factor_gradient(grad, self.flat, bags)
         momenta = self._flat_momenta() if update.rule == "adagrad" else None
         backward.apply_gradient(grad, bags, lookups, update, self.flat, momenta)
-        note_write(self.flat)
         return for_factors
 
 

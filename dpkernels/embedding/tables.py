@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from dpkernels.embedding.optimizers import SGD, Optimizer
 from dpkernels.embedding.quantized import QuantizedEmbedding
 from dpkernels.embedding.spec import Spec
 from dpkernels.embedding.storage import Shard, Storage
+from dpkernels.files import user_path
 from dpkernels.operators.autodiff import stop_gradient
 from dpkernels.runtime import devices
 from dpkernels.runtime.interface import Device
@@ -124,12 +124,12 @@ class TableBatchedEmbedding:
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the weights, the optimizer and its state to one safetensors file, atomically."""
-        checkpoint.write_part(Path(path), self._storage, self.optimizer)
+        checkpoint.write_part(user_path(path), self._storage, self.optimizer)
 
     @classmethod
     def load(cls, path: str | os.PathLike, device: Any = None) -> TableBatchedEmbedding:
         """Open what `save` wrote, or the folder that a ShardedEmbedding saved."""
-        saved = checkpoint.Checkpoint.open(Path(path))
+        saved = checkpoint.Checkpoint.open(user_path(path))
         storage = Storage(saved.spec, whole_tables(saved.spec), devices.device(device))
         saved.fill(storage)
         return cls._over(storage, saved.optimizer)

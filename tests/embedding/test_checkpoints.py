@@ -1,3 +1,7 @@
+import errno
+import os
+import shutil
+
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -5,7 +9,7 @@ import safetensors.numpy
 import dpkernels as dk
 from dpkernels.embedding import QuantizedEmbedding, RowwiseAdagrad, TableBatchedEmbedding
 from tests.embedding.models import host_weights, random_batch
-from tests.support import DATA, assert_close, assert_equal
+from tests.support import DATA, assert_close, assert_equal, host_only, run_python
 
 FIXTURES = DATA / "checkpoints"
 
@@ -38,7 +42,9 @@ def test_resumed_training_is_bit_identical(device, rng, tmp_path, dtype):
         assert dk.asnumpy(ours).tobytes() == dk.asnumpy(theirs).tobytes()
 
 
-@pytest.mark.parametrize("name", ["tables-v1.safetensors", "sharded-v1"])
+@pytest.mark.parametrize(
+    "name", ["tables-v1.safetensors", "tables-v1-checksums.safetensors", "sharded-v1"]
+)
 def test_version_1_opens_whole(device, name):
     tables = TableBatchedEmbedding.load(FIXTURES / name)
     assert tables.optimizer == RowwiseAdagrad(0.5, 1e-6, 0.25, "decoupled")
@@ -90,3 +96,70 @@ def test_a_failed_save_leaves_the_last_file(device, tmp_path, monkeypatch):
     assert_equal(
         host_weights(TableBatchedEmbedding.load(tmp_path / "tables")), host_weights(tables)
     )
+
+
+def test_a_flipped_bit_in_any_block_is_refused(device, tmp_path, monkeypatch):
+    monkeypatch.setattr(dk.tensor_files, "_BLOCK_ELEMENTS", 32)
+    tables, path = TableBatchedEmbedding([(30, 8)]), tmp_path / "tables"
+    tables.save(path)
+    assert_equal(host_weights(TableBatchedEmbedding.load(path)), host_weights(tables))
+    whole = path.read_bytes()
+    for place in (-1, -500):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place:][1:])
+        with pytest.raises(ValueError, match=f"{path} is damaged.*checksum"):
+            TableBatchedEmbedding.load(path)
+
+
+def test_a_manifest_that_names_one_part_twice_is_refused(device, tmp_path):
+    manifest = shutil.copytree(FIXTURES / "sharded-v1", tmp_path / "tables") / "manifest.json"
+    manifest.write_text(manifest.read_text().replace("-0.safetensors", "-1.safetensors"))
+    with pytest.raises(ValueError, match="lacks rows"):
+        TableBatchedEmbedding.load(manifest.parent)
+
+
+def test_saving_keeps_links_and_permissions(device, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    real, link = tmp_path / "real", tmp_path / "link"
+    real.touch(0o600)
+    link.symlink_to(real)
+    tables = TableBatchedEmbedding([(3, 8)], pooling="Mean ")
+    tables.optimizer.lr = dk.asarray(0.25, "f4")
+    tables.save("~/link")
+    assert link.is_symlink()
+    assert real.stat().st_mode & 0o777 == 0o600
+    assert TableBatchedEmbedding.load("~/real").optimizer.lr == 0.25
+
+
+def test_errors_in_saving_name_the_users_path(device, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for path, code in [
+        (tmp_path / "absent" / "tables", errno.ENOENT),
+        (tmp_path, errno.EISDIR),
+        (tmp_path / "pipe", errno.EINVAL),
+    ]:
+        with pytest.raises(OSError) as caught:
+            TableBatchedEmbedding([(3, 8)]).save(path)
+        assert (caught.value.errno, caught.value.filename) == (code, str(path))
+
+
+@host_only
+def test_a_save_that_runs_out_of_room_or_is_killed(tmp_path):
+    program = """
+import resource, signal, sys, dpkernels as dk
+tables = dk.embedding.TableBatchedEmbedding([(10_000, 8)])
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
+try:
+    tables.save("tables")
+except OSError as error:
+    print(error, flush=True)
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+tables.save("tables")
+"""
+    done = run_python("-c", program, cwd=tmp_path, check=False)
+    assert done.stdout == f"[Errno {errno.EFBIG}] File too large: 'tables'\n"
+    assert [path.suffix for path in tmp_path.iterdir()] == [".partial"]
+    with dk.files.saving(tmp_path / "tables") as running:
+        TableBatchedEmbedding([(3, 8)]).save(tmp_path / "tables")
+        assert running.exists()
+    assert [path.name for path in tmp_path.iterdir()] == ["tables"]
