@@ -135,6 +135,19 @@ def _evaluated(polynomial: dict, component: int, x: list) -> Any:
     return sum(inner * x[last] for last, inner in by_last.items())
 
 
+@functools.cache
+def _mapping(
+    irreps_in: Irreps, irreps_out: Irreps, correlation: int, cg_signs: str, paths: int
+) -> PolynomialMap:
+    channels = irreps_in[0].mul
+    size = irreps_in.dim // channels
+    x = Slot((Segment(0, channels, size, size, 1),))
+    w = Slot((Segment(0, channels, paths, 1, channels),), indexed=True)
+    irs, outs = (tuple(ir for _, ir in each) for each in (irreps_in, irreps_out))
+    formula = _formula(irs, outs, correlation, cg_signs, paths)
+    return PolynomialMap(formula, (x, w), (Slot(tuple(segments_of(irreps_out, "mul_ir"))),))
+
+
 class SymmetricContraction:
     """z = contraction(x, w, species), for x (nodes, channels, components of one channel).
 
@@ -193,18 +206,6 @@ class SymmetricContraction:
     def __repr__(self) -> str:
         return f"{_NAME}({self.irreps_in} -> {self.irreps_out} | correlation {self.correlation})"
 
-    @functools.cached_property
-    def _mapping(self) -> PolynomialMap:
-        channels, size, paths = self._channels, self._components, self.weight_shape[1]
-        x, w = (
-            Slot((Segment(0, channels, size, size, 1),)),
-            Slot((Segment(0, channels, paths, 1, channels),), True),
-        )
-        formula = _formula(self._irs, self._outs, self.correlation, self._cg_signs, paths)
-        return PolynomialMap(
-            formula, (x, w), (Slot(tuple(segments_of(self.irreps_out, "mul_ir"))),)
-        )
-
     def __call__(self, x: Any, w: Any, species: Any) -> Any:
         """`species` holds each node's element number. The result is (nodes, irreps_out.dim)."""
         call = Placement(_NAME, x=x, w=w, species=species)
@@ -224,4 +225,6 @@ class SymmetricContraction:
             )
         index = RowIndex(_NAME, "species", species, self.num_elements)
         rows = [reshape(each, (each.shape[0], math.prod(each.shape[1:]))) for each in (x, w)]
-        return call.result(apply_map(rows, self._mapping, index)[0])
+        options = (self.correlation, self._cg_signs, self.weight_shape[1])
+        mapping = _mapping(self.irreps_in, self.irreps_out, *options)
+        return call.result(apply_map(rows, mapping, index)[0])

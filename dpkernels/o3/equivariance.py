@@ -56,7 +56,9 @@ def assert_equivariant(
     not transform, such as weights. Without `args`, four random float32 samples are drawn.
     """
     rng, inputs, outputs = np.random.default_rng(seed), _listed(irreps_in), _listed(irreps_out)
-    checked_layout("assert_equivariant", layout)
+    layout = checked_layout("assert_equivariant", layout)
+    if trials < 1:
+        raise ValueError(f"assert_equivariant: trials must be at least 1, got {trials}")
     if args is None:
         args = [
             rng.standard_normal((4, each.dim), np.float32) for each in inputs if each is not None
@@ -83,7 +85,8 @@ def assert_equivariant(
             zip(run(matrix), plain, outputs, strict=True)
         ):
             wanted = _transformed(before, irreps, matrix, layout)
-            allowed = tolerance or (1e-10 if got.dtype == np.float64 else 1e-4)
+            usual = 1e-10 if got.dtype == np.float64 else 1e-4
+            allowed = usual if tolerance is None else tolerance
             error, scale = np.abs(got - wanted).max(initial=0), np.abs(wanted).max(initial=0)
             if not error <= allowed * scale:
                 raise AssertionError(

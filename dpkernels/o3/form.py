@@ -7,6 +7,7 @@ three remaining slots, so kernels for partials serve every order of derivative.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -62,6 +63,9 @@ class Form:
     paths: tuple[Path, ...]
     dims: tuple[int, int, int, int]
     shared: bool
+
+    def __reduce__(self) -> tuple[Callable[..., Form], tuple[object, ...]]:
+        return form_of, (self.paths, self.dims, self.shared)
 
     @functools.cached_property
     def weighted_part(self) -> Form:

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from dpkernels.functions.segments import RowIndex
 from dpkernels.jit.kernel import kernel
 from dpkernels.jit.launch import launch
 from dpkernels.operators.placement import Placement
+from dpkernels.pickling import Immutable
 from dpkernels.runtime import arrays, devices
 from dpkernels.runtime.interface import Device
 
@@ -38,7 +40,7 @@ class Edges:
         return links
 
 
-class Graph:
+class Graph(Immutable):
     """Edge e brings a message from node `cols[e]` to node `rows[e]`. Any order will do.
 
     `num_senders` above `num_nodes` allows ghost atoms, which send and do not receive. The graph
@@ -74,6 +76,11 @@ class Graph:
 
     def __repr__(self) -> str:
         return f"Graph({self.num_nodes} nodes, {self.num_senders} senders, {self.num_edges} edges)"
+
+    def __reduce__(self) -> tuple[Callable[..., "Graph"], tuple[object, ...]]:
+        ends = (index.to_numpy() for index in (self._first.receivers, self._first.senders))
+        build = functools.partial(Graph, device=arrays.device_of(self._first.senders.records))
+        return build, (*ends, self.num_nodes, self.num_senders)
 
     def _on(self, device: Device) -> Edges:
         if device._context not in self._placed:

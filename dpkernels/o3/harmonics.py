@@ -1,11 +1,13 @@
 """Real spherical harmonics, as polynomials in x, y and z, with y as the polar axis."""
 
 import functools
+import itertools
 import math
 from typing import Any
 
 import numpy as np
 
+from dpkernels.choices import choice
 from dpkernels.functions import reductions
 from dpkernels.functions.elementwise import rsqrt, square, where
 from dpkernels.functions.fuse import fixed
@@ -19,6 +21,7 @@ from dpkernels.o3.wigner import checked_degree
 from dpkernels.operators.placement import Placement
 
 _NAME = "spherical_harmonics"
+MAX_DEGREES = 1024
 _SHORTEST = 1e-12
 _SQUARED_SCALES = {
     "norm": lambda l: 1.0,
@@ -68,14 +71,13 @@ def spherical_harmonics(l: Any, x: Any, normalize: bool, normalization: str = "i
 
     `normalize` first divides each vector by max(length, 1e-12).
     """
-    listed = Irreps(l).ls if isinstance(l, (str, Irreps)) else l if np.iterable(l) else [l]
-    degrees = tuple(checked_degree(_NAME, each) for each in listed)
-    if not degrees:
-        raise ValueError(f"{_NAME}: expected at least one degree")
-    if normalization not in _SQUARED_SCALES:
-        raise ValueError(
-            f"{_NAME}: normalization must be one of {list(_SQUARED_SCALES)}, got {normalization!r}"
-        )
+    listed = l if np.iterable(l) else [l]
+    if isinstance(l, (str, Irreps)):
+        listed = (ir.l for mul, ir in Irreps(l) for _ in range(mul))
+    degrees = tuple(checked_degree(_NAME, n) for n in itertools.islice(listed, MAX_DEGREES + 1))
+    if not 1 <= len(degrees) <= MAX_DEGREES:
+        raise ValueError(f"{_NAME}: expected at least one degree, and at most the limit of 1,024")
+    normalization = choice(_NAME, "normalization", normalization, _SQUARED_SCALES)
     call = Placement(_NAME, x=x)
     (x,) = call.arrays
     expect_one_precision(_NAME, x=x)

@@ -1,18 +1,23 @@
 """Checking a tensor product's instructions, and e3nn's normalisation of its paths."""
 
+import itertools
 import math
 import operator
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
+from dpkernels.choices import choice
 from dpkernels.o3.general import MODES, index_sizes
-from dpkernels.o3.irreps import Irreps
+from dpkernels.o3.irreps import Irrep, Irreps
 from dpkernels.o3.wigner import MAX_DEGREE
 
 MAX_PATHS = 1024
 MAX_COMPONENT_PAIRS = 20_000  # summed over the paths; compile time follows it
 MAX_ELEMENTS = 2**26  # in one sample's inputs, output or weights
+MAX_COUPLINGS = 2**18
 _NAME = "TensorProduct"
+
+T = TypeVar("T")
 
 
 class Instruction(NamedTuple):
@@ -52,7 +57,7 @@ def _checked(
         raise refuse(f"the limit on degrees is {MAX_DEGREE}, got {ir1} x {ir2} -> {ir3}")
     if ir3 not in ir1 * ir2:
         raise refuse(f"{ir1} and {ir2} do not couple to {ir3}")
-    if mode not in MODES:
+    if (mode := str(mode).strip().lower()) not in MODES:
         raise refuse(f"the mode must be one of {list(MODES)}")
     indices, sizes = MODES[mode], index_sizes(m1, m2, m3)
     if (indices.y == "u" or "q" in indices.w) and m1 != m2:
@@ -68,6 +73,31 @@ def _checked(
     return Instruction(*map(int, positions), mode, bool(weighted), float(weight), shape), fan_in  # type: ignore[call-arg, arg-type]
 
 
+def within_limit(paths: Iterable[T]) -> list[T]:
+    listed = list(itertools.islice(paths, MAX_PATHS + 1))
+    if len(listed) > MAX_PATHS:
+        raise ValueError(f"{_NAME}: the limit is {MAX_PATHS} paths, and there are more")
+    return listed
+
+
+def couplings(first: Irreps, second: Irreps, outs: Irreps | None) -> list[tuple[int, int, Irrep]]:
+    """Each two segments with each irrep that they couple to, if `outs` has it."""
+    steps = sum(ir.dim for _, ir in first) * len(second)
+    if steps > MAX_COUPLINGS:
+        raise ValueError(
+            f"{_NAME}: the limit is {MAX_COUPLINGS:,} couplings to choose the paths from, "
+            f"got up to {steps:,}"
+        )
+    kept = None if outs is None else {ir for _, ir in outs}
+    return within_limit(
+        (i, j, out)
+        for i, (_, a) in enumerate(first)
+        for j, (_, b) in enumerate(second)
+        for out in a * b
+        if kept is None or out in kept
+    )
+
+
 def _variances(name: str, given: Any, irreps: Irreps) -> list[float]:
     values = [1.0] * len(irreps) if given is None else [float(value) for value in given]
     if len(values) != len(irreps) or not all(0 <= value < math.inf for value in values):
@@ -78,25 +108,20 @@ def _variances(name: str, given: Any, irreps: Irreps) -> list[float]:
 
 
 def normalised(
-    instructions: Sequence[Sequence[Any]],
+    instructions: Iterable[Sequence[Any]],
     irreps: Sequence[Irreps],
     variances: Sequence[Any],
     irrep_normalization: str,
     path_normalization: str,
 ) -> list[Instruction]:
     """c = sqrt(a * out_var * path_weight / D), with a and D set by the two normalisations."""
-    if irrep_normalization not in ("component", "norm", "none"):
-        raise ValueError(
-            f"{_NAME}: irrep_normalization must be 'component', 'norm' or 'none', "
-            f"got {irrep_normalization!r}"
-        )
-    if path_normalization not in ("element", "path", "none"):
-        raise ValueError(
-            f"{_NAME}: path_normalization must be 'element', 'path' or 'none', "
-            f"got {path_normalization!r}"
-        )
-    if len(instructions) > MAX_PATHS:
-        raise ValueError(f"{_NAME}: the limit is {MAX_PATHS} paths, got {len(instructions)}")
+    irrep_normalization = choice(
+        _NAME, "irrep_normalization", irrep_normalization, ("component", "norm", "none")
+    )
+    path_normalization = choice(
+        _NAME, "path_normalization", path_normalization, ("element", "path", "none")
+    )
+    instructions = within_limit(instructions)
     in1_var, in2_var, out_var = map(
         _variances, ("in1_var", "in2_var", "out_var"), variances, irreps
     )

@@ -10,15 +10,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dpkernels.choices import choice
 from dpkernels.o3.wigner import checked_orthogonal, wigner_D
 
 LAYOUTS = ("mul_ir", "ir_mul")
+# Far above any model. Past them, merely listing what irreps hold would hang or exhaust memory.
+MAX_IRREP_DEGREE = 1000
+MAX_SEGMENTS = 2**16
+MAX_DIM = 2**26
+MAX_MATRIX_DIM = 2**14
+
+
+def _within(what: str, count: int, limit: int) -> int:
+    if count > limit:
+        raise ValueError(f"the limit on {what} is {limit:,}, got {count:,}")
+    return count
 
 
 def checked_layout(caller: str, layout: str) -> str:
-    if layout not in LAYOUTS:
-        raise ValueError(f"{caller}: layout must be one of {LAYOUTS}, got {layout!r}")
-    return layout
+    return choice(caller, "layout", layout, LAYOUTS)
 
 
 class Irrep(tuple):
@@ -28,18 +38,22 @@ class Irrep(tuple):
 
     def __new__(cls, l: Any, p: int | None = None) -> Irrep:
         if isinstance(l, str):
-            parsed = re.fullmatch(r"\s*([0-9]+)([eoy])\s*", l)
+            parsed = re.fullmatch(r"\s*([0-9]+)\s*([eoy])\s*", l.lower())
             if parsed is None:
                 raise ValueError(
                     f"{l!r} is not an irrep: expected a degree and e, o or y, like '1o'"
                 )
-            l = int(parsed[1])
+            l, given = int(parsed[1]), p
             p = {"e": 1, "o": -1, "y": (-1) ** l}[parsed[2]]
+            if given not in (None, p):
+                raise ValueError(f"the irrep {parsed[0]!r} has the parity {p}, but p={given}")
         elif p is None:
             l, p = l
         if operator.index(l) < 0 or p not in (1, -1):
             raise ValueError(f"an irrep has a degree >= 0 and a parity of 1 or -1, got ({l}, {p})")
-        return super().__new__(cls, (int(l), int(p)))
+        return super().__new__(
+            cls, (_within("an irrep's degree", int(l), MAX_IRREP_DEGREE), int(p))
+        )
 
     @property
     def l(self) -> int:  # noqa: E743
@@ -86,7 +100,7 @@ def _segment(given: Any) -> MulIrrep:
     if isinstance(given, Irrep):
         return MulIrrep(1, given)
     if isinstance(given, str):
-        parsed = re.fullmatch(r"\s*(?:([0-9]+)\s*x\s*)?([0-9]+[eoy])\s*", given)
+        parsed = re.fullmatch(r"\s*(?:([0-9]+)\s*x\s*)?([0-9]+\s*[eoy])\s*", given.lower())
         if parsed is None:
             raise ValueError(f"{given.strip()!r} is not a segment like '32x0e' or '1o'")
         return MulIrrep(int(parsed[1] or 1), Irrep(parsed[2]))
@@ -109,13 +123,17 @@ class Irreps(tuple):
                 (irreps.split("+") if irreps.strip() else []) if isinstance(irreps, str) else irreps
             )
         try:
-            return super().__new__(cls, map(_segment, parts))
+            made = super().__new__(cls, map(_segment, itertools.islice(parts, MAX_SEGMENTS + 1)))
         except (ValueError, TypeError) as error:
             raise type(error)(f"malformed irreps {irreps!r}: {error}") from None
+        _within("the segments of irreps", len(made), MAX_SEGMENTS)
+        _within("the dimension of irreps", made.dim, MAX_DIM)
+        return made
 
     @staticmethod
     def spherical_harmonics(lmax: int, p: int = -1) -> Irreps:
-        return Irreps([(1, (l, p**l)) for l in range(lmax + 1)])
+        degrees = range(_within("an irrep's degree", lmax, MAX_IRREP_DEGREE) + 1)
+        return Irreps([(1, (l, p**l)) for l in degrees])
 
     @property
     def dim(self) -> int:
@@ -155,13 +173,19 @@ class Irreps(tuple):
 
     def D_from_matrix(self, matrix: Any, layout: str = "mul_ir") -> np.ndarray:
         """The (dim, dim) matrix by which a 3 x 3 rotation or reflection acts."""
-        result = np.zeros((self.dim, self.dim))
+        result = np.zeros((_within("a D matrix's side", self.dim, MAX_MATRIX_DIM),) * 2)
         for (mul, _), part, block in zip(self, self.slices(), self._blocks(matrix)):
             factors = (np.eye(mul), block)
             result[part, part] = np.kron(
                 *(factors if checked_layout("D_from_matrix", layout) == "mul_ir" else factors[::-1])
             )
         return result
+
+    def _places(self) -> dict[Irrep, list[int]]:
+        places: dict[Irrep, list[int]] = {}
+        for place, (_, ir) in enumerate(self):
+            places.setdefault(ir, []).append(place)
+        return places
 
     def _blocks(self, matrix: Any) -> list[np.ndarray]:
         matrix = checked_orthogonal("D_from_matrix", matrix)
@@ -182,6 +206,7 @@ class Irreps(tuple):
         return Irreps([*self, *Irreps(other)])
 
     def __mul__(self, times: Any) -> Irreps:
+        _within("the segments of irreps", len(self) * operator.index(times), MAX_SEGMENTS)
         return Irreps(list(self) * times)
 
     __rmul__ = __mul__

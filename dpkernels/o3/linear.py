@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from dpkernels.choices import choice
 from dpkernels.functions.elementwise import add
 from dpkernels.functions.segments import take
 from dpkernels.functions.shapes import concatenate
 from dpkernels.o3.checks import expect_one_precision
+from dpkernels.o3.instructions import within_limit
 from dpkernels.o3.irreps import Irrep, Irreps
 from dpkernels.o3.tensor_product import TensorProduct
 from dpkernels.operators.placement import Placement
@@ -33,18 +35,14 @@ class Linear:
         layout: str = "mul_ir",
     ) -> None:
         self.irreps_in, self.irreps_out = Irreps(irreps_in), Irreps(irreps_out)
-        if path_normalization not in ("element", "path"):
-            raise ValueError(
-                f"{_NAME}: path_normalization must be 'element' or 'path', "
-                f"got {path_normalization!r}"
-            )
+        path_normalization = choice(
+            _NAME, "path_normalization", path_normalization, ("element", "path")
+        )
         if instructions is None:
-            instructions = [
-                (i, k)
-                for i, (_, given) in enumerate(self.irreps_in)
-                for k, (_, wanted) in enumerate(self.irreps_out)
-                if given == wanted
-            ]
+            places = self.irreps_out._places()
+            instructions = within_limit(
+                (i, k) for i, (_, ir) in enumerate(self.irreps_in) for k in places.get(ir, ())
+            )
         self._product = TensorProduct(
             self.irreps_in,
             "0e",

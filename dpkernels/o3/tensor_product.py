@@ -12,7 +12,7 @@ from dpkernels.o3.checks import expect_features, expect_one_precision
 from dpkernels.o3.dense import DenseMixing
 from dpkernels.o3.form import Path, Segment, Z, form_of, segments_of
 from dpkernels.o3.graph import Edges, Graph
-from dpkernels.o3.instructions import normalised
+from dpkernels.o3.instructions import couplings, normalised, within_limit
 from dpkernels.o3.irreps import Irreps, checked_layout
 from dpkernels.o3.partials import partials
 from dpkernels.o3.wigner import sign_convention
@@ -50,14 +50,14 @@ class TensorProduct:
         self.irreps_in1, self.irreps_in2, self.irreps_out = irreps
         self.shared_weights, self.layout = bool(shared_weights), checked_layout(name, layout)
         self.instructions = normalised(
-            list(instructions),
+            instructions,
             irreps,
             (in1_var, in2_var, out_var),
             irrep_normalization or "component",
             path_normalization or "element",
         )
         sign_convention(name, cg_signs)
-        segments = [segments_of(each, layout) for each in irreps]
+        segments = [segments_of(each, self.layout) for each in irreps]
         paths, self.weight_numel = [], 0
         for each in self.instructions:
             x, y, z = (listed[position] for listed, position in zip(segments, each[:3]))
@@ -146,14 +146,14 @@ class FullyConnectedTensorProduct(TensorProduct):
     """A weighted `uvw` path for every three segments that couple."""
 
     def __init__(self, irreps_in1: Any, irreps_in2: Any, irreps_out: Any, **options: Any) -> None:
-        instructions = [
+        first, second, outs = map(Irreps, (irreps_in1, irreps_in2, irreps_out))
+        places = outs._places()
+        instructions = within_limit(
             (i, j, k, "uvw", True)
-            for i, (_, first) in enumerate(Irreps(irreps_in1))
-            for j, (_, second) in enumerate(Irreps(irreps_in2))
-            for k, (_, out) in enumerate(Irreps(irreps_out))
-            if out in first * second
-        ]
-        super().__init__(irreps_in1, irreps_in2, irreps_out, instructions, **options)
+            for i, j, out in couplings(first, second, outs)
+            for k in places[out]
+        )
+        super().__init__(first, second, outs, sorted(instructions), **options)
 
 
 class ChannelwiseTensorProduct(TensorProduct):
@@ -164,21 +164,11 @@ class ChannelwiseTensorProduct(TensorProduct):
         self, irreps_in1: Any, irreps_in2: Any, filter_irreps_out: Any = None, **options: Any
     ) -> None:
         kept = None if filter_irreps_out is None else Irreps(filter_irreps_out)
-        couplings = sorted(
-            (out, i, j, mul)
-            for i, (mul, first) in enumerate(Irreps(irreps_in1))
-            for j, (_, second) in enumerate(Irreps(irreps_in2))
-            for out in first * second
-            if kept is None or out in kept
-        )
-        instructions = [(i, j, k, "uvu", True) for k, (_, i, j, _) in enumerate(couplings)]
-        super().__init__(
-            irreps_in1,
-            irreps_in2,
-            [(mul, out) for out, _, _, mul in couplings],
-            instructions,
-            **options,
-        )
+        first, second = Irreps(irreps_in1), Irreps(irreps_in2)
+        paths = sorted((out, i, j) for i, j, out in couplings(first, second, kept))
+        instructions = [(i, j, k, "uvu", True) for k, (_, i, j) in enumerate(paths)]
+        outs = [(first[i].mul, out) for out, i, _ in paths]
+        super().__init__(first, second, outs, instructions, **options)
 
 
 class TensorProductConv:
@@ -195,8 +185,8 @@ class TensorProductConv:
     def __call__(
         self, x: Any, y: Any, w: Any, rows: Any, cols: Any = None, sender_perm: Any = None
     ) -> Any:
-        """`rows` may be a Graph. `sender_perm` is accepted for OpenEquivariance's callers, and
-        unused."""
+        """`rows` may be a Graph. `sender_perm` is OpenEquivariance's hint of the edges' order by
+        sender: no result depends on it, and only its length is checked."""
         name, graph = "TensorProductConv", rows if isinstance(rows, Graph) else None
         if (graph is None) == (cols is None):
             raise TypeError(f"{name}: pass either a Graph, or both rows and cols")
@@ -204,6 +194,11 @@ class TensorProductConv:
         x, y, w, rows, cols = call.arrays
         w = self.tp._checked(name, x, y, w)
         graph = graph or Graph(rows, cols, x.shape[0])
+        if sender_perm is not None and len(sender_perm) != graph.num_edges:
+            raise ValueError(
+                f"{name}: sender_perm needs an entry for each of {graph.num_edges} edges, "
+                f"got {len(sender_perm)}"
+            )
         expected = [("x", x, graph.num_senders, "sender"), ("y", y, graph.num_edges, "edge")]
         if w is not None and not self.tp.shared_weights:
             expected.append(("w", w, graph.num_edges, "edge"))

@@ -157,6 +157,7 @@ def test_irreps():
     )
     assert str(irreps.sort().irreps) == "3x0o+1x0e+2x1o+0x2e"
     assert str((irreps + "0o").simplify()) == "2x1o+1x0e+4x0o"
+    assert o3.Irreps("2X0E + 3 x 1 O") == o3.Irreps("2x0e+3x1o")
     for wrong in ("2x1", "-1x0e", "1e+", "2*1o", "1.5x0e"):
         with pytest.raises(ValueError, match="malformed irreps"):
             o3.Irreps(wrong)
@@ -180,6 +181,15 @@ def test_building_compiles_nothing_and_refuses_at_once(monkeypatch):
         (lambda: o3.ChannelwiseTensorProduct("13e", "0e"), "limit"),
         (lambda: o3.ChannelwiseTensorProduct(*[o3.Irreps.spherical_harmonics(8)] * 2), "limit"),
         (lambda: o3.SymmetricContraction(big, big, 4, 1), "limit"),
+        (lambda: o3.ChannelwiseTensorProduct("999999999e", "999999999e"), "limit"),
+        (lambda: o3.FullyConnectedTensorProduct(*[o3.Irreps("0e") * 5000] * 3), "limit"),
+        (lambda: o3.Linear(*[o3.Irreps("0e") * 50_000] * 2), "limit"),
+        (lambda: o3.Irreps.spherical_harmonics(999_999_999), "limit"),
+        (lambda: o3.Irreps("0e") * 10**9, "limit"),
+        (lambda: o3.Irreps("999999999999x0e").ls, "limit"),
+        (lambda: o3.Irreps("999999x0e").D_from_matrix(np.eye(3)), "limit"),
+        (lambda: o3.spherical_harmonics("9999999x1o", np.ones(3), True), "limit"),
+        (lambda: o3.Irrep("1o", 1), "has the parity -1"),
     ]:
         with pytest.raises(ValueError, match=message):
             build()
@@ -198,3 +208,14 @@ def test_bad_index_or_array(device, rng):
     ]:
         with pytest.raises(error, match=message):
             conv(*arguments)
+
+
+def test_the_second_derivative_of_a_product_without_weights(device, rng):
+    tp = o3.TensorProduct("1o", "1o", "0e", [(0, 0, 0, "uuu", False)])
+    x, y, w = normal(rng, (2, 3), (2, 3), (0,))
+
+    def loss(x, w):
+        gradients = dk.vjp(lambda x, w: tp(x, y, w), x, w)[1](x[:, :1])
+        return sum(dk.sum(each * np.ones(each.shape, "f4")) for each in gradients)
+
+    assert_close(dk.grad(loss, (0, 1))(x, w)[0], np.outer(y.sum(1), [3**-0.5, 0, 0]))
