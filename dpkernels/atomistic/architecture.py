@@ -1,6 +1,7 @@
 """SevenNet's shape: its settings, and the layers that follow from them."""
 
 import itertools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,17 @@ class Settings:
     basis_size: int
     radial_widths: list[int]
     denominators: list[float]
+
+    def __post_init__(self) -> None:
+        sizes = [self.cutoff, *self.denominators, self.envelope_power or 1]
+        if not all(0 < size < math.inf for size in sizes):
+            raise ValueError(f"the cutoff, envelope and denominators must be positive, got {sizes}")
+        if not (self.switch_radius or 0) <= self.cutoff:
+            raise ValueError(f"the envelope starts at {self.switch_radius}, past the cutoff")
+        if len(self.denominators) != len(self.irreps) - 1:
+            raise ValueError("each layer needs a denominator")
+        if len(set(self.elements)) < len(self.elements):
+            raise ValueError(f"an element is listed twice in {self.elements}")
 
 
 class Layer:

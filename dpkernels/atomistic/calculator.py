@@ -22,12 +22,20 @@ class SevenNetCalculator(Calculator):
     ]
 
     def __init__(self, model: Any, device: Any = None, **options: Any) -> None:
-        super().__init__(**options)
+        super().__init__(**options)  # which takes its own options, and passes the rest to `set`
         if not isinstance(model, SevenNet):
             model = SevenNet.load(model, device)
         elif device is not None and dk.device(device) != model.device:
             model = SevenNet(model._settings, model.params, device)
         self.model = model
+
+    def set(self, **parameters: object) -> dict[str, object]:
+        if parameters:
+            raise TypeError(
+                f"SevenNetCalculator has no option {', '.join(parameters)}; it takes a model, "
+                "device, and ASE's own atoms, label and directory"
+            )
+        return {}
 
     def calculate(
         self, atoms: Any = None, properties: Any = None, system_changes: Any = all_changes

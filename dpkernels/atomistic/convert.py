@@ -84,7 +84,7 @@ def _in_our_paths(
         degrees = [listed[position].ir.l for listed, position in zip(irreps, each[:3])]
         ours = o3.wigner_3j(*degrees)
         overlap = np.sum(ours * tensors.get("_w3j_{}_{}_{}".format(*degrees), ours))
-        if abs(abs(overlap) - 1) > 1e-4:
+        if not abs(abs(overlap) - 1) <= 1e-4:
             raise ValueError(f"its 3j tensor for the degrees {degrees} is in an unknown basis")
         signed[each] = block if overlap > 0 else -block
     return np.concatenate([signed[each] for each in product.instructions], axis=1)
@@ -128,7 +128,7 @@ def read_sevennet(path: Path) -> tuple[Settings, dict[str, np.ndarray]]:
     saved = read_torch_file(path)
     try:
         return _converted(saved)
-    except (KeyError, TypeError, AttributeError, IndexError) as error:
+    except (KeyError, TypeError, AttributeError, IndexError, ArithmeticError) as error:
         raise ValueError(
             f"{path} is not a SevenNet checkpoint: it lacks or misuses {error}"
         ) from None

@@ -5,16 +5,18 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
-from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 import dpkernels as dk
 from dpkernels import o3
 from dpkernels.atomistic.architecture import Settings, layers_of, parameter_shapes
 from dpkernels.atomistic.convert import read_sevennet
 from dpkernels.atomistic.structure import Structure, neighbour_graph
+from dpkernels.files import user_path
 from dpkernels.o3.gate import Activation
-from dpkernels.tensor_files import open_tensors, save_tensors
+from dpkernels.tensor_files import open_tensors, refusing_damage, save_tensors
 
 _KIND, _VERSION = "dpkernels.sevennet", 1
 _SILU_GAIN = Activation(dk.silu).gain
@@ -52,6 +54,12 @@ def _polynomial_bessel(r: Any, frequency: Any, cutoff: float, p: int) -> Any:
     return 2 / cutoff * dk.sin(frequency * r) / r * envelope
 
 
+def _expect_finite(params: dict[str, np.ndarray], consequence: str = "") -> None:
+    for name, values in params.items():
+        if not np.isfinite(values).all():
+            raise ValueError(f"the parameter {name} holds NaN or infinity{consequence}")
+
+
 class SevenNet:
     """`params` is a dict of device arrays. The methods take it as an argument, for `dk.grad`.
 
@@ -82,34 +90,46 @@ class SevenNet:
 
     @property
     def elements(self) -> list[int]:
-        """The atomic numbers that the model knows."""
+        """The atomic numbers that the model knows, rising. See `element_rows` for the weights."""
         return sorted(self._settings.elements)
+
+    @property
+    def element_rows(self) -> dict[int, int]:
+        """Each atomic number's row in the parameters "embedding", "scale" and "shift"."""
+        return {number: row for row, number in enumerate(self._settings.elements)}
 
     @classmethod
     def load(cls, path: str | os.PathLike, device: Any = None) -> SevenNet:
         """Open a checkpoint of SevenNet's authors (a zip archive, named .pth), or what `save`
         wrote."""
-        path = Path(path)
-        with path.open("rb") as file:
-            if file.read(4) == b"PK\3\4":
-                return cls(*read_sevennet(path), device)
-        with open_tensors(path, _KIND, _VERSION) as (file, described):
-            params = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        try:
-            return cls(Settings(**described), params, device)
-        except TypeError as error:
-            raise ValueError(f"{path} has damaged settings: {error}") from None
+        path, place = user_path(path), dk.device(device)
+        with path.open("rb") as archive:
+            is_torch = archive.read(4) == b"PK\3\4"
+        if is_torch:
+            settings, params = read_sevennet(path)
+        else:
+            with open_tensors(path, _KIND, _VERSION) as file:
+                settings = Settings(**file.description)
+                params = {name: file.read(name) for name in file.names}
+        with refusing_damage(path):
+            _expect_finite(params)
+            return cls(settings, params, place)
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the settings and `params` to one safetensors file, atomically."""
         self._check(self.params)
         tensors = {name: dk.asnumpy(value).copy() for name, value in self.params.items()}
-        save_tensors(Path(path), _KIND, _VERSION, tensors, dataclasses.asdict(self._settings))
+        _expect_finite(tensors, f", so nothing is saved to {path}")
+        save_tensors(user_path(path), _KIND, _VERSION, tensors, dataclasses.asdict(self._settings))
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self.params = {name: dk.asarray(p, device=self.device) for name, p in self.params.items()}
 
     def prepare(self, atoms: Any) -> Structure:
         if isinstance(atoms, Structure):
             return atoms
-        return neighbour_graph(atoms, self._settings.elements, self.cutoff, self.device)
+        return neighbour_graph(atoms, self.element_rows, self.cutoff, self.device)
 
     def atomic_energies(self, params: Params, structure: Any) -> Any:
         settings, structure = self._settings, self.prepare(structure)

@@ -1,9 +1,11 @@
 """Reading what `torch.save` wrote, without torch and without running the file's code."""
 
 import collections
+import functools
 import io
 import math
 import pickle
+import pickletools
 import zipfile
 import zlib
 from pathlib import Path
@@ -19,6 +21,7 @@ _STORAGES = {
     "IntStorage": "<i4",
     "BoolStorage": "?",
 }
+_MAX_EXPANSION = 100  # torch does not compress, and weights hardly would
 # Training settings hold these. They are admitted as placeholders, which do nothing.
 _UNREAD = {
     ("torch", "device"),
@@ -59,8 +62,13 @@ def _tensor(
 
 class _Unpickler(pickle.Unpickler):
     def __init__(self, archive: zipfile.ZipFile, folder: str) -> None:
-        super().__init__(io.BytesIO(archive.read(f"{folder}/data.pkl")))
-        self._archive, self._folder = archive, folder
+        program = archive.read(f"{folder}/data.pkl")
+        # The unpickler allocates whatever a length or a memo's index asks for. This reads first.
+        for operation, index, _ in pickletools.genops(program):
+            if operation.name.endswith("PUT") and int(index or 0) > len(program):
+                raise pickle.UnpicklingError(f"its pickle has a memo index of {index}")
+        super().__init__(io.BytesIO(program))
+        self._read = functools.cache(lambda key: archive.read(f"{folder}/data/{key}"))
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):
@@ -77,13 +85,16 @@ class _Unpickler(pickle.Unpickler):
         kind, dtype, key, _device, count = identity
         if kind != "storage" or dtype not in _STORAGES.values():
             raise pickle.UnpicklingError(f"it refers to an unknown {kind!r}")
-        return np.frombuffer(self._archive.read(f"{self._folder}/data/{key}"), dtype, count)
+        return np.frombuffer(self._read(key), dtype, count)
 
 
 def read_torch_file(path: Path) -> Any:
     """The saved object, with read-only NumPy arrays for its tensors."""
+    size = path.stat().st_size
     try:
         with zipfile.ZipFile(path) as archive:
+            if sum(entry.file_size for entry in archive.infolist()) > _MAX_EXPANSION * size:
+                raise zipfile.BadZipFile(f"it unpacks to over {_MAX_EXPANSION} times its size")
             folders = [
                 name.removesuffix("/data.pkl")
                 for name in archive.namelist()
@@ -95,7 +106,7 @@ def read_torch_file(path: Path) -> Any:
             if order in archive.namelist() and archive.read(order) != b"little":
                 raise pickle.UnpicklingError("it was written on a big-endian machine")
             return _Unpickler(archive, folders[0]).load()
-    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError) as error:
         raise ValueError(
             f"{path} is truncated, damaged or not a PyTorch checkpoint: {error}"
         ) from None
@@ -106,5 +117,6 @@ def read_torch_file(path: Path) -> Any:
         ValueError,
         AttributeError,
         IndexError,
+        ArithmeticError,
     ) as error:
         raise ValueError(f"{path} is refused: {error}") from None

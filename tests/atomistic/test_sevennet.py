@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 import dpkernels as dk
+from tests.atomistic.archives import write_torch_archive
 from tests.support import DATA, assert_close, sevennet_checkpoint
 
 ase = pytest.importorskip("ase")
+bulk = pytest.importorskip("ase.build").bulk
 atomistic = pytest.importorskip("dpkernels.atomistic")
 
 MODELS = {"structures": "sevennet-0", "edge_cases": "sevennet-0", "l3i5": "sevennet-l3i5"}
@@ -93,6 +95,12 @@ def test_version_1_opens_whole(device):
     )
 
 
+def in_nanometres(repeats, pbc):
+    atoms = bulk("Cu", a=0.361, cubic=True).repeat(repeats)
+    atoms.pbc = pbc
+    return atoms
+
+
 @pytest.mark.parametrize(
     ("atoms", "message"),
     [
@@ -102,6 +110,8 @@ def test_version_1_opens_whole(device):
         (ase.Atoms("H", [[0, np.nan, 0]]), "atom 0 is not finite"),
         (ase.Atoms("H", cell=[[3, 0, 0], [6, 0, 0], [0, 0, 3]], pbc=True), "singular"),
         (ase.Atoms("H", pbc=True), "singular"),
+        (in_nanometres(3, pbc=True), "limit is 1,000"),
+        (in_nanometres(20, pbc=False), "limit is 1,000"),
     ],
 )
 def test_impossible_structures(model, atoms, message):
@@ -137,3 +147,39 @@ def test_files_that_are_refused(tmp_path):
         atomistic.SevenNet.load(path)
     with pytest.raises(ValueError, match=r"unsupported architecture.*(modality|self_connection)"):
         atomistic.SevenNet.load(sevennet_checkpoint("sevennet-mf-0"))
+
+
+@pytest.mark.parametrize("pbc", [True, [True, True, False]])
+@pytest.mark.parametrize("skew", [9, 300])
+def test_a_skewed_cell_changes_nothing(model, pbc, skew):
+    plain = bulk("NaCl", "rocksalt", a=5.64)
+    plain.pbc = pbc
+    plain.rattle(0.05, seed=0)
+    skewed = plain.copy()
+    skewed.cell = [[1, 0, 0], [skew, 1, 0], [0, skew, 1]] @ plain.cell.array
+    for name in ("get_potential_energy", "get_forces", "get_stress"):
+        found = (getattr(atomistic.SevenNetCalculator(model), name)(x) for x in (skewed, plain))
+        assert_close(*found, 1e-4)
+
+
+def test_options_that_do_not_exist_are_refused(model):
+    with pytest.raises(TypeError, match="dispersion"):
+        atomistic.SevenNetCalculator(model, dispersion=True)
+    with pytest.raises(TypeError, match="dispersion"):
+        atomistic.SevenNetCalculator(model, label="ours").set(dispersion=True)
+
+
+def test_element_rows_name_the_rows_that_an_element_uses(model):
+    slopes = dk.grad(model.energy)(model.params, ase.Atoms("Cu"))["shift"]
+    assert np.flatnonzero(dk.asnumpy(slopes)).tolist() == [model.element_rows[29]]
+    assert sorted(model.element_rows) == model.elements
+
+
+def test_weights_that_are_not_finite_are_neither_saved_nor_loaded(device, tmp_path):
+    tiny = atomistic.SevenNet.load(DATA / "checkpoints" / "sevennet-v1.safetensors")
+    tiny.params["scale"] = dk.multiply(tiny.params["scale"], np.nan)
+    with pytest.raises(ValueError, match="scale holds NaN"):
+        tiny.save(tmp_path / "model")
+    write_torch_archive(tmp_path / "model.pth", tiny)
+    with pytest.raises(ValueError, match=r"model\.pth.*scale holds NaN"):
+        atomistic.SevenNet.load(tmp_path / "model.pth")
