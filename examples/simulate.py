@@ -4,6 +4,7 @@ python examples/simulate.py build/sevennet/sevennet-0.pth [STRUCTURE] [--relax] 
 """
 
 import argparse
+import math
 import sys
 from pathlib import Path
 
@@ -15,8 +16,22 @@ from ase.md import VelocityVerlet
 from ase.optimize import LBFGS
 from matplotlib.figure import Figure
 from rich.progress import track
+from structures import read_structure
 
 from dpkernels.atomistic import SevenNetCalculator
+
+
+def at_least(lowest, kind=float):
+    def number(text):
+        if not lowest <= kind(text) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be finite and at least {lowest}, got {text}")
+        return kind(text)
+
+    return number
+
+
+def user_path(text):
+    return Path(text).expanduser()
 
 
 def parse_options():
@@ -26,23 +41,18 @@ def parse_options():
         "structure", nargs="?", help="any file that ASE reads; by default, rattled rock salt"
     )
     parser.add_argument("--relax", action="store_true", help="minimise the energy instead")
-    parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--fmax", type=float, default=0.02, help="where relaxing stops, in eV/A")
-    parser.add_argument("--temperature", type=float, default=600, help="at the start, in K")
+    parser.add_argument("--steps", type=at_least(0, int), default=200)
+    parser.add_argument("--fmax", type=at_least(0), default=0.02, help="ends relaxing, in eV/A")
+    parser.add_argument("--temperature", type=at_least(0), default=600, help="at the start, in K")
     parser.add_argument("--timestep", type=float, default=1, help="in fs")
-    parser.add_argument("--output", type=Path, default=Path("simulation"), help="a folder")
+    parser.add_argument("--output", type=user_path, default=Path("simulation"), help="a folder")
     return parser.parse_args()
 
 
-def read_structure(path):
-    if path is None:
-        atoms = bulk("NaCl", "rocksalt", a=5.64, cubic=True).repeat(2)
-        atoms.rattle(0.05, seed=0)
-        return atoms
-    try:
-        return ase.io.read(path)
-    except Exception as error:  # each of ASE's readers fails in its own way
-        sys.exit(f"ASE cannot read {path}: {type(error).__name__}: {error}")
+def rock_salt():
+    atoms = bulk("NaCl", "rocksalt", a=5.64, cubic=True).repeat(2)
+    atoms.rattle(0.05, seed=0)
+    return atoms
 
 
 def start_run(atoms, options):
@@ -56,7 +66,7 @@ def start_run(atoms, options):
 
 
 def main(options):
-    atoms = read_structure(options.structure)
+    atoms = rock_salt() if options.structure is None else read_structure(options.structure)
     atoms.calc = SevenNetCalculator(options.checkpoint)
     atoms.get_forces()  # any refusal comes before an earlier trajectory is replaced
     options.output.mkdir(parents=True, exist_ok=True)

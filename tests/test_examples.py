@@ -93,3 +93,52 @@ def test_fine_tuning_lowers_the_force_error(tmp_path):
 def test_the_sharded_model_learns():
     losses = numbers(r"loss (\S+)", run_ranks(2, "examples.dlrm", "--steps", 40).stdout)
     assert losses[-1] < 0.9 * losses[0]
+
+
+CIF = """data_salt
+_cell_length_a 5.64
+_cell_length_b 5.64
+_cell_length_c 5.64
+_cell_angle_alpha 90
+_cell_angle_beta 90
+_cell_angle_gamma 90
+_symmetry_Int_Tables_number 225
+loop_
+_atom_site_label
+_atom_site_type_symbol
+_atom_site_fract_x
+_atom_site_fract_y
+_atom_site_fract_z
+_atom_site_occupancy
+Na1 Na+ 0 0 0 1.0
+Cl1 Cl- 0.5 0.5 0.5 1.0
+"""
+UNTYPED = CIF.replace("_atom_site_type_symbol\n", "").replace(" Na+", "").replace(" Cl-", "")
+SHOUTED = UNTYPED.replace("Na1", "NA1").replace("Cl1", "CL1")
+
+
+def test_structure_files_as_people_save_them(tmp_path):
+    from examples.structures import read_structure
+
+    for name, text in [
+        ("plain.cif", CIF),
+        ("a@b.cif", "\ufeff" + CIF.replace("\n", "\r\n")),
+        ("upper.cif", CIF.replace("Na", "NA").replace("Cl", "CL")),
+        ("lower.cif", CIF.replace("Na", "na").replace("Cl", "cl")),
+        ("labels.cif", UNTYPED),
+        ("formula.cif", SHOUTED.replace("loop_", "_chemical_formula_sum 'CL NA'\nloop_")),
+    ]:
+        (tmp_path / name).write_bytes(text.encode())
+        assert read_structure(tmp_path / name).get_chemical_formula() == "Cl4Na4", name
+    (tmp_path / "marked.xyz").write_bytes("\ufeff1\n\nCL 0 0 0\n".encode())
+    assert read_structure(f"{tmp_path}/marked.xyz@0").get_chemical_formula() == "Cl"
+    for text, message in [
+        (CIF.replace("0 0 0 1.0", "0 0 0 0.5\nK1 K 0 0 0 0.5"), "disordered.*occupancy of 0.5"),
+        (CIF + "K1 K 0 0 0 1.0\n", "disordered: K shares"),
+        (SHOUTED, "NA1 may be Na or N"),
+    ]:
+        (tmp_path / "bad.cif").write_text(text)
+        with pytest.raises(ValueError, match=message):
+            read_structure(tmp_path / "bad.cif")
+    done = run_python(EXAMPLES / "simulate.py", "model", "--temperature=-5", check=False)
+    assert "--temperature: must be finite and at least 0" in done.stderr
