@@ -4,14 +4,22 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 WEIGHTS = build/sevennet/sevennet-0.pth
 EXTRAS = examples,atomistic,mpi,test,lint
+ROUNDS ?= 40
+SEED ?= 1
 
-.PHONY: demo test lint bench weights packages gpu-bundle
+.PHONY: demo test fuzz lint bench weights packages gpu-bundle
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/installed $(WEIGHTS)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+# The fuzzers of `make test`, for many more seeds. Their kernels stay out of the cache.
+fuzz: $(VENV)/installed
+	rm -rf build/fuzz-cache
+	DPKERNELS_CACHE=build/fuzz-cache FUZZ_ROUNDS=$(ROUNDS) FUZZ_SEED=$(SEED) \
+		$(BIN)/python -m pytest -q -n auto --dist worksteal tests/fuzz
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

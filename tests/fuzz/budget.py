@@ -1,0 +1,15 @@
+"""How long the fuzzers run. `make fuzz` raises FUZZ_ROUNDS; FUZZ_SEED is the first round's seed."""
+
+import os
+
+import pytest
+
+_FIRST = int(os.environ.get("FUZZ_SEED", 0))
+_ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 1))
+
+
+def seeds(per_round):
+    """Runs a test once for each seed. A failing test's name holds the seed that repeats it."""
+    return pytest.mark.parametrize(
+        "seed", range(_FIRST * per_round, (_FIRST + _ROUNDS) * per_round)
+    )

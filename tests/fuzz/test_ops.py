@@ -1,0 +1,45 @@
+"""Every registered op on fresh samples: tracing changes no bit, and two derivatives are right."""
+
+import numpy as np
+
+import dpkernels as dk
+from tests.fuzz.budget import seeds
+
+OPS = [*dk.ops.dk, *dk.ops.fbgemm]
+
+
+def is_real(value):
+    return isinstance(value, np.ndarray) and value.dtype.kind == "f"
+
+
+def reals_of(value):
+    if isinstance(value, list):
+        return [each for each in value if is_real(each)]
+    return [value] if is_real(value) else []
+
+
+def called_with(op, arguments, reals):
+    def filled(value):
+        if isinstance(value, list):
+            return [filled(each) for each in value]
+        return next(given) if is_real(value) else value
+
+    given = iter(reals)
+    result = op(*map(filled, arguments))
+    return list(result) if isinstance(result, tuple) else [result]
+
+
+@seeds(4)
+def test_values_under_vjp_and_derivatives(device, seed):
+    for op in OPS[seed % 4 :: 4]:
+        if device.tuning == "gpu" and hasattr(op, "expression") and op is not dk.muladd:
+            continue  # they differ only in their formula, which the CPU's tuning checks
+        cases = op.samples(seed=seed + 1)
+        assert cases, f"{op.name} has no samples"
+        for arguments in cases:
+            reals = [each for value in arguments for each in reals_of(value)]
+            if reals:
+                plain = called_with(op, arguments, reals)
+                traced = dk.vjp(lambda *x, op=op, a=arguments: called_with(op, a, x), *reals)[0]
+                assert [each.tobytes() for each in traced] == [each.tobytes() for each in plain], op
+            dk.opcheck(op, *arguments, checks=["reference", "gradient", "second_gradient"])
