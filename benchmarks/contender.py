@@ -60,7 +60,7 @@ class Contender:
     def memory(self) -> dict[str, int]:
         """The process's peak, and how far one call, with nothing pooled, rises above its start."""
         peak = _resident("VmHWM")
-        if sycl := sys.modules.get("dpkernels.runtime.sycl"):
+        if sycl := sys.modules.get("dpkernels.runtime.sycl.backend"):
             sycl.memory_pool.clear()
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")

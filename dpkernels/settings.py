@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from dpkernels.choices import choice
+from dpkernels.plumbing.choices import choice
 
 TUNINGS = ("cpu", "gpu")
 _OFF = ("", "0", "false", "f", "no", "n", "off", "none")

@@ -10,17 +10,17 @@ import numpy as np
 import pytest
 
 import dpkernels as dk
-from dpkernels.compiler import install, service
+from dpkernels.compiler.service import client, install
 from dpkernels.jit import bundle
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
 
 needs_sycl = pytest.mark.skipif(not dk.devices("opencl:cpu"), reason="needs the SYCL CPU device")
-needs_compiler = pytest.mark.skipif(not service.available(), reason="needs the compiler")
+needs_compiler = pytest.mark.skipif(not client.available(), reason="needs the compiler")
 # Tests of processes and tools, which add nothing to a bundle of the suite's kernels.
 host_only = pytest.mark.skipif(
-    bundle.recording() is not None or not service.available() or not dk.devices("opencl:cpu"),
+    bundle.recording() is not None or not client.available() or not dk.devices("opencl:cpu"),
     reason="needs the compiler and the SYCL CPU device, outside a bundle run",
 )
 

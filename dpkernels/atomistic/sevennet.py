@@ -14,9 +14,9 @@ from dpkernels import o3
 from dpkernels.atomistic.architecture import Settings, layers_of, parameter_shapes
 from dpkernels.atomistic.convert import read_sevennet
 from dpkernels.atomistic.structure import Structure, neighbour_graph
-from dpkernels.files import user_path
 from dpkernels.o3.gate import Activation
-from dpkernels.tensor_files import open_tensors, refusing_damage, save_tensors
+from dpkernels.plumbing.files import user_path
+from dpkernels.plumbing.tensor_files import open_tensors, refusing_damage, save_tensors
 
 _KIND, _VERSION = "dpkernels.sevennet", 1
 _SILU_GAIN = Activation(dk.silu).gain

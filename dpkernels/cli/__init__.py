@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from dpkernels import settings
 from dpkernels.cli import bundling, doctor
-from dpkernels.compiler import install
+from dpkernels.compiler.service import install
 from dpkernels.jit import cache
 from dpkernels.runtime import devices
 from dpkernels.version import __version__
@@ -49,9 +49,9 @@ def _cache(options: argparse.Namespace) -> int:
 
 
 def _compiler(options: argparse.Namespace) -> int:
-    from dpkernels.compiler import service
+    from dpkernels.compiler.service import client
 
-    if service.in_process():
+    if client.in_process():
         print("This environment has numba-dpex, so there is nothing to install.")
     else:
         install.install(options.python, lambda message: print(message, flush=True))

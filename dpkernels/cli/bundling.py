@@ -7,8 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from dpkernels.files import user_path
 from dpkernels.jit import bundle
+from dpkernels.plumbing.files import user_path
 
 
 def run(options: argparse.Namespace) -> int:

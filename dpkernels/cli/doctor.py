@@ -10,7 +10,7 @@ import numpy as np
 
 import _dpkernels_loader
 from dpkernels import settings
-from dpkernels.compiler import install, service
+from dpkernels.compiler.service import client, install
 from dpkernels.functions.elementwise import muladd
 from dpkernels.runtime import arrays, devices
 from dpkernels.runtime.interface import Device
@@ -93,7 +93,7 @@ def _cuda() -> None:
 
 
 def _compiler() -> None:
-    if service.in_process():
+    if client.in_process():
         _say("ok", f"compiler: {_version('numba-dpex')}, in this process")
     elif python := install.installed_python():
         _say("ok", f"compiler: a process of its own, {python}")

@@ -1,6 +1,6 @@
 """Python kernels to SPIR-V or PTX. The only package that imports numba, numba_dpex or llvmlite.
 
-Importing this module, `service` or `install` loads none of them.
+Importing this module or those of `service` loads none of them.
 """
 
 import functools
@@ -20,9 +20,11 @@ FAULT_RECORD_LENGTH = 8 + 16
 @functools.cache
 def fingerprint() -> str:
     """Names this compiler: the release, the pins and the source of whatever emits code."""
-    plumbing = ("service.py", "install.py", "worker.py")
-    sources = [path for path in REQUIREMENTS.parent.glob("*.py") if path.name not in plumbing]
-    digest = hashlib.sha256()
-    for path in sorted([REQUIREMENTS, *sources], key=lambda path: path.name):
-        digest.update(path.read_text(encoding="utf-8").encode())
+    root, digest = REQUIREMENTS.parent, hashlib.sha256()
+    names = sorted(
+        path.relative_to(root).as_posix() for path in [REQUIREMENTS, *root.rglob("*.py")]
+    )
+    for name in names:
+        if not name.startswith("service/"):
+            digest.update(f"{name}\n{(root / name).read_text(encoding='utf-8')}".encode())
     return f"{__version__}+{digest.hexdigest()[:16]}"

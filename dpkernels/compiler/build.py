@@ -16,8 +16,10 @@ from numba.core.target_extension import target_override
 from numba_dpex.core import config
 from numba_dpex.core.descriptor import dpex_kernel_target
 
-from dpkernels.compiler import entry, linking, memory, ptx, rebuild, spirv
-from dpkernels.compiler.kernel_types import Item
+from dpkernels.compiler.frontend import entry, rebuild
+from dpkernels.compiler.lowering import memory
+from dpkernels.compiler.lowering.kernel_types import Item
+from dpkernels.compiler.targets import linking, ptx, spirv
 from dpkernels.errors import CompileError
 
 _COOPERATION = re.compile(

@@ -30,9 +30,9 @@ from dpkernels.functions import promotion
 from dpkernels.functions.alarm import Alarm
 from dpkernels.functions.elementwise import contiguous
 from dpkernels.functions.grouping import POSITION_BITS, POSITION_MASK, sort_records
-from dpkernels.interrupts import uninterrupted
 from dpkernels.jit.kernel import Kernel, serial_kernel
 from dpkernels.jit.launch import launch
+from dpkernels.plumbing.interrupts import uninterrupted
 from dpkernels.runtime import arrays
 
 _CHUNK = 64

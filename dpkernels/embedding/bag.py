@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from dpkernels import language as dl
-from dpkernels.choices import choice
 from dpkernels.embedding import forward, pooling
 from dpkernels.embedding.bags import Bags, conclude, even_offsets, index_vector, sample_weights
 from dpkernels.embedding.layout import NO_PADDING, Block, Lookup, Table
@@ -21,6 +20,7 @@ from dpkernels.jit.kernel import kernel
 from dpkernels.jit.launch import launch
 from dpkernels.operators.autodiff import stop_gradient
 from dpkernels.operators.placement import Placement
+from dpkernels.plumbing.choices import choice
 from dpkernels.runtime import arrays
 
 _NAME = "embedding_bag"

@@ -12,8 +12,8 @@ from dpkernels.embedding import optimizers
 from dpkernels.embedding.optimizers import Optimizer
 from dpkernels.embedding.spec import Spec
 from dpkernels.embedding.storage import Shard, Storage
+from dpkernels.plumbing.tensor_files import TensorFile, open_tensors, refusing_damage, save_tensors
 from dpkernels.runtime import arrays
-from dpkernels.tensor_files import TensorFile, open_tensors, refusing_damage, save_tensors
 
 VERSION = 1
 KIND = "dpkernels.embedding"

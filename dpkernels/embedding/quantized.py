@@ -13,11 +13,11 @@ import numpy as np
 from dpkernels.embedding import checkpoint
 from dpkernels.embedding.quantized_rows import dequantize_rows, pool, quantize_into, row_bytes
 from dpkernels.embedding.spec import Spec, packed
-from dpkernels.files import user_path
 from dpkernels.operators.tape import Tracer
+from dpkernels.plumbing.files import user_path
+from dpkernels.plumbing.tensor_files import open_tensors, save_tensors
 from dpkernels.runtime import arrays, devices
 from dpkernels.runtime.interface import Device
-from dpkernels.tensor_files import open_tensors, save_tensors
 
 _NAME = "QuantizedEmbedding"
 _KIND, _VERSION = "dpkernels.embedding.quantized", 1

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dpkernels import settings
-from dpkernels.choices import choice
 from dpkernels.embedding import checkpoint, pooling, routing
 from dpkernels.embedding.bags import Bags
 from dpkernels.embedding.collectives import Collectives
@@ -23,11 +22,12 @@ from dpkernels.embedding.planner import ShardingPlan
 from dpkernels.embedding.spec import Spec, packed
 from dpkernels.embedding.storage import Storage, checked_gradient
 from dpkernels.embedding.tables import TableBatchedEmbedding, checked_optimizer
-from dpkernels.files import saving, user_path
 from dpkernels.functions.segments import segment_sum, take
 from dpkernels.operators.autodiff import stop_gradient
 from dpkernels.operators.placement import Placement
 from dpkernels.operators.tape import Tracer
+from dpkernels.plumbing.choices import choice
+from dpkernels.plumbing.files import saving, user_path
 from dpkernels.runtime import arrays, devices
 from dpkernels.runtime.interface import Device
 

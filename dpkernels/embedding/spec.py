@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from dpkernels.choices import choice
 from dpkernels.embedding import bags
 from dpkernels.embedding.bags import BadOffsetsError, Bags
 from dpkernels.embedding.layout import Table
 from dpkernels.functions.grouping import MAX_KEYS
 from dpkernels.operators.placement import Placement
+from dpkernels.plumbing.choices import choice
 from dpkernels.runtime import arrays
 from dpkernels.runtime.interface import Device
 

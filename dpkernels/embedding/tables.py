@@ -14,8 +14,8 @@ from dpkernels.embedding.optimizers import SGD, Optimizer
 from dpkernels.embedding.quantized import QuantizedEmbedding
 from dpkernels.embedding.spec import Spec
 from dpkernels.embedding.storage import Shard, Storage
-from dpkernels.files import user_path
 from dpkernels.operators.autodiff import stop_gradient
+from dpkernels.plumbing.files import user_path
 from dpkernels.runtime import devices
 from dpkernels.runtime.interface import Device
 

@@ -12,7 +12,7 @@ from dpkernels.functions.expression import NUMBERS, Expression, Symbol
 from dpkernels.functions.primitives import PYTHON_NUMBERS
 from dpkernels.operators.registry import Op, ops, register
 from dpkernels.operators.schema import Kind, Parameter
-from dpkernels.pickling import Immutable, reduce_decorated
+from dpkernels.plumbing.pickling import Immutable, reduce_decorated
 
 
 def _as_numpy_takes_them(operands: Sequence[Any]) -> list[Any]:

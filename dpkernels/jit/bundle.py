@@ -8,8 +8,8 @@ from typing import Any
 
 from dpkernels import compiler
 from dpkernels.errors import KernelUnavailableError
-from dpkernels.files import replacing
 from dpkernels.jit.binary import Binary
+from dpkernels.plumbing.files import replacing
 
 FORMAT = 1
 INDEX = "index.json"

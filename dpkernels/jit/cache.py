@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 from dpkernels import settings
-from dpkernels.files import replacing
 from dpkernels.jit.binary import Binary
+from dpkernels.plumbing.files import replacing
 
 
 def _path(key: str) -> Path:

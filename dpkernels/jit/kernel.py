@@ -17,7 +17,7 @@ from dpkernels import settings
 from dpkernels.errors import PrecisionWarning
 from dpkernels.jit import cache, store, text
 from dpkernels.jit.capture import Capture, python_function
-from dpkernels.pickling import Immutable, reduce_decorated
+from dpkernels.plumbing.pickling import Immutable, reduce_decorated
 from dpkernels.runtime.interface import Device, Submit
 
 

@@ -44,9 +44,9 @@ def _stored(name: str, key: str, target: str) -> Binary | None:
 
 
 def _compile(name: str, request: dict[str, Any]) -> list[Binary]:
-    from dpkernels.compiler import install, service
+    from dpkernels.compiler.service import client, install
 
-    if not service.available():
+    if not client.available():
         folder = settings.bundle_folder()
         where = f"the bundle {folder} or the cache" if folder else "the cache"
         raise KernelUnavailableError(
@@ -57,7 +57,7 @@ def _compile(name: str, request: dict[str, Any]) -> list[Binary]:
     start = time.perf_counter()
     try:
         with _announcing(name):
-            results = service.compile_kernel(request)
+            results = client.compile_kernel(request)
     except CompileError as error:
         raise CompileError(f"cannot compile {name}: {error}") from None
     targets = " and ".join(request["targets"])

@@ -12,7 +12,7 @@ from dpkernels.functions.segments import RowIndex
 from dpkernels.jit.kernel import kernel
 from dpkernels.jit.launch import launch
 from dpkernels.operators.placement import Placement
-from dpkernels.pickling import Immutable
+from dpkernels.plumbing.pickling import Immutable
 from dpkernels.runtime import arrays, devices
 from dpkernels.runtime.interface import Device
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from dpkernels.choices import choice
 from dpkernels.functions import reductions
 from dpkernels.functions.elementwise import rsqrt, square, where
 from dpkernels.functions.fuse import fixed
@@ -19,6 +18,7 @@ from dpkernels.o3.irreps import Irreps
 from dpkernels.o3.polynomial_map import PolynomialMap, Slot, apply_map
 from dpkernels.o3.wigner import checked_degree
 from dpkernels.operators.placement import Placement
+from dpkernels.plumbing.choices import choice
 
 _NAME = "spherical_harmonics"
 MAX_DEGREES = 1024

@@ -6,10 +6,10 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from dpkernels.choices import choice
 from dpkernels.o3.general import MODES, index_sizes
 from dpkernels.o3.irreps import Irrep, Irreps
 from dpkernels.o3.wigner import MAX_DEGREE
+from dpkernels.plumbing.choices import choice
 
 MAX_PATHS = 1024
 MAX_COMPONENT_PAIRS = 20_000  # summed over the paths; compile time follows it

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dpkernels.choices import choice
 from dpkernels.o3.wigner import checked_orthogonal, wigner_D
+from dpkernels.plumbing.choices import choice
 
 LAYOUTS = ("mul_ir", "ir_mul")
 # Far above any model. Past them, merely listing what irreps hold would hang or exhaust memory.

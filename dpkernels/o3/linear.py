@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from dpkernels.choices import choice
 from dpkernels.functions.elementwise import add
 from dpkernels.functions.segments import take
 from dpkernels.functions.shapes import concatenate
@@ -14,6 +13,7 @@ from dpkernels.o3.instructions import within_limit
 from dpkernels.o3.irreps import Irrep, Irreps
 from dpkernels.o3.tensor_product import TensorProduct
 from dpkernels.operators.placement import Placement
+from dpkernels.plumbing.choices import choice
 from dpkernels.runtime import arrays
 
 _NAME = "Linear"

@@ -14,7 +14,7 @@ import numpy as np
 from dpkernels.operators.schema import Kind, Parameter, read_schema
 from dpkernels.operators.tape import Tape, Tracer
 from dpkernels.operators.trees import rebuilt
-from dpkernels.pickling import Immutable
+from dpkernels.plumbing.pickling import Immutable
 from dpkernels.runtime import arrays, devices, writes
 
 _registered: dict[str, Op] = {}

@@ -28,12 +28,12 @@ def _find_describer(kind: type) -> Callable[[Any], Strided] | None:
     for base in kind.__mro__:
         package = base.__module__.partition(".")[0]
         if package == "cupy" and base.__name__ == "ndarray":
-            from dpkernels.runtime import cuda
+            from dpkernels.runtime.cuda import backend as cuda
 
             _locators[cuda.describe] = cuda.locate
             return cuda.describe
         if package in ("dpnp", "dpctl") and base.__name__ in ("dpnp_array", "usm_ndarray"):
-            from dpkernels.runtime import sycl
+            from dpkernels.runtime.sycl import backend as sycl
 
             _locators[sycl.describe_dpnp] = lambda x: sycl.locate(x.get_array())
             return sycl.describe_dpnp if base.__name__ == "dpnp_array" else sycl.describe_usm
@@ -175,7 +175,7 @@ def asarray(x: Any, dtype: Any = None, device: Any = None) -> Any:
 def native(x: Any) -> Any:
     """A usm_ndarray as a dpnp array, without a copy; any other array as it is."""
     if is_usm_ndarray(x):
-        from dpkernels.runtime import sycl
+        from dpkernels.runtime.sycl import backend as sycl
 
         return sycl.wrap(x)
     return x

@@ -9,7 +9,7 @@ from typing import Any
 
 from dpkernels import settings
 from dpkernels.errors import DeviceNotFoundError
-from dpkernels.interrupts import uninterrupted
+from dpkernels.plumbing.interrupts import uninterrupted
 from dpkernels.runtime.interface import Device
 
 _BACKENDS = ("opencl", "level_zero", "cuda", "hip")
@@ -26,7 +26,7 @@ def discover(backend: str) -> list[Device] | Exception:
                 import _dpkernels_loader
 
                 _dpkernels_loader.prepare()
-            return importlib.import_module(f"dpkernels.runtime.{backend}").discover()
+            return importlib.import_module(f"dpkernels.runtime.{backend}.backend").discover()
     except Exception as error:  # CuPy reports a missing driver with classes of its own
         return error
 
@@ -86,7 +86,7 @@ def device(selector: Any = None) -> Device:
     if dpctl := sys.modules.get("dpctl"):
         queue = getattr(selector, "sycl_queue", selector)
         if isinstance(queue, (dpctl.SyclQueue, dpctl.SyclDevice)):
-            from dpkernels.runtime import sycl
+            from dpkernels.runtime.sycl import backend as sycl
 
             if isinstance(queue, dpctl.SyclDevice):
                 return sycl.on_hardware(queue)

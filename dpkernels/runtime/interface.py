@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from dpkernels import settings
-from dpkernels.pickling import Immutable
+from dpkernels.plumbing.pickling import Immutable
 
 Shape = tuple[int, ...]
 

@@ -6,7 +6,7 @@ import pytest
 
 import dpkernels as dk
 from dpkernels import language as dl
-from dpkernels.compiler import service
+from dpkernels.compiler.service import client
 from tests.support import assert_equal, host_only, run_python
 
 pytestmark = host_only
@@ -118,7 +118,7 @@ def test_the_language_and_the_ops_assemble_as_ptx(tmp_path):
             assert ".f64" not in path.read_text()
 
 
-@pytest.mark.skipif(not service.in_process(), reason="needs numba-dpex")
+@pytest.mark.skipif(not client.in_process(), reason="needs numba-dpex")
 def test_numba_dpex_kernels_run_on_both_targets(tmp_path, monkeypatch):
     from tests.compiler.stock_kernels import count_and_reverse, local_tile
 

@@ -7,7 +7,7 @@ import pytest
 
 import dpkernels as dk
 from dpkernels import compiler
-from dpkernels.compiler import install, service
+from dpkernels.compiler.service import client, install
 from tests.support import ROOT, assert_equal, host_only
 
 pytestmark = host_only
@@ -24,9 +24,9 @@ def scale(item, x):
 
 @pytest.fixture
 def worker(monkeypatch, tmp_path):
-    python = Path(sys.executable) if service.in_process() else install.installed_python()
+    python = Path(sys.executable) if client.in_process() else install.installed_python()
     monkeypatch.setenv("DPKERNELS_CACHE", str(tmp_path))
-    monkeypatch.setattr(service, "in_process", lambda: False)
+    monkeypatch.setattr(client, "in_process", lambda: False)
     monkeypatch.setattr(install, "installed_python", lambda: python)
 
 
@@ -43,7 +43,7 @@ def test_helpers_constants_and_errors_travel(worker):
 
 
 def test_a_crash_is_an_exception(worker, monkeypatch):
-    monkeypatch.setattr(service, "_worker", None)
+    monkeypatch.setattr(client, "_worker", None)
     monkeypatch.setattr(install, "installed_python", lambda: Path("/bin/false"))
     with pytest.raises(RuntimeError, match="compiler process crashed"):
         dk.launch(dk.kernel(scale), 1, dk.zeros(1))
@@ -52,7 +52,7 @@ def test_a_crash_is_an_exception(worker, monkeypatch):
 def test_a_miss_without_the_compiler_names_the_command(monkeypatch, tmp_path):
     monkeypatch.setenv("DPKERNELS_CACHE", str(tmp_path))
     monkeypatch.setenv("DPKERNELS_COMPILER", str(tmp_path))
-    monkeypatch.setattr(service, "in_process", lambda: False)
+    monkeypatch.setattr(client, "in_process", lambda: False)
     (tmp_path / "environment" / "bin").mkdir(parents=True)
     (tmp_path / "environment" / "bin" / "python").touch()  # as an interrupted install leaves it
     with pytest.raises(dk.KernelUnavailableError, match="dpkernels compiler install"):

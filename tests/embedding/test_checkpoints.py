@@ -99,7 +99,7 @@ def test_a_failed_save_leaves_the_last_file(device, tmp_path, monkeypatch):
 
 
 def test_a_flipped_bit_in_any_block_is_refused(device, tmp_path, monkeypatch):
-    monkeypatch.setattr(dk.tensor_files, "_BLOCK_ELEMENTS", 32)
+    monkeypatch.setattr(dk.plumbing.tensor_files, "_BLOCK_ELEMENTS", 32)
     tables, path = TableBatchedEmbedding([(30, 8)]), tmp_path / "tables"
     tables.save(path)
     assert_equal(host_weights(TableBatchedEmbedding.load(path)), host_weights(tables))

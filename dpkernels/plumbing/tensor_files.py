@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dpkernels.files import saving
+from dpkernels.plumbing.files import saving
 
 if TYPE_CHECKING:
     from safetensors import safe_open

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from llvmlite import ir
 from numba import types
 
-from dpkernels.compiler import arithmetic
-from dpkernels.compiler.emitter import RULES, Emitter, Value, is_signed
-from dpkernels.compiler.kernel_types import I64, Exact
+from dpkernels.compiler.lowering import arithmetic
+from dpkernels.compiler.lowering.emitter import RULES, Emitter, Value, is_signed
+from dpkernels.compiler.lowering.kernel_types import I64, Exact
 
 _FALSE = ir.IntType(1)(0)
 _BITWISE = {"and": "and_", "or": "or_", "xor": "xor"}

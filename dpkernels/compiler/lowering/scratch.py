@@ -11,9 +11,9 @@ from numba.core import cgutils
 from numba.core.errors import TypingError
 from numba_dpex.kernel_api_impl.spirv.arrayobj import np_cfarray
 
-from dpkernels.compiler import kernel_types
-from dpkernels.compiler.emitter import Emitter, Value, constant_of, dtype_of, rule
-from dpkernels.compiler.kernel_types import GLOBAL, I64, LOCAL, PRIVATE
+from dpkernels.compiler.lowering import kernel_types
+from dpkernels.compiler.lowering.emitter import Emitter, Value, constant_of, dtype_of, rule
+from dpkernels.compiler.lowering.kernel_types import GLOBAL, I64, LOCAL, PRIVATE
 
 MAX_PRIVATE_BYTES = 64 << 10
 

@@ -18,9 +18,9 @@ from numba_dpex.core.pipelines.kernel_compiler import KernelCompiler
 from numba_dpex.kernel_api_impl.spirv.dispatcher import SPIRVKernelDispatcher
 from numba_dpex.kernel_api_impl.spirv.target import CompilationMode
 
-from dpkernels.compiler import arithmetic, cooperation, integers
-from dpkernels.compiler.emitter import Emitter, Value, element_of
-from dpkernels.compiler.kernel_types import (
+from dpkernels.compiler.lowering import arithmetic, cooperation, integers
+from dpkernels.compiler.lowering.emitter import Emitter, Value, element_of
+from dpkernels.compiler.lowering.kernel_types import (
     WHOLE_NUMBERS,
     Exact,
     Item,

@@ -5,9 +5,9 @@ from typing import Any
 
 from numba.core.errors import TypingError
 
-from dpkernels.compiler.arithmetic import fused_multiply_add
-from dpkernels.compiler.emitter import Emitter, Value
-from dpkernels.compiler.kernel_types import piece_sizes
+from dpkernels.compiler.lowering.arithmetic import fused_multiply_add
+from dpkernels.compiler.lowering.emitter import Emitter, Value
+from dpkernels.compiler.lowering.kernel_types import piece_sizes
 
 
 def unroll(formula: dict[str, Any], e: Emitter, *arguments: Value) -> Value:

@@ -7,9 +7,9 @@ from typing import Any
 
 from llvmlite import binding
 
-from dpkernels.compiler import linking, ptx_builtins
-from dpkernels.compiler.emitter import Emitter
-from dpkernels.compiler.kernel_types import I32, I64
+from dpkernels.compiler.lowering.emitter import Emitter
+from dpkernels.compiler.lowering.kernel_types import I32, I64
+from dpkernels.compiler.targets import linking, ptx_builtins
 from dpkernels.errors import CompileError
 
 _TRIPLE = "nvptx64-nvidia-cuda"

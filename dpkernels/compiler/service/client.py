@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import _dpkernels_loader
-from dpkernels.compiler import install
+from dpkernels.compiler.service import install
 from dpkernels.errors import CompileError
 
 _lock, _numba_lock = threading.RLock(), threading.Lock()
@@ -38,7 +38,8 @@ def _started() -> Any:
     _dpkernels_loader.prepare()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        from dpkernels.compiler import build, emitter
+        from dpkernels.compiler import build
+        from dpkernels.compiler.lowering import emitter
     # numba-dpex adds all its implementations again for each function, and every look-up scans them
     # all: after a thousand kernels, compiling would take ten times as long.
     context = build.dpex_kernel_target.target_context

@@ -8,7 +8,7 @@ from numba import types
 from numba.core import cgutils, imputils
 from numba.core.errors import TypingError
 
-from dpkernels.compiler.kernel_types import (
+from dpkernels.compiler.lowering.kernel_types import (
     I32,
     I64,
     Exact,

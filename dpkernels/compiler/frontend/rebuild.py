@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from dpkernels.compiler import SITES_PER_FUNCTION, formulas, pipeline, scratch
-from dpkernels.compiler.emitter import RULES
-from dpkernels.compiler.kernel_types import Operation
+from dpkernels.compiler import SITES_PER_FUNCTION
+from dpkernels.compiler.frontend import pipeline
+from dpkernels.compiler.lowering import formulas, scratch
+from dpkernels.compiler.lowering.emitter import RULES
+from dpkernels.compiler.lowering.kernel_types import Operation
 from dpkernels.errors import CompileError
 from dpkernels.language.source import definition, dotted_name
 

@@ -32,8 +32,8 @@ def main() -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever a library prints must stay out of the replies
     _load("_dpkernels_loader", Path(sys.argv[1]))
-    _load("dpkernels", Path(__file__).parents[1] / "__init__.py")
-    from dpkernels.compiler.service import answer
+    _load("dpkernels", Path(__file__).parents[2] / "__init__.py")
+    from dpkernels.compiler.service.client import answer
 
     for line in sys.stdin:
         request = json.loads(line)

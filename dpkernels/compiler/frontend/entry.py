@@ -12,9 +12,9 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from dpkernels.compiler import kernel_types, scratch
-from dpkernels.compiler.emitter import Emitter, Value
-from dpkernels.compiler.kernel_types import GLOBAL, I64, ITEM, ITEM_FIELDS, LOCAL, Item
+from dpkernels.compiler.lowering import kernel_types, scratch
+from dpkernels.compiler.lowering.emitter import Emitter, Value
+from dpkernels.compiler.lowering.kernel_types import GLOBAL, I64, ITEM, ITEM_FIELDS, LOCAL, Item
 
 # (emitter, range, group size, number of groups) -> ITEM_FIELDS, each with a value per axis
 Position = Callable[[Emitter, list, list, list], dict[str, list]]

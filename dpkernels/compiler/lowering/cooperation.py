@@ -8,9 +8,9 @@ from numba import types
 from numba.core import cgutils
 from numba.core.errors import TypingError
 
-from dpkernels.compiler.arithmetic import binary, isnan, neg, reinterpret, shift, where
-from dpkernels.compiler.emitter import RULES, Emitter, Value, is_float, is_signed, rule
-from dpkernels.compiler.kernel_types import I32, I64, ITEM_FIELDS, LOCAL, Item, Narrow
+from dpkernels.compiler.lowering.arithmetic import binary, isnan, neg, reinterpret, shift, where
+from dpkernels.compiler.lowering.emitter import RULES, Emitter, Value, is_float, is_signed, rule
+from dpkernels.compiler.lowering.kernel_types import I32, I64, ITEM_FIELDS, LOCAL, Item, Narrow
 
 DEVICE, WORK_GROUP, SUB_GROUP = 1, 2, 3  # SPIR-V's scopes
 _ORDER_ALL_MEMORY = 0x10 | 0x100 | 0x200

@@ -13,9 +13,9 @@ from numba import types
 from numba.core import cgutils
 from numba.core.errors import TypingError
 
-from dpkernels.compiler import kernel_types
-from dpkernels.compiler.arithmetic import lane_count
-from dpkernels.compiler.emitter import (
+from dpkernels.compiler.lowering import kernel_types
+from dpkernels.compiler.lowering.arithmetic import lane_count
+from dpkernels.compiler.lowering.emitter import (
     Emitter,
     Value,
     constant_of,
@@ -23,7 +23,7 @@ from dpkernels.compiler.emitter import (
     rule,
     type_code,
 )
-from dpkernels.compiler.kernel_types import CONVERSIONS, GLOBAL, I8, I64
+from dpkernels.compiler.lowering.kernel_types import CONVERSIONS, GLOBAL, I8, I64
 
 _CACHE_LINE = 64
 _UNROLLED_LANES = 4

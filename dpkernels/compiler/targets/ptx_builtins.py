@@ -2,8 +2,8 @@
 
 import re
 
-from dpkernels.compiler.arithmetic import OPENCL_MATH
-from dpkernels.compiler.linking import Declared, memory_access, vector_bytes
+from dpkernels.compiler.lowering.arithmetic import OPENCL_MATH
+from dpkernels.compiler.targets.linking import Declared, memory_access, vector_bytes
 
 # `members` is the size of this warp, which is short at the end of an uneven work-group.
 _SUPPORT = """

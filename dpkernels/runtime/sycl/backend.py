@@ -19,9 +19,10 @@ import dpctl.utils
 import dpnp
 import numpy as np
 
-from dpkernels.interrupts import uninterrupted
-from dpkernels.runtime import arrays, pool, sycl_queue
+from dpkernels.plumbing.interrupts import uninterrupted
+from dpkernels.runtime import arrays, pool
 from dpkernels.runtime.interface import Device, Limits, Shape, Strided, Submit
+from dpkernels.runtime.sycl import commands
 
 # usm_ndarray moved from dpctl to dpnp, and dpnp became asynchronous, after the pinned versions.
 usm_ndarray: Any = (dpnp if "dpnp.tensor" in sys.modules else dpctl).tensor.usm_ndarray
@@ -126,15 +127,15 @@ class SyclDevice(Device):
     def _clear(self, array: Strided) -> None:
         self._await_library()
         count = math.prod(array.shape) * array.dtype.itemsize
-        sycl_queue.clear_bytes(self._handle, array.pointer, count)
+        commands.clear_bytes(self._handle, array.pointer, count)
 
     def _write(self, array: Strided, host: np.ndarray) -> None:
         self._await_library()
-        sycl_queue.copy_bytes(self._handle, array.pointer, host.ctypes.data, host.nbytes)
+        commands.copy_bytes(self._handle, array.pointer, host.ctypes.data, host.nbytes)
 
     def _read(self, array: Strided, host: np.ndarray) -> None:
         self._await_library()
-        sycl_queue.copy_bytes(self._handle, host.ctypes.data, array.pointer, host.nbytes)
+        commands.copy_bytes(self._handle, host.ctypes.data, array.pointer, host.nbytes)
 
     def _view(
         self, array: Strided, shape: Shape, strides: Shape, offset: int, dtype: np.dtype
@@ -148,7 +149,7 @@ class SyclDevice(Device):
 
     def _load(self, code: bytes, value_formats: str, pointers: int) -> tuple[Submit, int]:
         kernel = dpctl.program.create_program_from_spirv(self.queue, code).get_sycl_kernel("entry")
-        launcher = sycl_queue.Launcher(kernel, value_formats, pointers)
+        launcher = commands.Launcher(kernel, value_formats, pointers)
 
         def submit(
             device: Any, values: Sequence[Any], addresses: Sequence[int], groups: Shape, size: Shape

@@ -9,8 +9,8 @@ from llvmlite import ir
 from numba import types
 from numba.core.errors import TypingError
 
-from dpkernels.compiler import kernel_types
-from dpkernels.compiler.emitter import (
+from dpkernels.compiler.lowering import kernel_types
+from dpkernels.compiler.lowering.emitter import (
     RULES,
     Emitter,
     Value,
@@ -21,7 +21,7 @@ from dpkernels.compiler.emitter import (
     rule,
     type_code,
 )
-from dpkernels.compiler.kernel_types import I32, WHOLE_NUMBERS, Exact, shaped_like
+from dpkernels.compiler.lowering.kernel_types import I32, WHOLE_NUMBERS, Exact, shaped_like
 
 MAX_LANES = 1024
 OPENCL_MATH = {

@@ -1,0 +1,1 @@
+"""From a captured kernel to typed numba IR."""

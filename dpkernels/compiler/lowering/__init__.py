@@ -1,0 +1,1 @@
+"""From the language's operations to LLVM IR."""

@@ -1,0 +1,1 @@
+"""Reaching the compiler, and installing it. Nothing here decides what code is emitted."""

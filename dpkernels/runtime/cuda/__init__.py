@@ -1,0 +1,1 @@
+"""The CUDA backend. Importing any module here loads CuPy."""

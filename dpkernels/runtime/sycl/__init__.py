@@ -1,0 +1,1 @@
+"""The SYCL backend. Importing any module here loads dpctl."""
