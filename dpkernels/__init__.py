@@ -63,8 +63,8 @@ from dpkernels.functions.normalisation import layer_norm, log_softmax, rms_norm,
 from dpkernels.functions.reductions import logsumexp, max, mean, min, sum
 from dpkernels.functions.segments import segment_sum, take
 from dpkernels.functions.shapes import broadcast_to, concatenate, reshape, split, stack, transpose
-from dpkernels.jit.kernel import kernel
-from dpkernels.jit.launch import launch
+from dpkernels.kernels.kernel import kernel
+from dpkernels.kernels.launch import launch
 from dpkernels.operators.autodiff import grad, stop_gradient, value_and_grad, vjp
 from dpkernels.operators.opcheck import opcheck
 from dpkernels.operators.registry import custom_op, ops

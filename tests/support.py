@@ -11,7 +11,7 @@ import pytest
 
 import dpkernels as dk
 from dpkernels.compiler.service import client, install
-from dpkernels.jit import bundle
+from dpkernels.kernels.store import bundle
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dpkernels import settings
 from dpkernels.cli import bundling, doctor
 from dpkernels.compiler.service import install
-from dpkernels.jit import cache
+from dpkernels.kernels.store import cache
 from dpkernels.runtime import devices
 from dpkernels.version import __version__
 

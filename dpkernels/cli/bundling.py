@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from dpkernels.jit import bundle
+from dpkernels.kernels.store import bundle
 from dpkernels.plumbing.files import user_path
 
 

@@ -30,8 +30,8 @@ from dpkernels.functions import promotion
 from dpkernels.functions.alarm import Alarm
 from dpkernels.functions.elementwise import contiguous
 from dpkernels.functions.grouping import POSITION_BITS, POSITION_MASK, sort_records
-from dpkernels.jit.kernel import Kernel, serial_kernel
-from dpkernels.jit.launch import launch
+from dpkernels.kernels.kernel import Kernel, serial_kernel
+from dpkernels.kernels.launch import launch
 from dpkernels.plumbing.interrupts import uninterrupted
 from dpkernels.runtime import arrays
 

@@ -16,8 +16,8 @@ from dpkernels.functions.elementwise import maximum, where
 from dpkernels.functions.fuse import fixed
 from dpkernels.functions.segments import take
 from dpkernels.functions.shapes import concatenate, reshape
-from dpkernels.jit.kernel import kernel
-from dpkernels.jit.launch import launch
+from dpkernels.kernels.kernel import kernel
+from dpkernels.kernels.launch import launch
 from dpkernels.operators.autodiff import stop_gradient
 from dpkernels.operators.placement import Placement
 from dpkernels.plumbing.choices import choice

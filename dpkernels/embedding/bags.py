@@ -9,8 +9,8 @@ from dpkernels.embedding import layout
 from dpkernels.embedding.layout import Lookup, Table
 from dpkernels.functions.alarm import Alarm, expect_integers
 from dpkernels.functions.elementwise import astype, contiguous
-from dpkernels.jit.kernel import kernel
-from dpkernels.jit.launch import launch
+from dpkernels.kernels.kernel import kernel
+from dpkernels.kernels.launch import launch
 from dpkernels.runtime import arrays
 
 _INDEX_TYPES = frozenset(map(np.dtype, (np.int32, np.int64)))

@@ -11,8 +11,8 @@ from dpkernels.embedding.bags import Bags, bag_span, conclude
 from dpkernels.embedding.layout import BAGS, NO_PADDING, OUT_START, OUT_STEP, ROWS, START, Tiling
 from dpkernels.functions.alarm import Alarm
 from dpkernels.functions.elementwise import contiguous
-from dpkernels.jit.kernel import Kernel, serial_kernel
-from dpkernels.jit.launch import launch
+from dpkernels.kernels.kernel import Kernel, serial_kernel
+from dpkernels.kernels.launch import launch
 from dpkernels.runtime import arrays
 from dpkernels.runtime.interface import Strided
 

@@ -19,8 +19,8 @@ from dpkernels.embedding.forward import flat, rows_ahead
 from dpkernels.embedding.layout import BAGS, OUT_START, OUT_STEP, ROWS, START, Table, Tiling
 from dpkernels.functions.alarm import Alarm
 from dpkernels.functions.elementwise import astype, contiguous
-from dpkernels.jit.kernel import Kernel, serial_kernel
-from dpkernels.jit.launch import launch
+from dpkernels.kernels.kernel import Kernel, serial_kernel
+from dpkernels.kernels.launch import launch
 from dpkernels.operators.placement import Placement
 from dpkernels.runtime import arrays
 

@@ -17,8 +17,8 @@ from dpkernels.embedding.layout import Block, Lookup, Table
 from dpkernels.embedding.planner import ShardingPlan
 from dpkernels.embedding.storage import Shard
 from dpkernels.functions.alarm import Alarm
-from dpkernels.jit.kernel import Kernel, serial_kernel
-from dpkernels.jit.launch import launch
+from dpkernels.kernels.kernel import Kernel, serial_kernel
+from dpkernels.kernels.launch import launch
 from dpkernels.runtime import arrays
 
 # A *leg* is one block of the caller's bags on one route. These are the columns of their matrix.

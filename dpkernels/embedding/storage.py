@@ -13,8 +13,8 @@ from dpkernels.embedding.bags import Bags
 from dpkernels.embedding.optimizers import Optimizer, RowwiseAdagrad
 from dpkernels.embedding.spec import Spec, packed
 from dpkernels.functions.elementwise import astype
-from dpkernels.jit.kernel import kernel
-from dpkernels.jit.launch import launch
+from dpkernels.kernels.kernel import kernel
+from dpkernels.kernels.launch import launch
 from dpkernels.runtime import arrays
 from dpkernels.runtime.interface import Device
 

@@ -15,7 +15,7 @@ from dpkernels import language as dl
 from dpkernels.functions import promotion
 from dpkernels.functions.expression import Expression, operands_of
 from dpkernels.functions.primitives import EXACT_EXPRESSIONS, PRIMITIVES, Rule
-from dpkernels.jit.kernel import Kernel, generated_kernel
+from dpkernels.kernels.kernel import Kernel, generated_kernel
 
 _LANES = {"cpu": 16, "gpu": 4}
 _CPU_SPAN = 4096

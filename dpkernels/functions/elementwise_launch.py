@@ -11,7 +11,7 @@ import numpy as np
 from dpkernels.functions import elementwise_kernel, promotion
 from dpkernels.functions.expression import Expression
 from dpkernels.functions.primitives import PYTHON_NUMBERS
-from dpkernels.jit.launch import Integers, launch
+from dpkernels.kernels.launch import Integers, launch
 from dpkernels.runtime import arrays, devices
 from dpkernels.runtime.interface import Shape, Strided, c_strides
 

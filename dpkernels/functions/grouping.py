@@ -10,8 +10,8 @@ import numpy as np
 from dpkernels import language as dl
 from dpkernels.functions.alarm import Alarm, expect_integers, out_of_range
 from dpkernels.functions.elementwise import contiguous
-from dpkernels.jit.kernel import kernel, serial_kernel
-from dpkernels.jit.launch import launch
+from dpkernels.kernels.kernel import kernel, serial_kernel
+from dpkernels.kernels.launch import launch
 from dpkernels.runtime import arrays
 
 POSITION_BITS = 31

@@ -21,7 +21,7 @@ from dpkernels.functions.elementwise import (
 from dpkernels.functions.elementwise_launch import STREAM_BYTES
 from dpkernels.functions.fuse import fixed
 from dpkernels.functions.shapes import checked_axes, transpose
-from dpkernels.jit.kernel import Kernel, serial_kernel
+from dpkernels.kernels.kernel import Kernel, serial_kernel
 from dpkernels.operators.registry import Op, custom_op
 from dpkernels.operators.schema import Array
 from dpkernels.runtime import arrays

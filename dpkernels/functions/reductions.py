@@ -16,8 +16,8 @@ from dpkernels.functions import promotion, teams
 from dpkernels.functions.elementwise import astype, contiguous, exp, isfinite, log, multiply, where
 from dpkernels.functions.fuse import fixed
 from dpkernels.functions.shapes import broadcast_to, checked_axes, reshape, transpose
-from dpkernels.jit.kernel import Kernel, serial_kernel
-from dpkernels.jit.launch import launch
+from dpkernels.kernels.kernel import Kernel, serial_kernel
+from dpkernels.kernels.launch import launch
 from dpkernels.operators.autodiff import stop_gradient
 from dpkernels.operators.registry import Op, custom_op, ops
 from dpkernels.operators.schema import Array

@@ -12,8 +12,8 @@ from dpkernels.functions import promotion
 from dpkernels.functions.elementwise import astype, contiguous, copy
 from dpkernels.functions.grouping import POSITION_BITS, POSITION_MASK, Groups, checked_records
 from dpkernels.functions.shapes import checked_axes, reshape, transpose
-from dpkernels.jit.kernel import Kernel, serial_kernel
-from dpkernels.jit.launch import launch
+from dpkernels.kernels.kernel import Kernel, serial_kernel
+from dpkernels.kernels.launch import launch
 from dpkernels.operators.placement import Placement
 from dpkernels.operators.registry import custom_op
 from dpkernels.operators.schema import Array

@@ -6,7 +6,7 @@ a short one still goes to a single work-item. The team's size is a run-time argu
 
 from typing import Any
 
-from dpkernels.jit.launch import launch
+from dpkernels.kernels.launch import launch
 
 LANES = {"cpu": 32, "gpu": 4}
 _SHORT_ROW = 32

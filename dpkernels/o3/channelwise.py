@@ -15,7 +15,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from dpkernels.jit.kernel import Kernel
+from dpkernels.kernels.kernel import Kernel
 from dpkernels.o3.form import Form, Path, Segment, W, X, Y, form_of
 from dpkernels.o3.source import Source
 

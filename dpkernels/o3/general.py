@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dpkernels.functions.grouping import POSITION_BITS, POSITION_MASK
-from dpkernels.jit.kernel import Kernel
+from dpkernels.kernels.kernel import Kernel
 from dpkernels.language.formula import Formula
 from dpkernels.o3.form import SLOT_NAMES, Form, Path, W, X, Y, Z
 from dpkernels.o3.source import Source

@@ -9,8 +9,8 @@ import numpy as np
 
 from dpkernels.functions.grouping import POSITION_BITS, POSITION_MASK
 from dpkernels.functions.segments import RowIndex
-from dpkernels.jit.kernel import kernel
-from dpkernels.jit.launch import launch
+from dpkernels.kernels.kernel import kernel
+from dpkernels.kernels.launch import launch
 from dpkernels.operators.placement import Placement
 from dpkernels.plumbing.pickling import Immutable
 from dpkernels.runtime import arrays, devices

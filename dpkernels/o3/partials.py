@@ -11,8 +11,8 @@ from dpkernels import language as dl
 from dpkernels.functions import reductions
 from dpkernels.functions.elementwise import add, contiguous
 from dpkernels.functions.segments import sum_rows
-from dpkernels.jit.kernel import kernel
-from dpkernels.jit.launch import launch
+from dpkernels.kernels.kernel import kernel
+from dpkernels.kernels.launch import launch
 from dpkernels.o3 import channelwise, channelwise_backward, channelwise_forward, general
 from dpkernels.o3.form import Form, Path, Segment, W, X, Y, Z, form_of
 from dpkernels.o3.graph import Edges

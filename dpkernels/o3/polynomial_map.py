@@ -14,8 +14,8 @@ import numpy as np
 from dpkernels.functions.elementwise import contiguous
 from dpkernels.functions.grouping import POSITION_BITS
 from dpkernels.functions.segments import RowIndex, sum_rows
-from dpkernels.jit.kernel import Kernel
-from dpkernels.jit.launch import launch
+from dpkernels.kernels.kernel import Kernel
+from dpkernels.kernels.launch import launch
 from dpkernels.language.formula import Formula
 from dpkernels.o3.form import Segment
 from dpkernels.o3.source import Source

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dpkernels import language as dl
-from dpkernels.jit.kernel import Kernel, generated_kernel
+from dpkernels.kernels.kernel import Kernel, generated_kernel
 from dpkernels.language.formula import Formula
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dpkernels.errors import OpCheckError, OutOfBoundsError
-from dpkernels.jit.launch import bounds_checked
+from dpkernels.kernels.launch import bounds_checked
 from dpkernels.operators import derivative_checks
 from dpkernels.operators.registry import Op
 from dpkernels.operators.trial import Trial, expect_close, expect_identical

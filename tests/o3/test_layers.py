@@ -3,7 +3,7 @@ import pytest
 
 import dpkernels as dk
 from dpkernels import o3
-from dpkernels.jit import store
+from dpkernels.kernels.store import lookup
 from dpkernels.o3.form import Z
 from dpkernels.o3.partials import partials_reference
 from tests.support import DATA, assert_close, assert_equal
@@ -164,7 +164,7 @@ def test_irreps():
 
 
 def test_building_compiles_nothing_and_refuses_at_once(monkeypatch):
-    monkeypatch.setattr(store, "obtain", lambda *given: pytest.fail("it compiled"))
+    monkeypatch.setattr(lookup, "obtain", lambda *given: pytest.fail("it compiled"))
     big = "+".join(f"64x{l}{p}" for l in range(4) for p in "oe")
     assert o3.ChannelwiseTensorProduct(big, "0e+1o+2e+3o", big).weight_numel == 4352
     for build, message in [

@@ -8,7 +8,7 @@ import pytest
 
 import _dpkernels_loader
 import dpkernels as dk
-from dpkernels.jit import store
+from dpkernels.kernels.store import lookup
 from tests.support import assert_equal, host_only, run_python, write_script
 
 pytestmark = host_only
@@ -18,7 +18,7 @@ dpctl, dpnp = pytest.importorskip("dpctl"), pytest.importorskip("dpnp")
 @pytest.mark.parametrize("usm_type", ["device", "shared", "host"])
 def test_results_keep_the_queue_and_kind_without_a_recompile(usm_type, monkeypatch):
     dk.muladd(*[dk.zeros(3, device="opencl:cpu")] * 2, 1.0)
-    monkeypatch.setattr(store, "obtain", lambda *given: pytest.fail("a new key"))
+    monkeypatch.setattr(lookup, "obtain", lambda *given: pytest.fail("a new key"))
     queue = dpctl.SyclQueue(
         dk.device("opencl:cpu").queue.sycl_context, dpctl.SyclDevice("opencl:cpu")
     )

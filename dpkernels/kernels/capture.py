@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from dpkernels.errors import CompileError
-from dpkernels.jit.text import source_of
+from dpkernels.kernels.text import source_of
 from dpkernels.language import Builtin
 from dpkernels.language.formula import Formula
 from dpkernels.language.source import definition, dotted_name

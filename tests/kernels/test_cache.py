@@ -12,7 +12,7 @@ import pytest
 
 import dpkernels as dk
 from dpkernels import o3
-from dpkernels.jit import cache, store
+from dpkernels.kernels.store import cache, lookup
 from tests.support import assert_equal, environment, host_only, run_python, write_script
 
 pytestmark = host_only
@@ -88,7 +88,7 @@ def test_keys_do_not_depend_on_batch_sizes(device, monkeypatch):
         dk.grad(lambda x: dk.sum(conv(x, x[:, :3], x[:, :2], ids, ids)))(x)
 
     work(3)
-    monkeypatch.setattr(store, "obtain", lambda name, *rest: pytest.fail(f"{name} has a new key"))
+    monkeypatch.setattr(lookup, "obtain", lambda name, *rest: pytest.fail(f"{name} has a new key"))
     for n in (1, 2, 40_000):
         work(n)
 

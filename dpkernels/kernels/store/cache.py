@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from dpkernels import settings
-from dpkernels.jit.binary import Binary
+from dpkernels.kernels.store.binary import Binary
 from dpkernels.plumbing.files import replacing
 
 

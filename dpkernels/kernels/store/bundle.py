@@ -8,7 +8,7 @@ from typing import Any
 
 from dpkernels import compiler
 from dpkernels.errors import KernelUnavailableError
-from dpkernels.jit.binary import Binary
+from dpkernels.kernels.store.binary import Binary
 from dpkernels.plumbing.files import replacing
 
 FORMAT = 1

@@ -13,7 +13,7 @@ import numpy as np
 
 from dpkernels import compiler, settings
 from dpkernels.errors import OutOfBoundsError
-from dpkernels.jit.kernel import Kernel, Loaded, adopt
+from dpkernels.kernels.kernel import Kernel, Loaded, adopt
 from dpkernels.runtime import arrays, devices, writes
 from dpkernels.runtime.interface import Device, Shape, Strided
 

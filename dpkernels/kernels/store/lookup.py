@@ -11,8 +11,8 @@ from typing import Any
 
 from dpkernels import compiler, settings
 from dpkernels.errors import CompileError, KernelUnavailableError
-from dpkernels.jit import bundle, cache
-from dpkernels.jit.binary import Binary
+from dpkernels.kernels.store import bundle, cache
+from dpkernels.kernels.store.binary import Binary
 
 _QUIET_SECONDS = 1.0
 

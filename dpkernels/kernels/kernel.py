@@ -15,8 +15,9 @@ from typing import Any
 
 from dpkernels import settings
 from dpkernels.errors import PrecisionWarning
-from dpkernels.jit import cache, store, text
-from dpkernels.jit.capture import Capture, python_function
+from dpkernels.kernels import text
+from dpkernels.kernels.capture import Capture, python_function
+from dpkernels.kernels.store import cache, lookup
 from dpkernels.plumbing.pickling import Immutable, reduce_decorated
 from dpkernels.runtime.interface import Device, Submit
 
@@ -87,7 +88,7 @@ class Kernel(Immutable):
             "vectorise": self._vectorise,
         }
         on_host = device._kind == "cpu" and device.tuning == "cpu"
-        code, facts = store.obtain(
+        code, facts = lookup.obtain(
             name, request, capture.places, "spirv-host" if on_host else device._target
         )
         if facts["local_bytes"] > limits.local_bytes:

@@ -1,0 +1,1 @@
+"""`@kernel` and `launch`, and where their binaries are kept."""
