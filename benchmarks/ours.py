@@ -47,7 +47,7 @@ def numpy_muladd(size: int) -> Call:
 
 def recorded_muladd(size: int) -> Call:
     """The call as it runs inside a gradient, on a tape that stays open."""
-    from dpkernels.operators.tape import Tape
+    from dpkernels.core.tape import Tape
 
     (a, b), tape = _normal((size,), (size,)), Tape()
     traced = tape.trace(a)
@@ -116,7 +116,7 @@ def unsynchronised_bag(rows: int, width: int, bags: int) -> Call:
     """The same kernels, without waiting for the index check's verdict: only to price that wait."""
     from unittest import mock
 
-    from dpkernels.functions.alarm import Alarm
+    from dpkernels.functions.indexing.alarm import Alarm
 
     checked = bag(rows, width, bags)
 

@@ -1,6 +1,9 @@
 """Array kernels in Python for CPUs, Intel GPUs and NVIDIA GPUs."""
 
 from dpkernels import embedding, language, o3
+from dpkernels.core.registry import custom_op, ops
+from dpkernels.core.schema import Array
+from dpkernels.core.trees import tree_map
 from dpkernels.embedding.bag import embedding_bag
 from dpkernels.errors import (
     CompileError,
@@ -10,8 +13,8 @@ from dpkernels.errors import (
     PrecisionWarning,
 )
 from dpkernels.functions import methods as _methods
-from dpkernels.functions.elementwise import absolute as abs
-from dpkernels.functions.elementwise import (
+from dpkernels.functions.elementwise.catalogue import absolute as abs
+from dpkernels.functions.elementwise.catalogue import (
     add,
     arccos,
     arcsin,
@@ -57,21 +60,18 @@ from dpkernels.functions.elementwise import (
     tanh,
     where,
 )
-from dpkernels.functions.fuse import fuse
+from dpkernels.functions.elementwise.fuse import fuse
+from dpkernels.functions.indexing.segments import segment_sum, take
 from dpkernels.functions.matmul import matmul
 from dpkernels.functions.normalisation import layer_norm, log_softmax, rms_norm, softmax
 from dpkernels.functions.reductions import logsumexp, max, mean, min, sum
-from dpkernels.functions.segments import segment_sum, take
 from dpkernels.functions.shapes import broadcast_to, concatenate, reshape, split, stack, transpose
 from dpkernels.kernels.kernel import kernel
 from dpkernels.kernels.launch import launch
-from dpkernels.operators.autodiff import grad, stop_gradient, value_and_grad, vjp
-from dpkernels.operators.opcheck import opcheck
-from dpkernels.operators.registry import custom_op, ops
-from dpkernels.operators.schema import Array
-from dpkernels.operators.trees import tree_map
 from dpkernels.runtime.arrays import asarray, asnumpy, device_of, empty, empty_like, zeros
 from dpkernels.runtime.devices import default_device, device, devices
+from dpkernels.testing.opcheck import opcheck
+from dpkernels.transforms.reverse import grad, stop_gradient, value_and_grad, vjp
 from dpkernels.version import __version__
 
 _methods.install()

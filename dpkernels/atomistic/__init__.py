@@ -9,7 +9,7 @@ except ModuleNotFoundError as error:
         "which is ase and vesin",
         name=error.name,
     ) from None
-from dpkernels.atomistic.sevennet import Prediction, SevenNet
+from dpkernels.atomistic.sevennet.model import Prediction, SevenNet
 from dpkernels.atomistic.structure import Structure
 
 __all__ = ["Prediction", "SevenNet", "SevenNetCalculator", "Structure"]

@@ -7,7 +7,7 @@ from ase.calculators.calculator import Calculator, all_changes
 from ase.stress import full_3x3_to_voigt_6_stress
 
 import dpkernels as dk
-from dpkernels.atomistic.sevennet import SevenNet
+from dpkernels.atomistic.sevennet.model import SevenNet
 
 
 class SevenNetCalculator(Calculator):

@@ -11,7 +11,7 @@ import numpy as np
 import _dpkernels_loader
 from dpkernels import settings
 from dpkernels.compiler.service import client, install
-from dpkernels.functions.elementwise import muladd
+from dpkernels.functions.elementwise.catalogue import muladd
 from dpkernels.runtime import arrays, devices
 from dpkernels.runtime.interface import Device
 from dpkernels.version import __version__

@@ -2,10 +2,10 @@
 
 from dpkernels.embedding import fbgemm as _fbgemm  # noqa: F401
 from dpkernels.embedding.optimizers import SGD, RowwiseAdagrad
-from dpkernels.embedding.planner import ShardingPlan
-from dpkernels.embedding.quantized import QuantizedEmbedding
-from dpkernels.embedding.quantized_rows import dequantize_rows, quantize_rows
-from dpkernels.embedding.sharded import ShardedEmbedding
+from dpkernels.embedding.quantized.rows import dequantize_rows, quantize_rows
+from dpkernels.embedding.quantized.tables import QuantizedEmbedding
+from dpkernels.embedding.sharding.planner import ShardingPlan
+from dpkernels.embedding.sharding.sharded import ShardedEmbedding
 from dpkernels.embedding.tables import TableBatchedEmbedding
 
 __all__ = [

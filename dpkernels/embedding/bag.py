@@ -7,21 +7,27 @@ from typing import Any
 import numpy as np
 
 from dpkernels import language as dl
-from dpkernels.embedding import forward, pooling
-from dpkernels.embedding.bags import Bags, conclude, even_offsets, index_vector, sample_weights
-from dpkernels.embedding.layout import NO_PADDING, Block, Lookup, Table
-from dpkernels.functions import promotion
-from dpkernels.functions.alarm import Alarm
-from dpkernels.functions.elementwise import maximum, where
-from dpkernels.functions.fuse import fixed
-from dpkernels.functions.segments import take
+from dpkernels.core.placement import Placement
+from dpkernels.embedding.lookup import forward, pooling
+from dpkernels.embedding.lookup.bags import (
+    Bags,
+    conclude,
+    even_offsets,
+    index_vector,
+    sample_weights,
+)
+from dpkernels.embedding.lookup.layout import NO_PADDING, Block, Lookup, Table
+from dpkernels.functions.elementwise.catalogue import maximum, where
+from dpkernels.functions.elementwise.fuse import fixed
+from dpkernels.functions.indexing.alarm import Alarm
+from dpkernels.functions.indexing.segments import take
 from dpkernels.functions.shapes import concatenate, reshape
 from dpkernels.kernels.kernel import kernel
 from dpkernels.kernels.launch import launch
-from dpkernels.operators.autodiff import stop_gradient
-from dpkernels.operators.placement import Placement
+from dpkernels.language import promotion
 from dpkernels.plumbing.choices import choice
 from dpkernels.runtime import arrays
+from dpkernels.transforms.reverse import stop_gradient
 
 _NAME = "embedding_bag"
 

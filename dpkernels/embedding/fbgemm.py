@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from dpkernels.embedding import pooling
-from dpkernels.embedding.bags import Bags, arrange, sample_weights
-from dpkernels.embedding.layout import Table
-from dpkernels.functions.elementwise import where
-from dpkernels.operators.registry import custom_op
-from dpkernels.operators.schema import Array
+from dpkernels.core.registry import custom_op
+from dpkernels.core.schema import Array
+from dpkernels.embedding.lookup import pooling
+from dpkernels.embedding.lookup.bags import Bags, arrange, sample_weights
+from dpkernels.embedding.lookup.layout import Table
+from dpkernels.functions.elementwise.catalogue import where
 from dpkernels.runtime import arrays
 
 _NAME = "dense_embedding_codegen_lookup_function"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
-from dpkernels.embedding.backward import Update
+from dpkernels.embedding.lookup.backward import Update
 from dpkernels.plumbing.choices import choice
 
 _DECAY_MODES = ("none", "l2", "decoupled")  # FBGEMM's 0, 1 and 2

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from dpkernels.embedding import bags
-from dpkernels.embedding.bags import BadOffsetsError, Bags
-from dpkernels.embedding.layout import Table
-from dpkernels.functions.grouping import MAX_KEYS
-from dpkernels.operators.placement import Placement
+from dpkernels.core.placement import Placement
+from dpkernels.embedding.lookup import bags
+from dpkernels.embedding.lookup.bags import BadOffsetsError, Bags
+from dpkernels.embedding.lookup.layout import Table
+from dpkernels.functions.indexing.grouping import MAX_KEYS
 from dpkernels.plumbing.choices import choice
 from dpkernels.runtime import arrays
 from dpkernels.runtime.interface import Device

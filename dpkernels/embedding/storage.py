@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dpkernels import language as dl
-from dpkernels.embedding import backward, forward, pooling
-from dpkernels.embedding.bags import Bags
+from dpkernels.embedding.lookup import backward, forward, pooling
+from dpkernels.embedding.lookup.bags import Bags
 from dpkernels.embedding.optimizers import Optimizer, RowwiseAdagrad
 from dpkernels.embedding.spec import Spec, packed
-from dpkernels.functions.elementwise import astype
+from dpkernels.functions.elementwise.catalogue import astype
 from dpkernels.kernels.kernel import kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.runtime import arrays

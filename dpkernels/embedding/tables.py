@@ -8,16 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from dpkernels.embedding import checkpoint, pooling
-from dpkernels.embedding.bags import Bags
+from dpkernels.embedding import checkpoint
+from dpkernels.embedding.lookup import pooling
+from dpkernels.embedding.lookup.bags import Bags
 from dpkernels.embedding.optimizers import SGD, Optimizer
-from dpkernels.embedding.quantized import QuantizedEmbedding
+from dpkernels.embedding.quantized.tables import QuantizedEmbedding
 from dpkernels.embedding.spec import Spec
 from dpkernels.embedding.storage import Shard, Storage
-from dpkernels.operators.autodiff import stop_gradient
 from dpkernels.plumbing.files import user_path
 from dpkernels.runtime import devices
 from dpkernels.runtime.interface import Device
+from dpkernels.transforms.reverse import stop_gradient
 
 _NAME = "TableBatchedEmbedding"
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from dpkernels.functions import promotion
-from dpkernels.functions.elementwise import astype, contiguous
+from dpkernels.core.registry import custom_op
+from dpkernels.core.schema import Array
+from dpkernels.functions.elementwise.catalogue import astype, contiguous
 from dpkernels.functions.shapes import broadcast_to, reshape, swap_axes
-from dpkernels.operators.registry import custom_op
-from dpkernels.operators.schema import Array
+from dpkernels.language import promotion
 from dpkernels.runtime import arrays
 
 

@@ -3,13 +3,14 @@
 import operator
 from typing import Any
 
-from dpkernels.functions import elementwise, reductions, shapes
-from dpkernels.functions.expression import Expression
-from dpkernels.functions.fuse import anonymous
-from dpkernels.functions.indexing import index
+from dpkernels.core.tape import Tracer, in_place
+from dpkernels.functions import reductions, shapes
+from dpkernels.functions.elementwise import catalogue
+from dpkernels.functions.elementwise.fuse import anonymous
+from dpkernels.functions.indexing.subscripts import index
 from dpkernels.functions.matmul import matmul
-from dpkernels.functions.primitives import install_operators
-from dpkernels.operators.tape import Tracer, in_place
+from dpkernels.language.expression import Expression
+from dpkernels.language.primitives import install_operators
 
 
 def _operate(name: str, *operands: Any) -> Any:
@@ -17,7 +18,7 @@ def _operate(name: str, *operands: Any) -> Any:
         return anonymous("power", Expression.trace(lambda x: x ** operands[1], 1))(operands[0])
     if name in ("equal", "not_equal") and isinstance(operands[1], (str, type(None))):
         return NotImplemented
-    return elementwise.BY_NAME[name](*operands)
+    return catalogue.BY_NAME[name](*operands)
 
 
 def _refuse_assignment(x: Tracer, index: Any, value: Any) -> None:
@@ -43,9 +44,9 @@ _METHODS: dict[str, Any] = {
     "swapaxes": shapes.swap_axes,
     "ravel": lambda x: shapes.reshape(x, (x.size,)),
     "astype": lambda x, dtype: (
-        elementwise.copy(x) if x.dtype == dtype else elementwise.astype(x, dtype)
+        catalogue.copy(x) if x.dtype == dtype else catalogue.astype(x, dtype)
     ),
-    "copy": lambda x: elementwise.copy(x),
+    "copy": lambda x: catalogue.copy(x),
     "sum": lambda x, axis=None, keepdims=False: reductions.sum(x, axis, keepdims),
     "mean": lambda x, axis=None, keepdims=False: reductions.mean(x, axis, keepdims),
     "max": lambda x, axis=None, keepdims=False: reductions.max(x, axis, keepdims),

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from dpkernels import language as dl
-from dpkernels.functions import promotion, reductions, teams
-from dpkernels.functions.elementwise import (
+from dpkernels.core.registry import Op, custom_op
+from dpkernels.core.schema import Array
+from dpkernels.functions import reductions, teams
+from dpkernels.functions.elementwise.catalogue import (
     astype,
     contiguous,
     exp,
@@ -18,12 +20,11 @@ from dpkernels.functions.elementwise import (
     square,
     subtract,
 )
-from dpkernels.functions.elementwise_launch import STREAM_BYTES
-from dpkernels.functions.fuse import fixed
+from dpkernels.functions.elementwise.evaluation import STREAM_BYTES
+from dpkernels.functions.elementwise.fuse import fixed
 from dpkernels.functions.shapes import checked_axes, transpose
 from dpkernels.kernels.kernel import Kernel, serial_kernel
-from dpkernels.operators.registry import Op, custom_op
-from dpkernels.operators.schema import Array
+from dpkernels.language import promotion
 from dpkernels.runtime import arrays
 
 _BLOCK = 64  # vectors that are summed apart, to keep a long row's rounding errors small

@@ -12,17 +12,26 @@ from typing import Any
 import numpy as np
 
 from dpkernels import language as dl
-from dpkernels.functions import promotion, teams
-from dpkernels.functions.elementwise import astype, contiguous, exp, isfinite, log, multiply, where
-from dpkernels.functions.fuse import fixed
+from dpkernels.core.registry import Op, custom_op, ops
+from dpkernels.core.schema import Array
+from dpkernels.functions import teams
+from dpkernels.functions.elementwise.catalogue import (
+    astype,
+    contiguous,
+    exp,
+    isfinite,
+    log,
+    multiply,
+    where,
+)
+from dpkernels.functions.elementwise.fuse import fixed
 from dpkernels.functions.shapes import broadcast_to, checked_axes, reshape, transpose
 from dpkernels.kernels.kernel import Kernel, serial_kernel
 from dpkernels.kernels.launch import launch
-from dpkernels.operators.autodiff import stop_gradient
-from dpkernels.operators.registry import Op, custom_op, ops
-from dpkernels.operators.schema import Array
+from dpkernels.language import promotion
 from dpkernels.runtime import arrays
 from dpkernels.runtime.interface import Shape
+from dpkernels.transforms.reverse import stop_gradient
 
 _BLOCK = 16
 _AHEAD = 1024

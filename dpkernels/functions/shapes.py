@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from dpkernels.functions import promotion
-from dpkernels.functions.elementwise import contiguous
-from dpkernels.functions.elementwise_launch import assign
-from dpkernels.operators.registry import custom_op, ops
-from dpkernels.operators.schema import Array
+from dpkernels.core.registry import custom_op, ops
+from dpkernels.core.schema import Array
+from dpkernels.functions.elementwise.catalogue import contiguous
+from dpkernels.functions.elementwise.evaluation import assign
+from dpkernels.language import promotion
 from dpkernels.runtime import arrays
 from dpkernels.runtime.interface import Shape
 

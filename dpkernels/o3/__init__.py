@@ -1,20 +1,20 @@
 """O(3)-equivariant operations, with e3nn's conventions. Weights are always arguments."""
 
-from dpkernels.o3.contraction import SymmetricContraction
+from dpkernels.o3.algebra.irreps import Irrep, Irreps
+from dpkernels.o3.algebra.wigner import wigner_3j, wigner_D
 from dpkernels.o3.equivariance import assert_equivariant, random_rotation
-from dpkernels.o3.gate import Gate
-from dpkernels.o3.graph import Graph
-from dpkernels.o3.grouped import grouped_matmul
-from dpkernels.o3.harmonics import spherical_harmonics
-from dpkernels.o3.irreps import Irrep, Irreps
-from dpkernels.o3.linear import Linear
-from dpkernels.o3.tensor_product import (
+from dpkernels.o3.layers.contraction import SymmetricContraction
+from dpkernels.o3.layers.gate import Gate
+from dpkernels.o3.layers.grouped import grouped_matmul
+from dpkernels.o3.layers.harmonics import spherical_harmonics
+from dpkernels.o3.layers.linear import Linear
+from dpkernels.o3.product.graph import Graph
+from dpkernels.o3.product.tensor_product import (
     ChannelwiseTensorProduct,
     FullyConnectedTensorProduct,
     TensorProduct,
     TensorProductConv,
 )
-from dpkernels.o3.wigner import wigner_3j, wigner_D
 
 __all__ = [
     "ChannelwiseTensorProduct",

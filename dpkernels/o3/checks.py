@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from dpkernels.o3.irreps import Irreps
+from dpkernels.o3.algebra.irreps import Irreps
 
 
 def expect_one_precision(caller: str, **named: Any) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dpkernels.o3.irreps import Irreps, checked_layout
+from dpkernels.o3.algebra.irreps import Irreps, checked_layout
 from dpkernels.runtime import arrays
 
 

@@ -16,7 +16,7 @@ import pytest
 
 import dpkernels as dk
 from dpkernels.embedding import QuantizedEmbedding, RowwiseAdagrad, TableBatchedEmbedding
-from tests.atomistic.archives import write_torch_archive
+from tests.atomistic.sevennet.archives import write_torch_archive
 from tests.fuzz.budget import seeds
 from tests.support import DATA, host_only, run_python
 

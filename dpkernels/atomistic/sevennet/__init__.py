@@ -1,0 +1,1 @@
+"""SevenNet: its architecture, its model and its authors' files."""

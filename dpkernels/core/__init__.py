@@ -1,0 +1,1 @@
+"""Ops: their schemas, their registry, where they run, and how they are traced."""

@@ -1,0 +1,1 @@
+"""Pooled lookups and their gradients, for every kind of table."""

@@ -1,0 +1,355 @@
+"""The backward pass: each row's gradient G = sum over its lookups p of c * s[p] * g[bag of p].
+
+Lookups are sorted by row, so that one team sums each row in a fixed order, with no atomics, and
+applies it at once. A row that takes most of the lookups would stall its team, so chunks of the
+sorted order that lie inside one row are summed beforehand, in parallel.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dpkernels import language as dl
+from dpkernels.embedding.lookup.bags import Bags, bag_span, conclude
+from dpkernels.embedding.lookup.forward import flat
+from dpkernels.embedding.lookup.layout import (
+    BAGS,
+    FIRST_BAG,
+    FIRST_KEY,
+    NO_PADDING,
+    OUT_START,
+    OUT_STEP,
+    ROWS,
+    START,
+    WIDTH,
+    Tiling,
+)
+from dpkernels.functions.elementwise.catalogue import contiguous
+from dpkernels.functions.indexing.alarm import Alarm
+from dpkernels.functions.indexing.grouping import POSITION_BITS, POSITION_MASK, sort_records
+from dpkernels.kernels.kernel import Kernel, serial_kernel
+from dpkernels.kernels.launch import launch
+from dpkernels.language import promotion
+from dpkernels.plumbing.interrupts import uninterrupted
+from dpkernels.runtime import arrays
+
+_CHUNK = 64
+_SPAN = {"cpu": 256, "gpu": 4}  # sorted positions whose rows one team updates
+_BAG_TEAM = {"cpu": 1, "gpu": 8}
+_AHEAD = 8
+# The columns of `details`: where a bag's gradient lies, where its table's key 0 would, its width.
+_SOURCE, _ORIGIN, _ROW_WIDTH = range(3)
+
+
+class Update(NamedTuple):
+    """What to do with a row's gradient: "store" it, or take an "sgd" or "adagrad" step."""
+
+    rule: str
+    lr: float = 0.0
+    eps: float = 0.0
+    l2: float = 0.0
+    decoupled: float = 0.0
+
+
+def _bag_factor(indices: Any, first: int, end: int, mean: bool, padding: int, dtype: Any) -> Any:
+    length = end - first
+    if mean and padding != NO_PADDING:
+        for at in range(first, end):
+            length -= indices[at] == padding
+    return dl.cast(1, dtype) / (max(length, 1) if mean else 1)
+
+
+@functools.cache
+def _listing_kernel(weighted: bool, team: int) -> Kernel:
+    @serial_kernel
+    def list_lookups(
+        item: Any, indices: Any, offsets: Any, blocks: Any, mean: bool, padding: int,
+        skipped_key: int, records: Any, details: Any, scales: Any, owners: Any, alarm: Any,
+    ) -> None:  # fmt: skip
+        block, sample, member = item.get_id(0), item.get_id(1) // team, item.get_id(1) % team
+        if sample >= blocks[block, BAGS]:
+            return
+        first, end = bag_span(blocks, block, sample, offsets, indices.size)
+        bag, rows, first_key = (
+            blocks[block, FIRST_BAG] + sample,
+            blocks[block, ROWS],
+            blocks[block, FIRST_KEY],
+        )
+        if member == 0:
+            scales[bag] = _bag_factor(indices, first, end, mean, padding, scales.dtype)
+            details[bag, _SOURCE] = blocks[block, OUT_START] + sample * blocks[block, OUT_STEP]
+            details[bag, _ORIGIN] = blocks[block, START] - first_key * blocks[block, WIDTH]
+            details[bag, _ROW_WIDTH] = blocks[block, WIDTH]
+        for at in range(first + member, end, team):
+            index = dl.load(indices, at, 1)
+            if index < 0 or index >= rows:
+                alarm[0] = 1
+            key = skipped_key if index == padding else first_key + index
+            dl.store(records, at, key << POSITION_BITS | (at if weighted else bag))
+            if weighted:
+                owners[at] = bag
+
+    return list_lookups
+
+
+@functools.cache
+def _row_kernels(width: int, rule: str, weighted: bool, tuning: str) -> tuple[Kernel, Kernel]:
+    lanes, team, exact = Tiling.of(width, tuning)
+    span, on_cpu, one_pass = _SPAN[tuning], tuning == "cpu", width <= lanes * team
+    stores, adagrad, cooperates = rule == "store", rule == "adagrad", team > 1
+
+    def bag_of(records: Any, owners: Any, at: int) -> int:
+        low = dl.load(records, min(at, records.size - 1), 1) & POSITION_MASK
+        return dl.load(owners, low, 1) if weighted else low
+
+    def add_lookup(total: Any, at: int, column: int, grad: Any, lookups: tuple) -> Any:
+        records, details, scales, owners, factors = lookups
+        if on_cpu:
+            coming = dl.load(details, 3 * bag_of(records, owners, at + _AHEAD) + _SOURCE, 1)
+            dl.prefetch(grad, coming + column, lanes, True)
+        bag = bag_of(records, owners, at)
+        scale = dl.load(scales, bag, 1)
+        if weighted:
+            scale *= dl.load(factors, dl.load(records, at, 1) & POSITION_MASK, 1)
+        source = dl.load(details, 3 * bag + _SOURCE, 1) + column
+        return dl.fma(
+            dl.load(grad, source, lanes, 1, lanes if exact else width - column), scale, total
+        )
+
+    @serial_kernel
+    def sum_whole_chunks(
+        item: Any,
+        grad: Any,
+        records: Any,
+        details: Any,
+        scales: Any,
+        owners: Any,
+        factors: Any,
+        partials: Any,
+    ) -> None:
+        chunk, member = item.get_id(0) // team, item.get_id(0) % team
+        first = chunk * _CHUNK
+        if records[first] >> POSITION_BITS != records[first + _CHUNK - 1] >> POSITION_BITS:
+            return
+        if details[bag_of(records, owners, first), _ROW_WIDTH] != width:
+            return
+        for column in range(member * lanes, width, team * lanes):
+            total = dl.full(lanes, 0, partials.dtype)
+            for at in range(first, first + _CHUNK):
+                total = add_lookup(
+                    total, at, column, grad, (records, details, scales, owners, factors)
+                )
+            dl.store(partials, chunk * width + column, total, 1, lanes if exact else width - column)
+
+    def sum_row(at: int, column: int, grad: Any, lookups: tuple, partials: Any) -> Any:
+        records = lookups[0]
+        last = dl.load(records, at, 1) | POSITION_MASK
+        total = dl.full(lanes, 0, partials.dtype)
+        while at < records.size and dl.load(records, at, 1) <= last:
+            whole = at & (_CHUNK - 1) == 0 and at + _CHUNK <= records.size
+            if whole and dl.load(records, at + _CHUNK - 1, 1) <= last:
+                start = at // _CHUNK * width + column
+                total += dl.load(partials, start, lanes, 1, lanes if exact else width - column)
+                at += _CHUNK
+            else:
+                total = add_lookup(total, at, column, grad, lookups)
+                at += 1
+        return total
+
+    @serial_kernel
+    def update_rows(
+        item: Any,
+        grad: Any,
+        records: Any,
+        details: Any,
+        scales: Any,
+        owners: Any,
+        factors: Any,
+        partials: Any,
+        skipped_key: int,
+        weights: Any,
+        momenta: Any,
+        lr: float,
+        eps: float,
+        l2: float,
+        decoupled: float,
+    ) -> None:
+        first, member = item.get_id(0) // team * span, item.get_id(0) % team
+        lookups, fetched = (records, details, scales, owners, factors), first
+        for at in range(first, min(first + span, records.size)):
+            key = dl.load(records, at, 1) >> POSITION_BITS
+            if at > 0 and dl.load(records, at - 1, 1) >> POSITION_BITS == key:
+                continue
+            bag = bag_of(records, owners, at)
+            if key == skipped_key or details[bag, _ROW_WIDTH] != width:
+                continue
+            address, rate = details[bag, _ORIGIN] + key * width, lr
+            if on_cpu:  # the rows that follow, on the guess that they are in the same table
+                earlier = -1
+                for ahead in range(max(fetched, at), min(at + 4 * _AHEAD, records.size)):
+                    coming = dl.load(records, ahead, 1) >> POSITION_BITS
+                    if coming != earlier:
+                        dl.prefetch(weights, address + (coming - key) * width, lanes)
+                        if adagrad:
+                            dl.prefetch(momenta, coming)
+                    earlier = coming
+                fetched = at + 4 * _AHEAD
+            total = dl.full(lanes, 0, partials.dtype)
+            if adagrad:
+                # m += mean((G + l2 w)^2). The first member alone reads and writes m.
+                momentum = momenta[key] if member == 0 else 0.0
+                for column in range(member * lanes, width, team * lanes):
+                    row = dl.load(
+                        weights, address + column, lanes, 1, lanes if exact else width - column
+                    )
+                    total = sum_row(at, column, grad, lookups, partials)
+                    decayed = dl.fma(row, l2, total)
+                    momentum += dl.lane_sum(decayed * decayed) / width
+                if cooperates:
+                    momentum = dl.group_sum(item, momentum)
+                if member == 0:
+                    momenta[key] = momentum
+                rate = lr / (math.sqrt(momentum) + eps) if momentum != 0 or eps != 0 else 0.0
+            for column in range(member * lanes, width, team * lanes):
+                count = lanes if exact else width - column
+                if not (adagrad and one_pass):
+                    total = sum_row(at, column, grad, lookups, partials)
+                if stores:
+                    dl.store(weights, address + column, total, 1, count)
+                else:
+                    row = dl.load(weights, address + column, lanes, 1, count)
+                    dl.store(
+                        weights,
+                        address + column,
+                        (1 - rate * l2 - lr * decoupled) * row - rate * total,
+                        1,
+                        count,
+                    )
+
+    return sum_whole_chunks, update_rows
+
+
+class SortedLookups(NamedTuple):
+    """A record pairs a row with its bag, or, if there are sample weights, with its position."""
+
+    records: Any
+    details: Any
+    scales: Any  # each bag's c
+    owners: Any  # each position's bag
+    factors: Any
+
+
+def sort_lookups(bags: Bags, factors: Any, dtype: np.dtype) -> SortedLookups:
+    """Check a batch and order it by row. Nothing of the caller's is written."""
+    lookup, count, device = bags.lookup, bags.indices.size, arrays.device_of(bags.indices)
+    weighted, bag_count = factors is not None, bags.offsets.size - 1
+    if bag_count > POSITION_MASK:
+        raise ValueError(f"{lookup.caller}: a gradient takes at most {POSITION_MASK:,} bags")
+    listed = SortedLookups(
+        arrays.empty(count, np.int64, device),
+        arrays.empty((bag_count, 3), np.int64, device),
+        arrays.empty(bag_count, promotion.working(dtype), device),
+        arrays.empty(count, np.int32, device) if weighted else None,
+        contiguous(factors) if weighted else None,
+    )
+    alarm, team = Alarm(device), _BAG_TEAM[device.tuning]
+    for blocks, most in lookup.by_width(device).values():
+        launch(
+            _listing_kernel(weighted, team), (blocks.shape[0], most * team),
+            *bags[1:], blocks, lookup.mean, lookup.padding, lookup.keys, *listed[:-1], alarm.flag,
+        )  # fmt: skip
+    conclude(bags, alarm)
+    return listed._replace(records=sort_records(listed.records, lookup.keys + 1))
+
+
+def apply_gradient(
+    grad: Any, bags: Bags, lookups: SortedLookups, update: Update, weights: Any, momenta: Any = None
+) -> None:
+    source, count = flat(grad), lookups.records.size
+    device, tuning = source.device, source.device.tuning
+    chunks, widths = count // _CHUNK, bags.lookup.by_width(device)
+    # Whatever may fail does so before the first row changes: all memory, then all compiling.
+    partials = arrays.empty(chunks * max(widths, default=0), lookups.scales.dtype, device)
+    inputs = (source, *lookups, partials)
+    targets = (bags.lookup.keys, flat(weights), momenta, *update[1:])
+
+    def update_widths(running: bool) -> None:
+        for width in widths:
+            whole_chunks, rows = _row_kernels(
+                width, update.rule, lookups.owners is not None, tuning
+            )
+            team = Tiling.of(width, tuning).team
+            group = team if team > 1 and update.rule == "adagrad" else None
+            launch(whole_chunks, running * chunks * team, *inputs)
+            items = running * -(-count // _SPAN[tuning]) * team
+            launch(rows, items, *inputs, *targets, local_size=group)
+
+    if len(widths) < 2:
+        update_widths(running=True)
+        return
+    update_widths(running=False)
+    with uninterrupted():
+        update_widths(running=True)
+
+
+@functools.cache
+def _dot_kernel(width: int, tuning: str) -> Kernel:
+    lanes, _, exact = Tiling.of(width, tuning)
+    team = _BAG_TEAM[tuning]
+
+    @serial_kernel
+    def dot_rows(
+        item: Any, grad: Any, weights: Any, indices: Any, offsets: Any, blocks: Any,
+        mean: bool, padding: int, out: Any, alarm: Any,
+    ) -> None:  # fmt: skip
+        block, sample, member = item.get_id(0), item.get_id(1) // team, item.get_id(1) % team
+        if sample >= blocks[block, BAGS]:
+            return
+        first, end = bag_span(blocks, block, sample, offsets, indices.size)
+        factor = _bag_factor(indices, first, end, mean, padding, out.dtype)
+        source, start = (
+            blocks[block, OUT_START] + sample * blocks[block, OUT_STEP],
+            blocks[block, START],
+        )
+        for at in range(first + member, end, team):
+            if team == 1:
+                dl.prefetch(
+                    weights, start + indices[min(at + _AHEAD, indices.size - 1)] * width, lanes
+                )
+            index, total = indices[at], dl.full(lanes, 0, out.dtype)
+            if index < 0 or index >= blocks[block, ROWS]:
+                alarm[0] = 1
+            elif index != padding:
+                for column in range(0, width, lanes):
+                    count = lanes if exact else width - column
+                    row = dl.load(weights, start + index * width + column, lanes, 1, count)
+                    total = dl.fma(row, dl.load(grad, source + column, lanes, 1, count), total)
+            out[at] = factor * dl.lane_sum(total)
+
+    return dot_rows
+
+
+def sample_weight_gradient(grad: Any, weights: Any, bags: Bags) -> Any:
+    """c * dot(g[bag of p], row(p)) for every position p."""
+    lookup, device = bags.lookup, arrays.device_of(grad)
+    out, alarm = (
+        arrays.empty(bags.indices.size, promotion.working(weights.dtype), device),
+        Alarm(device),
+    )
+    inputs = (flat(grad), flat(weights), bags.indices, bags.offsets)
+    for width, (blocks, most) in lookup.by_width(device).items():
+        extent = (blocks.shape[0], most * _BAG_TEAM[device.tuning])
+        launch(
+            _dot_kernel(width, device.tuning),
+            extent,
+            *inputs,
+            blocks,
+            lookup.mean,
+            lookup.padding,
+            out,
+            alarm.flag,
+        )
+    conclude(bags, alarm)
+    return out

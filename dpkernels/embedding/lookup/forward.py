@@ -1,0 +1,104 @@
+"""The pooled lookup: out = c * sum over a bag of s[p] * row(p), with c = 1 or 1 / length."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from dpkernels import language as dl
+from dpkernels.embedding.lookup.bags import Bags, bag_span, conclude
+from dpkernels.embedding.lookup.layout import (
+    BAGS,
+    NO_PADDING,
+    OUT_START,
+    OUT_STEP,
+    ROWS,
+    START,
+    Tiling,
+)
+from dpkernels.functions.elementwise.catalogue import contiguous
+from dpkernels.functions.indexing.alarm import Alarm
+from dpkernels.kernels.kernel import Kernel, serial_kernel
+from dpkernels.kernels.launch import launch
+from dpkernels.runtime import arrays
+from dpkernels.runtime.interface import Strided
+
+_BYTES_AHEAD = 8192  # how far a CPU prefetches
+_CACHED_BYTES = 8 << 20  # tables this small come from the last cache, and need less warning
+
+
+def rows_ahead(row_bytes: int) -> int:
+    return min(max(_BYTES_AHEAD // row_bytes, 4), 32)
+
+
+def flat(array: Any) -> Strided:
+    """An array's elements as one run. uint16 holds bfloat16 here."""
+    found = arrays.describe(array)
+    found = found if found.contiguous else arrays.describe(contiguous(array))
+    run = found.flat(0, math.prod(found.shape))
+    run.bfloat16 = run.dtype.char == "H"
+    return run
+
+
+@functools.cache
+def _pool_kernel(width: int, weighted: bool, padded: bool, tuning: str) -> Kernel:
+    lanes, team, exact = Tiling.of(width, tuning)
+    ahead, prefetches = rows_ahead(4 * width), tuning == "cpu"
+    # Unless rows are whole cache lines, one may reach into a further line.
+    reach = lanes if width % 16 == 0 else lanes + 15
+
+    @serial_kernel
+    def pool_bags(
+        item: Any, weights: Any, indices: Any, offsets: Any, factors: Any, blocks: Any,
+        mean: bool, padding: int, out: Any, alarm: Any,
+    ) -> None:  # fmt: skip
+        block, sample, member = item.get_id(0), item.get_id(1) // team, item.get_id(1) % team
+        if sample >= blocks[block, BAGS]:
+            return
+        first, end = bag_span(blocks, block, sample, offsets, indices.size)
+        rows, bad = dl.uint64(blocks[block, ROWS]), False
+        if blocks[block, ROWS] == 0:
+            bad, end = end > first, first
+        cached = weights.size * weights.itemsize <= _CACHED_BYTES
+        distance = ahead // 2 if cached else ahead
+        for column in range(member * lanes, width, team * lanes):
+            count = lanes if exact else width - column
+            start, length = blocks[block, START] + column, end - first
+            total = dl.full(lanes, 0, weights.dtype)
+            for at in range(first, end):
+                if prefetches:
+                    coming = dl.load(indices, min(at + distance, indices.size - 1), 1)
+                    if cached:
+                        dl.prefetch(weights, start + coming * width, reach, True)
+                    else:
+                        dl.prefetch(weights, start + coming * width, reach)
+                index = dl.load(indices, at, 1)
+                if padded and index == padding:
+                    length -= 1
+                    continue
+                inside = dl.uint64(dl.int64(index)) < rows
+                bad |= not inside
+                row = dl.load(weights, start + dl.where(inside, index, 0) * width, lanes, 1, count)
+                total = dl.fma(row, dl.load(factors, at, 1), total) if weighted else total + row
+            if mean:
+                total /= max(length, 1)
+            target = blocks[block, OUT_START] + sample * blocks[block, OUT_STEP]
+            dl.store(out, target + column, total, 1, count)
+        if bad:
+            alarm[0] = 1
+
+    return pool_bags
+
+
+def pool(weights: Any, factors: Any, bags: Bags, dtype: np.dtype) -> Any:
+    lookup, source = bags.lookup, flat(weights)
+    device, tuning = source.device, source.device.tuning
+    out, alarm = arrays.allocate(lookup.shape, dtype, device), Alarm(device)
+    inputs = (source, bags.indices, bags.offsets, None if factors is None else contiguous(factors))
+    for width, (blocks, most) in lookup.by_width(device).items():
+        kernel = _pool_kernel(width, factors is not None, lookup.padding != NO_PADDING, tuning)
+        extent = (blocks.shape[0], most * Tiling.of(width, tuning).team)
+        launch(kernel, extent, *inputs, blocks, lookup.mean, lookup.padding, flat(out), alarm.flag)
+    conclude(bags, alarm)
+    return out

@@ -1,0 +1,1 @@
+"""Tables of 8-bit or 4-bit rows."""

@@ -1,0 +1,1 @@
+"""The elementwise engine: the ops, `fuse`, and the kernels that serve both."""

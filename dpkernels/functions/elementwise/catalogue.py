@@ -1,0 +1,138 @@
+"""The built-in elementwise ops and activations. Each takes `out=`, and inlines into `fuse`."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from dpkernels.core.registry import custom_op, ops
+from dpkernels.core.schema import Array
+from dpkernels.functions.elementwise import evaluation
+from dpkernels.functions.elementwise.fuse import ElementwiseOp, builtin
+from dpkernels.language.expression import Expression, Symbol, apply
+from dpkernels.language.primitives import PRIMITIVES
+from dpkernels.runtime import arrays
+
+_POSITIVE, _UNIT = (0.5, 2), (-0.9, 0.9)
+_DOMAINS: dict[str, Any] = {
+    **dict.fromkeys(("log", "log2", "log10", "log1p", "sqrt", "power", "divide"), _POSITIVE),
+    **dict.fromkeys(("floor_divide", "remainder"), _POSITIVE),
+    **dict.fromkeys(("arcsin", "arccos", "tan"), _UNIT),
+    **dict.fromkeys(("bitwise_and", "bitwise_or", "bitwise_xor", "invert"), bool),
+}
+
+
+def _primitive_op(name: str) -> ElementwiseOp:
+    template = PRIMITIVES[name].expression
+    function: Any = lambda x: apply(name, x)  # noqa: E731
+    if "{2}" in template:
+        function = lambda condition, x, y: apply(name, condition, x, y)  # noqa: E731
+    elif "{1}" in template or name == "_promoted":
+        function = lambda x, y: apply(name, x, y)  # noqa: E731
+    function.__doc__ = f"The elementwise {name}, as in NumPy."
+    return builtin(function, name, _DOMAINS.get(name, (-2, 2)))
+
+
+BY_NAME = {name: _primitive_op(name) for name in PRIMITIVES}
+
+add, subtract, multiply = BY_NAME["add"], BY_NAME["subtract"], BY_NAME["multiply"]
+divide, power, negative = BY_NAME["divide"], BY_NAME["power"], BY_NAME["negative"]
+absolute, sign, where = BY_NAME["absolute"], BY_NAME["sign"], BY_NAME["where"]
+maximum, minimum = BY_NAME["maximum"], BY_NAME["minimum"]
+floor, ceil, sqrt = BY_NAME["floor"], BY_NAME["ceil"], BY_NAME["sqrt"]
+exp, expm1, log, log1p = BY_NAME["exp"], BY_NAME["expm1"], BY_NAME["log"], BY_NAME["log1p"]
+log2, log10 = BY_NAME["log2"], BY_NAME["log10"]
+sin, cos, tan = BY_NAME["sin"], BY_NAME["cos"], BY_NAME["tan"]
+arcsin, arccos = BY_NAME["arcsin"], BY_NAME["arccos"]
+arctan, arctan2 = BY_NAME["arctan"], BY_NAME["arctan2"]
+sinh, cosh, tanh = BY_NAME["sinh"], BY_NAME["cosh"], BY_NAME["tanh"]
+erf, sigmoid = BY_NAME["erf"], BY_NAME["sigmoid"]
+isnan, isinf, isfinite = BY_NAME["isnan"], BY_NAME["isinf"], BY_NAME["isfinite"]
+
+
+@builtin
+def muladd(a: Any, b: Any, c: Any) -> Any:
+    """a * b + c, with NumPy's broadcasting and type rules."""
+    return a * b + c
+
+
+@builtin
+def square(x: Any) -> Any:
+    """x * x."""
+    return x**2
+
+
+@functools.partial(builtin, domain=_POSITIVE)
+def rsqrt(x: Any) -> Any:
+    """1 / sqrt(x)."""
+    return 1 / sqrt(x)
+
+
+@builtin
+def clip(x: Any, low: Any, high: Any) -> Any:
+    """x, held between two bounds."""
+    return minimum(maximum(x, low), high)
+
+
+@builtin
+def relu(x: Any) -> Any:
+    """max(x, 0), with a gradient of 0 at 0."""
+    return where(x <= 0, 0, x)
+
+
+@builtin
+def silu(x: Any) -> Any:
+    """x * sigmoid(x)."""
+    return x * sigmoid(x)
+
+
+@builtin
+def gelu(x: Any) -> Any:
+    """x times the normal distribution function of x, without approximation."""
+    return 0.5 * x * apply("_erfc", x * -math.sqrt(0.5))
+
+
+@builtin
+def softplus(x: Any) -> Any:
+    """log(1 + exp(x)), without overflow."""
+    x = apply("_promoted", x, exp(x))  # -x wraps for unsigned integers
+    return where(x > 0, x, 0) + log1p(exp(where(x > 0, -x, x)))
+
+
+@functools.cache
+def _cast_to(dtype: np.dtype) -> Expression:
+    return Expression.trace(lambda x: x.astype(dtype), 1)
+
+
+@custom_op("dk::astype")
+def _astype(x: Array, dtype: Any) -> Array:
+    dtype = arrays.checked_dtype(dtype)
+    if x.dtype.kind == "c" and dtype.kind != "c":
+        raise TypeError(f"astype: {dtype} would drop the imaginary part of {x.dtype}")
+    return evaluation.evaluate("astype", _cast_to(dtype), [x], [None])[0]
+
+
+_astype.register_reference(
+    lambda x, dtype: x.astype(np.result_type(x, dtype) if np.dtype(dtype).kind == "f" else dtype)
+)
+_astype.register_vjp(lambda grad, out, x, dtype: (grad, None))
+_astype.register_samples(lambda rng: [(rng.standard_normal((3, 21), np.float32), np.float64)])
+
+
+def astype(x: Any, dtype: Any) -> Any:
+    """`x` in another type; `x` itself if it already has it."""
+    if type(x) is Symbol:
+        return x.astype(dtype)
+    return x if x.dtype == dtype else ops.dk.astype(x, dtype)
+
+
+@builtin
+def copy(x: Any) -> Any:
+    """A new C-ordered array with the same values."""
+    return +x
+
+
+def contiguous(x: Any) -> Any:
+    """An untraced device array in C order, copied only if it is not."""
+    return x if x.flags.c_contiguous else copy(x)

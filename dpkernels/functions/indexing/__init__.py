@@ -1,0 +1,1 @@
+"""Reading and summing rows by number."""

@@ -1,0 +1,183 @@
+"""`take` and `segment_sum`, which are each other's gradients."""
+
+import functools
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from dpkernels import language as dl
+from dpkernels.core.placement import Placement
+from dpkernels.core.registry import custom_op
+from dpkernels.core.schema import Array
+from dpkernels.functions.elementwise.catalogue import astype, contiguous, copy
+from dpkernels.functions.indexing.grouping import (
+    POSITION_BITS,
+    POSITION_MASK,
+    Groups,
+    checked_records,
+)
+from dpkernels.functions.shapes import checked_axes, reshape, transpose
+from dpkernels.kernels.kernel import Kernel, serial_kernel
+from dpkernels.kernels.launch import launch
+from dpkernels.language import promotion
+from dpkernels.runtime import arrays
+
+_CHUNK = 128
+
+
+def _lanes(width: int, tuning: str) -> int:
+    if tuning == "gpu":
+        return 1 if width % 4 else 4
+    return 1 if width < 16 else 16 if width < 64 else 64
+
+
+class RowIndex:
+    """Checked row numbers, kept apart from the caller's array, and grouped on first need."""
+
+    def __init__(self, caller: str, name: str, ids: Any, rows: int, wrap: bool = False) -> None:
+        self.records, self.rows, self.size = (
+            checked_records(caller, name, ids, rows, wrap),
+            rows,
+            ids.size,
+        )
+
+    @functools.cached_property
+    def groups(self) -> Groups:
+        return Groups.of(copy(self.records), self.rows)
+
+    def to_numpy(self) -> np.ndarray:
+        return arrays.asnumpy(self.records) >> POSITION_BITS
+
+
+@functools.cache
+def _take_kernel(lanes: int) -> Kernel:
+    @serial_kernel
+    def take_rows(item: Any, x: Any, records: Any, out: Any) -> None:
+        at, column, width = item.get_id(0), item.get_id(1) * lanes, x.shape[1]
+        values = dl.load(
+            x, (records[at] >> POSITION_BITS) * width + column, lanes, 1, width - column
+        )
+        dl.store(out, at * width + column, values, 1, width - column)
+
+    return take_rows
+
+
+@functools.cache
+def _sum_kernels(lanes: int) -> tuple[Kernel, Kernel]:
+    """A chunk of the sorted positions that lies inside one segment is summed apart, in parallel."""
+
+    @serial_kernel
+    def sum_whole_chunks(item: Any, x: Any, records: Any, partials: Any) -> None:
+        chunk, column, width = item.get_id(0), item.get_id(1) * lanes, x.shape[1]
+        first = chunk * _CHUNK
+        if records[first] >> POSITION_BITS == records[first + _CHUNK - 1] >> POSITION_BITS:
+            total = dl.full(lanes, 0, x.dtype)
+            for at in range(first, first + _CHUNK):
+                total += dl.load(
+                    x, (records[at] & POSITION_MASK) * width + column, lanes, 1, width - column
+                )
+            dl.store(partials, chunk * width + column, total, 1, width - column)
+
+    @serial_kernel
+    def sum_segments(item: Any, x: Any, records: Any, starts: Any, partials: Any, out: Any) -> None:
+        segment, column, width = item.get_id(0), item.get_id(1) * lanes, x.shape[1]
+        at, end = starts[segment], starts[segment + 1]
+        total = part = dl.full(lanes, 0, x.dtype)
+        while at < end:
+            if at % _CHUNK == 0 and at + _CHUNK <= end:
+                part += dl.load(partials, at // _CHUNK * width + column, lanes, 1, width - column)
+                at += _CHUNK
+            else:
+                part += dl.load(
+                    x, (records[at] & POSITION_MASK) * width + column, lanes, 1, width - column
+                )
+                at += 1
+            if at % (_CHUNK * _CHUNK) == 0:
+                total, part = total + part, dl.full(lanes, 0, x.dtype)
+        dl.store(out, segment * width + column, total + part, 1, width - column)
+
+    return sum_whole_chunks, sum_segments
+
+
+def _as_rows(name: str, x: Any, rows: int) -> tuple[Any, int, int]:
+    """`x` as a C-ordered matrix, the lanes to walk it with, and the vectors in a row."""
+    if x.shape[:1] != (rows,):
+        raise ValueError(f"{name}: expected {rows} rows, got an array of shape {x.shape}")
+    width = math.prod(x.shape[1:])
+    lanes = 1 if x.dtype.kind == "c" else _lanes(width, arrays.device_of(x).tuning)
+    return arrays.view(contiguous(x), (rows, width)), lanes, -(-width // lanes)
+
+
+@custom_op("dk::_take_rows")
+def take_rows(x: Array, index: RowIndex) -> Array:
+    matrix, lanes, vectors = _as_rows("take", x, index.rows)
+    out = arrays.allocate((index.size, *x.shape[1:]), x.dtype, arrays.device_of(x))
+    target = arrays.view(out, (index.size, matrix.shape[1]))
+    launch(_take_kernel(lanes), (index.size, vectors), matrix, index.records, target)
+    return out
+
+
+@custom_op("dk::_sum_rows")
+def sum_rows(x: Array, index: RowIndex) -> Array:
+    if x.dtype.kind in "biu":
+        x = astype(x, np.uint64 if x.dtype.kind == "u" else np.int64)
+    matrix, lanes, vectors = _as_rows("segment_sum", x, index.size)
+    device, width, chunks = arrays.device_of(x), matrix.shape[1], index.size // _CHUNK
+    partials = arrays.allocate((chunks * width,), promotion.working(x.dtype), device)
+    out = arrays.allocate((index.rows * width,), x.dtype, device)
+    whole_chunks, segments = _sum_kernels(lanes)
+    launch(whole_chunks, (chunks, vectors), matrix, index.groups.records, partials)
+    launch(segments, (index.rows, vectors), matrix, *index.groups, partials, out)
+    return arrays.view(out, (index.rows, *x.shape[1:]))
+
+
+@sum_rows.register_reference
+def _sum_rows_reference(x: np.ndarray, index: RowIndex) -> np.ndarray:
+    out = np.zeros((index.rows, *x.shape[1:]), x.dtype)
+    np.add.at(out, index.to_numpy(), x)
+    return out
+
+
+def _sample(rng: np.random.Generator, length: int) -> list[tuple]:
+    ids = arrays.asarray(np.minimum(rng.integers(0, 40, 300), 4))
+    return [(rng.standard_normal((length, 19), np.float32), RowIndex("sample", "ids", ids, 6))]
+
+
+take_rows.register_reference(lambda x, index: x.reshape(index.rows, *x.shape[1:])[index.to_numpy()])
+take_rows.register_vjp(lambda grad, out, x, index: (sum_rows(grad, index), None))
+sum_rows.register_vjp(lambda grad, out, x, index: (take_rows(grad, index), None))
+take_rows.register_samples(lambda rng: _sample(rng, 6))
+sum_rows.register_samples(lambda rng: _sample(rng, 300))
+
+
+def segment_sum(data: Any, segment_ids: Any, num_segments: int | None = None) -> Any:
+    """Row k of the result is the sum of the rows of `data` whose id is k. Ids need no order."""
+    call = Placement("segment_sum", data=data, segment_ids=segment_ids)
+    data, ids = call.arrays
+    if ids.shape != data.shape[: ids.ndim] or not ids.ndim:
+        raise ValueError(
+            f"segment_sum: segment_ids of shape {ids.shape} do not fit data of shape {data.shape}"
+        )
+    if num_segments is None:
+        num_segments = max(int(arrays.asnumpy(ids).max()) + 1, 0) if ids.size else 0
+    if operator.index(num_segments) < 0:
+        raise ValueError(f"segment_sum: num_segments must not be negative, got {num_segments}")
+    index = RowIndex("segment_sum", "segment_ids", ids, int(num_segments))
+    return call.result(sum_rows(reshape(data, (ids.size, *data.shape[ids.ndim :])), index))
+
+
+def take(x: Any, indices: Any, axis: int | None = None) -> Any:
+    """`x` at the indices along an axis, or of the flattened array, as `np.take`."""
+    call = Placement("take", x=x, indices=indices)
+    x, indices = call.arrays
+    if axis is None:
+        x, axis = reshape(x, (x.size,)), 0
+    (axis,) = checked_axes("take", axis, x.ndim)
+    before, after = range(axis), range(axis + 1, x.ndim)
+    index = RowIndex("take", "indices", indices, x.shape[axis], wrap=True)
+    taken = take_rows(transpose(x, [axis, *before, *after]) if axis else x, index)
+    if axis:
+        taken = transpose(taken, [*range(1, axis + 1), 0, *after])
+    return call.result(reshape(taken, x.shape[:axis] + indices.shape + x.shape[axis + 1 :]))

@@ -1,0 +1,236 @@
+"""An elementwise function as a graph of primitives: tracing it, and deriving its gradient."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from dpkernels.language.primitives import (
+    BINARY_OPERATORS,
+    PRIMITIVES,
+    PYTHON_NUMBERS,
+    install_operators,
+    on_numbers,
+)
+
+# ("input", number), ("constant", Constant), ("cast", step, dtype) or (primitive, *steps)
+Step = tuple[Any, ...]
+NUMBERS = (*PYTHON_NUMBERS, np.generic)
+
+
+class Constant:
+    """A number that equals only its like: NaN equals NaN, and 0, 0.0 and -0.0 all differ."""
+
+    def __init__(self, value: complex | np.generic) -> None:
+        self.value, self._key = value, (type(value), repr(value))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Constant) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+
+class Symbol:
+    """An array or a number inside a function that `fuse` is tracing."""
+
+    __slots__ = ("index", "is_array", "overwritten", "steps")
+
+    def __init__(self, steps: dict[Step, int], step: Step, is_array: bool) -> None:
+        self.steps, self.is_array, self.overwritten = steps, is_array, False
+        self.index = steps.setdefault(step, len(steps))
+
+    def __bool__(self) -> bool:
+        raise TypeError(
+            "a fused function cannot use Python's if, and, or, min or max on an array; "
+            "use dk.where(condition, a, b), &, |, dk.minimum or dk.maximum"
+        )
+
+    def __float__(self) -> float:
+        raise TypeError(
+            "a fused function cannot turn an array into a number; use dk.exp, not math.exp"
+        )
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        name = {"true_divide": "divide", "fabs": "absolute"}.get(ufunc.__name__, ufunc.__name__)
+        if name == "square" and method == "__call__":
+            return apply("power", self, 2)
+        if method != "__call__" or options or name not in PRIMITIVES:
+            raise TypeError(f"np.{ufunc.__name__}.{method} is not available in a fused function")
+        return apply(name, *operands)
+
+    def __array_function__(self, function: Any, types: Any, operands: Any, options: Any) -> Any:
+        if function is not np.where:
+            raise TypeError(f"np.{function.__name__} is not available in a fused function")
+        return apply("where", *operands)
+
+    def astype(self, dtype: Any) -> Symbol:
+        step = ("cast", _index_of(self.steps, self), np.dtype(dtype))
+        return Symbol(self.steps, step, self.is_array)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+def _index_of(steps: dict[Step, int], value: Any) -> int:
+    if type(value) is Symbol and value.steps is steps:
+        if value.overwritten:
+            raise TypeError(
+                "a fused function changed an array in place, as by y += 1, and then used it under "
+                "another name; write y = y + 1"
+            )
+        return value.index
+    if not isinstance(value, NUMBERS):
+        raise TypeError(
+            "a fused function computes on its arguments and on numbers, "
+            f"got {type(value).__name__}; "
+            "pass every array as an argument"
+        )
+    return steps.setdefault(("constant", Constant(value)), len(steps))
+
+
+def apply(name: str, *operands: Any) -> Any:
+    """A primitive on symbols, or on numbers and NumPy arrays."""
+    symbols = [operand for operand in operands if type(operand) is Symbol]
+    if not symbols:
+        if all(type(operand) in PYTHON_NUMBERS for operand in operands):
+            return on_numbers(name, *operands)
+        with np.errstate(all="ignore"):
+            return PRIMITIVES[name].numpy(*operands)
+    if name == "power" and type(operands[1]) is int and 1 <= operands[1] <= 4:
+        # The product starts at 1, which turns booleans into integers.
+        return functools.reduce(functools.partial(apply, "multiply"), operands[:1] * operands[1], 1)
+    steps = symbols[0].steps
+    step = (name, *[_index_of(steps, operand) for operand in operands])
+    return Symbol(steps, step, any(symbol.is_array for symbol in symbols))
+
+
+def _in_place(name: str, target: Symbol, other: Any) -> Symbol:
+    result = apply(name, target, other)
+    target.overwritten = target.is_array
+    return result
+
+
+install_operators(Symbol, apply)
+for _method, _name in BINARY_OPERATORS.items():
+    setattr(Symbol, f"__i{_method}__", lambda a, b, name=_name: _in_place(name, a, b))
+
+
+def operands_of(step: Step) -> tuple[int, ...]:
+    return () if step[0] in ("input", "constant") else step[1:2] if step[0] == "cast" else step[1:]
+
+
+class Expression(NamedTuple):
+    inputs: int
+    steps: tuple[Step, ...]
+    results: tuple[int, ...]
+    returns_tuple: bool
+
+    @staticmethod
+    def trace(
+        function: Callable[..., Any], inputs: int, numbers: Collection[int] = ()
+    ) -> Expression:
+        """`numbers` are the inputs that are known not to be arrays."""
+        steps: dict[Step, int] = {}
+        result = function(*[Symbol(steps, ("input", n), n not in numbers) for n in range(inputs)])
+        several = isinstance(result, (tuple, list))
+        results = tuple([_index_of(steps, each) for each in (result if several else [result])])
+        return Expression(inputs, tuple(steps), results, several)
+
+    def values(self, arguments: Sequence[Any]) -> list[Any]:
+        values: list[Any] = []
+        for step in self.steps:
+            operands = [values[index] for index in operands_of(step)]
+            if step[0] == "input":
+                values.append(arguments[step[1]])
+            elif step[0] == "constant":
+                values.append(step[1].value)
+            elif step[0] == "cast":
+                (value,) = operands
+                values.append(
+                    value.astype(step[2]) if hasattr(value, "astype") else step[2].type(value)
+                )
+            else:
+                values.append(apply(step[0], *operands))
+        return values
+
+    def __call__(self, *arguments: Any) -> Any:
+        """Evaluate with NumPy, or inline into another trace."""
+        values = self.values(arguments)
+        results = tuple(values[index] for index in self.results)
+        return results if self.returns_tuple else results[0]
+
+    def ancestors(self, results: Sequence[int]) -> list[int]:
+        live = set(results)
+        for index in reversed(range(len(self.steps))):
+            if index in live:
+                live.update(operands_of(self.steps[index]))
+        return sorted(live)
+
+    def _part(self, given: Sequence[int], results: Sequence[int]) -> Expression:
+        """From the inputs, and then the values of the steps `given`, to `results`."""
+        places = {index: place for place, index in enumerate([*range(self.inputs), *given])}
+        steps: list[Step] = [("input", place) for place in range(len(places))]
+        live = set(results)
+        for index in reversed(range(len(self.steps))):
+            if index in live and index not in places:
+                live.update(operands_of(self.steps[index]))
+        for index in sorted(live - set(places)):
+            step, places[index] = self.steps[index], len(steps)
+            moved = [places[operand] for operand in operands_of(step)]
+            steps.append((step[0], *moved, *step[1 + len(moved) :]))
+        found = tuple(places[index] for index in results)
+        return Expression(self.inputs + len(given), tuple(steps), found, self.returns_tuple)
+
+    def separated(self, weak: Sequence[bool]) -> tuple[Expression, Expression]:
+        """What depends on Python numbers alone, which are the `weak` inputs; and the rest, which
+        takes those values as further inputs."""
+        on_host: set[int] = set()
+        needed = set(self.results)
+        for index in self.ancestors(self.results):
+            name, *details = step = self.steps[index]
+            if name == "input":
+                alone = weak[details[0]]
+            elif name == "constant":
+                alone = type(details[0].value) in PYTHON_NUMBERS
+            else:
+                alone = name != "cast" and on_host.issuperset(details)
+            if alone:
+                on_host.add(index)
+            else:
+                needed.update(operands_of(step))
+        passed = sorted(index for index in on_host & needed if operands_of(self.steps[index]))
+        return self._part([], passed)._replace(returns_tuple=True), self._part(passed, self.results)
+
+    def pullback(self, results: Sequence[int], wanted: Sequence[int]) -> Expression:
+        """From (*inputs, a cotangent for each of `results`) to the gradients of the wanted
+        inputs."""
+
+        def gradients(*symbols: Any) -> list[Any]:
+            values = self.values(symbols)
+            adjoints: dict[int, Any] = {}
+
+            def add(index: int, gradient: Any) -> None:
+                if type(gradient) is Symbol:
+                    adjoints[index] = adjoints[index] + gradient if index in adjoints else gradient
+
+            for index, cotangent in zip(results, symbols[self.inputs :]):
+                add(index, cotangent)
+            for index, step in reversed(list(enumerate(self.steps))):
+                if index not in adjoints or step[0] in ("input", "constant"):
+                    continue
+                if step[0] == "cast":
+                    add(step[1], adjoints[index] if step[2].kind == "f" else 0)
+                elif derivative := PRIMITIVES[step[0]].derivative:
+                    operands = [values[operand] for operand in step[1:]]
+                    for pair in zip(
+                        step[1:], derivative(apply, adjoints[index], values[index], *operands)
+                    ):
+                        add(*pair)
+            return [adjoints.get(number, 0.0) for number in wanted]
+
+        return Expression.trace(gradients, self.inputs + len(results))

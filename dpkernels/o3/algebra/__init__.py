@@ -1,0 +1,1 @@
+"""Irreps and their coefficients, on the host."""

@@ -1,0 +1,1 @@
+"""Equivariant layers, other than tensor products."""

@@ -1,0 +1,137 @@
+"""The gated nonlinearity: activations on scalars, and activated scalars that scale the rest."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from dpkernels.core.placement import Placement
+from dpkernels.functions.elementwise import catalogue
+from dpkernels.functions.elementwise.fuse import anonymous
+from dpkernels.functions.shapes import concatenate, reshape, split
+from dpkernels.language.expression import Expression
+from dpkernels.o3.algebra.irreps import Irreps, checked_layout
+from dpkernels.o3.checks import expect_features, expect_one_precision
+
+_NAME = "Gate"
+# e3nn estimates these by sampling, so weights trained with it need its figures, not the exact ones.
+_E3NN_GAINS = {
+    catalogue.silu: 1.6791767923989418,
+    catalogue.sigmoid: 1.8467055342154763,
+    catalogue.tanh: 1.5937334472592695,
+    catalogue.absolute: 1.001110600838467,
+    catalogue.relu: 1.4163393446331365,
+    catalogue.gelu: 1.5360642850770578,
+    catalogue.softplus: 1.0426436590527184,
+}
+
+
+class Activation:
+    """An elementwise function, scaled to a unit second moment on standard normal input."""
+
+    def __init__(self, function: Callable[[Any], Any] | None) -> None:
+        plain = Expression.trace(function or (lambda x: x), 1)
+        points = np.linspace(-12, 12, 4801)
+        values = plain(points)
+        moment = np.sum(values**2 * np.exp(-(points**2) / 2)) / np.sum(np.exp(-(points**2) / 2))
+        known = {Expression.trace(op, 1): gain for op, gain in _E3NN_GAINS.items()}
+        # Rounded, as it enters a kernel's key and exp differs in its last bit between machines.
+        self.gain = gain = known.get(plain) or round(float(moment) ** -0.5, 9)
+        self.is_even, self.is_odd = (np.allclose(values, sign * values[::-1]) for sign in (1, -1))
+        self.apply = anonymous("activation", Expression.trace(lambda x: plain(x) * gain, 1))
+        self.gate = anonymous("gate", Expression.trace(lambda x, gated: plain(x) * gain * gated, 2))
+
+    def parity(self, given: int) -> int:
+        if given == -1 and not (self.is_even or self.is_odd):
+            raise ValueError(
+                f"{_NAME}: an odd scalar needs an even or odd activation, such as dk.tanh or dk.abs"
+            )
+        return 1 if self.is_even else given
+
+
+class Gate:
+    """e3nn's Gate. Activations are elementwise functions such as dk.silu, or None.
+
+    The input holds the scalars, gates and gated irreps sorted together, as `irreps_in` shows.
+    """
+
+    def __init__(
+        self,
+        irreps_scalars: Any,
+        act_scalars: Sequence[Any],
+        irreps_gates: Any,
+        act_gates: Sequence[Any],
+        irreps_gated: Any,
+        *,
+        layout: str = "mul_ir",
+    ) -> None:
+        scalars, gates, gated = Irreps(irreps_scalars), Irreps(irreps_gates), Irreps(irreps_gated)
+        if (scalars + gates).lmax or (len(scalars), len(gates)) != (
+            len(act_scalars),
+            len(act_gates),
+        ):
+            raise ValueError(
+                f"{_NAME}: {scalars} and {gates} must be scalars, "
+                "with an activation for each segment"
+            )
+        if gates.num_irreps != gated.num_irreps:
+            raise ValueError(
+                f"{_NAME}: {gates} has {gates.num_irreps} gates for the {gated.num_irreps} "
+                f"irreps of {gated}"
+            )
+        self._by_channel = checked_layout(_NAME, layout) == "mul_ir"
+        self._scalars = [Activation(each) for each in act_scalars]
+        activations = [Activation(each) for each in act_gates]
+        # Cut gates and gated irreps alike, into runs with one segment of each.
+        ends = [list(itertools.accumulate(mul for mul, _ in each)) for each in (gates, gated)]
+        runs = [
+            (high - low, *(int(np.searchsorted(each, high)) for each in ends))
+            for low, high in itertools.pairwise(sorted({0, *ends[0], *ends[1]}))
+        ]
+        self._gates = [activations[gate] for _, gate, _ in runs]
+        self._pieces = (
+            scalars
+            + [(mul, gates[n].ir) for mul, n, _ in runs]
+            + [(mul, gated[n].ir) for mul, _, n in runs]
+        )
+        self._order = self._pieces.sort()
+        self.irreps_in = self._order.irreps.simplify()
+        if not self._by_channel and sum(ir.l > 0 for _, ir in self.irreps_in) != sum(
+            ir.l > 0 for _, ir in self._pieces
+        ):
+            raise ValueError(
+                f"{_NAME}: in the ir_mul layout, "
+                "each gated irrep must be one segment with one segment of gates"
+            )
+        self.irreps_out = Irreps(
+            [(mul, (0, act.parity(ir.p))) for (mul, ir), act in zip(scalars, self._scalars)]
+        ) + [
+            (mul, (gated[n].ir.l, gated[n].ir.p * activations[gate].parity(gates[gate].ir.p)))
+            for mul, gate, n in runs
+        ]
+
+    def __repr__(self) -> str:
+        return f"{_NAME}({self.irreps_in} -> {self.irreps_out})"
+
+    def __call__(self, x: Any) -> Any:
+        call = Placement(_NAME, x=x)
+        (x,) = call.arrays
+        expect_one_precision(_NAME, x=x)
+        expect_features(_NAME, "x", x, self.irreps_in)
+        cut = split(x, [part.start for part in self._order.irreps.slices()[1:]], -1)
+        pieces, leading, count = (
+            [cut[place] for place in self._order.p],
+            x.shape[:-1],
+            len(self._scalars),
+        )
+        out = [activation.apply(piece) for activation, piece in zip(self._scalars, pieces)]
+        for number, activation in enumerate(self._gates, count):
+            mul, ir = self._pieces[number + len(self._gates)]
+            shapes = [(mul, 1), (mul, ir.dim)] if self._by_channel else [(1, mul), (ir.dim, mul)]
+            pair = (
+                reshape(piece, leading + shape)
+                for piece, shape in zip(pieces[number :: len(self._gates)], shapes)
+            )
+            out.append(reshape(activation.gate(*pair), (*leading, mul * ir.dim)))
+        return call.result(concatenate(out, -1))

@@ -1,0 +1,210 @@
+"""The generator of the fused channelwise backward kernel. `channelwise` gives the formulas."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+from dpkernels.language.formula import Formula
+from dpkernels.o3.product.form import Form, Segment, W, X, Y, Z
+from dpkernels.o3.product.kernels.channelwise import (
+    WARP,
+    Generated,
+    Group,
+    Writer,
+    loads_alike,
+    packed,
+    rows_of,
+    sum_count,
+)
+
+_BACKWARD_SUMS = {"cpu": 256, "gpu": 160}
+_EDGE_BLOCK_VECTORS = 256
+_TILE_ROW = WARP + 4
+
+
+def _decoupling(group: Group, segments: Sequence[Segment]) -> Formula:
+    def decouple(*z: list) -> list:
+        return [
+            sum(
+                value * z[segments.index(path.z)][k]
+                for a, b, k, value in path.terms()
+                if (a, b) == (i, j)
+            )
+            for path, i, j in group.pairs
+        ]
+
+    return Formula.trace(decouple, *(segment.dim for segment in segments))
+
+
+def _gradients(group: Group, wanted: Sequence[int], adds: Sequence[int], every_y: bool) -> Formula:
+    """From (N, x, y, w, the earlier value of each slot in `adds`) to the wanted slots'
+    gradients."""
+    counts = {X: group.x.dim, Y: len(group.ys), W: len(group.ws)}
+
+    def step(*arguments: list) -> list:
+        (table, x, y), w = arguments[:3], arguments[3] if group.ws else []
+        found: dict[int, list] = {slot: [0.0] * count for slot, count in counts.items()}
+        found.update(zip(adds, map(list, arguments[len(group.lengths) :])))
+        # Path by path, and within one by j, so that few values are live at a time.
+        paths = sorted(dict.fromkeys(row.path for row in group.rows), key=lambda path: path.y)
+        entries = sorted(
+            zip(group.pairs, table), key=lambda entry: (paths.index(entry[0][0]), entry[0][2])
+        )
+        for path, own in itertools.groupby(entries, lambda entry: entry[0][0]):
+            weight, along = group.weight(path, w), [0.0] * len(x)
+            for (_, i, j), entry in own:
+                place = group.ys.index(path.y.offsets[j])
+                along[i] = along[i] + entry * y[place]
+                found[Y][place] = found[Y][place] + entry * (weight * x[i])
+            found[X] = [total + weight * each for total, each in zip(found[X], along)]
+            if path.w:
+                found[W][group.ws.index(path.w.offset)] = sum(
+                    each * value for each, value in zip(along, x)
+                )
+        if every_y:
+            by_offset = dict(zip(group.ys, found[Y]))
+            found[Y] = [by_offset.get(offset, 0.0) for offset in range(group.form.dims[Y])]
+        return [value for slot in wanted for value in found[slot]]
+
+    return Formula.trace(step, *group.lengths, *(counts[slot] for slot in adds))
+
+
+def _backward_group(
+    source: Writer,
+    group: Group,
+    wanted: Sequence[int],
+    lanes: int,
+    place: tuple[int, int, int],
+    slots: int,
+) -> None:
+    """`place` is the group's number in its task, the groups there, and its first slot for dy."""
+    form, x, (number, groups, slot), on_cpu = source.form, group.x, place, source.on_cpu
+    ragged = not on_cpu and x.mul % WARP != 0
+    segments = list(dict.fromkeys(row.path.z for row in group.rows))
+    loaded = [
+        source.gather(
+            "z", f"row * {form.dims[Z]} + u * {z.channel_step}", z.offsets, lanes, z.channel_step
+        )
+        for z in segments
+    ]
+    source.line(
+        f"table{number} = "
+        f"{source.constant('DECOUPLE', _decoupling(group, segments))}({', '.join(loaded)})"
+    )
+    for _ in source.edge_loop(group, lanes, str(_edge_block(form))):
+        y_start, y_offsets = (
+            f"(at - first) * {form.dims[Y] * source.lanes}",
+            [n * source.lanes for n in group.ys],
+        )
+        earlier = {}
+        if X in wanted and number:
+            earlier[X] = source.gather(
+                "dx", group.x_start("edge"), x.offsets, lanes, x.channel_step
+            )
+        if Y in wanted and on_cpu:
+            earlier[Y] = source.gather("sums", y_start, y_offsets, lanes)
+        counts = {X: x.dim, Y: len(group.ys) if on_cpu else form.dims[Y], W: len(group.ws)}
+        made = [each for each in wanted if counts[each]]
+        if not made:
+            source.line("pass")
+            continue
+        step = source.constant("GRADIENTS", _gradients(group, made, list(earlier), not on_cpu))
+        operands = [f"table{number}", group.operands(source, lanes), *earlier.values()]
+        source.line(f"found = {step}({', '.join(operands)})")
+        parts, start = {}, 0
+        for each in made:
+            parts[each], start = f"found[{start}:{start + counts[each]}]", start + counts[each]
+        with source.block("if live" if ragged and made != [Y] else None):
+            if X in parts:
+                source.scatter(
+                    "dx", group.x_start("edge"), x.offsets, parts[X], x.channel_step, groups == 1
+                )
+            if W in parts:
+                source.scatter("dw", group.w_start("edge"), group.ws, parts[W], group.w_step, True)
+        if Y in parts and on_cpu:
+            source.scatter("sums", y_start, y_offsets, parts[Y])
+        elif Y in parts:
+            source.scatter(
+                "sums", f"channel % {WARP}", [n * _TILE_ROW for n in range(form.dims[Y])], parts[Y]
+            )
+            source.line("dl.barrier(item)")
+            with source.block(f"for j in range(channel % {WARP}, {form.dims[Y]}, {WARP})"):
+                count = f", 1, {x.mul} - channel // {WARP} * {WARP}" if ragged else ""
+                target = f"(edge * {slots} + {slot} + channel // {WARP}) * {form.dims[Y]} + j"
+                source.line(
+                    f"dl.store(dy, {target}, dl.lane_sum(dl.load(sums, j * {_TILE_ROW}, "
+                    f"{WARP}{count})))"
+                )
+            source.line("dl.barrier(item)")
+
+
+def _edge_block(form: Form) -> int:
+    """How many edges a CPU takes at a time, keeping a vector for each element of their dy."""
+    return max(_EDGE_BLOCK_VECTORS // form.dims[Y], 4)
+
+
+@functools.cache
+def backward(
+    form: Form, wanted: tuple[int, ...], graph: bool, tuning: str, itemsize: int
+) -> Generated:
+    """A task owns a segment of x. dx is left per edge, and on a GPU dy in partial sums."""
+    source, tasks = Writer(form, graph, tuning, itemsize), []
+    for segment in dict.fromkeys(path.x for path in form.paths):
+        paths = [path for path in form.paths if path.x == segment]
+        binned = packed(paths, loads_alike, lambda path: sum_count([path]), _BACKWARD_SUMS[tuning])
+        tasks.append(
+            [Group(form, [row for path in each for row in rows_of(path)]) for each in binned]
+        )
+    slots = (
+        1 if source.on_cpu else sum(-(-group.x.mul // WARP) for groups in tasks for group in groups)
+    )
+    arguments, slot = "item, x, y, w, z, links, dx, dy, dw, sums, row, first, end", 0
+    for number, groups in enumerate(tasks):
+        mul = groups[0].x.mul
+        with source.block(f"def task{number}({arguments}{'' if source.on_cpu else ', channel'})"):
+            if not source.on_cpu:
+                source.line(f"u, live = min(channel, {mul - 1}), channel < {mul}")
+            for n, group in enumerate(groups):
+                for lanes in source.channel_loops(mul):
+                    _backward_group(source, group, wanted, lanes, (n, len(groups), slot), slots)
+                source.passed([group])
+                slot += -(-mul // WARP)
+    shape, dim, block = (1, 1), form.dims[Y], _edge_block(form)
+    with source.block("def channelwise_backward(item, x, y, w, z, links, starts, dx, dy, dw)"):
+        if not source.on_cpu:
+            source.line(
+                f"sums = dl.local_array({dim * _TILE_ROW}, x.dtype)"
+                if Y in wanted
+                else "sums = None"
+            )
+            shape = source.dispatch_by_task([groups[0].x.mul for groups in tasks], arguments)
+        else:
+            source.line(
+                f"row, sums = item.get_id(1), dl.private_array({block * dim * source.lanes}, "
+                "x.dtype)"
+            )
+            source.find_edges()
+            source.line("last = end")
+            with source.block(f"for first in range(first, last, {block})"):
+                source.line(f"end = min(first + {block}, last)")
+                if Y in wanted:
+                    with source.block(f"for n in range((end - first) * {dim})"):
+                        source.line(
+                            f"dl.store(sums, n * {source.lanes}, dl.full({source.lanes}, 0, "
+                            "x.dtype))"
+                        )
+                for number in range(len(tasks)):
+                    source.line(f"task{number}({arguments})")
+                if Y in wanted:
+                    with (
+                        source.block("for at in range(first, end)"),
+                        source.block(f"for j in range({dim})"),
+                    ):
+                        total = (
+                            "dl.lane_sum(dl.load(sums, "
+                            f"((at - first) * {dim} + j) * {source.lanes}, {source.lanes}))"
+                        )
+                        source.line(
+                            f"dy[{'links[at, 0]' if graph else 'at'} * {dim} + j] = {total}"
+                        )
+    return Generated(source.kernel("channelwise_backward"), *shape, slots)

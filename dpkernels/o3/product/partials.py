@@ -1,0 +1,256 @@
+"""The op behind every tensor product and convolution: chosen partial derivatives of a form."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dpkernels import language as dl
+from dpkernels.core.registry import custom_op
+from dpkernels.core.schema import Array
+from dpkernels.functions import reductions
+from dpkernels.functions.elementwise.catalogue import add, contiguous
+from dpkernels.functions.indexing.segments import sum_rows
+from dpkernels.kernels.kernel import kernel
+from dpkernels.kernels.launch import launch
+from dpkernels.o3.product.form import Form, Path, Segment, W, X, Y, Z, form_of
+from dpkernels.o3.product.graph import Edges
+from dpkernels.o3.product.kernels import (
+    channelwise,
+    channelwise_backward,
+    channelwise_forward,
+    general,
+)
+from dpkernels.runtime import arrays
+from dpkernels.runtime.interface import Device, Shape
+
+_SHARED_ROWS = {"cpu": 32, "gpu": 1024}  # partial sums of a shared weight's gradient
+
+
+@kernel
+def permute_columns(item: Any, x: Any, order: Any, out: Any) -> None:
+    row, column = item.get_id(0), item.get_id(1)
+    out[row, column] = x[row, dl.uint32(order[column])]
+
+
+@functools.lru_cache(maxsize=1024)
+def _transposition(form: Form, back: bool, context: Any, device: Device) -> Any:
+    """The columns of x in `ir_mul`, where a vector of channels is one load; None if they are so."""
+    order = np.arange(form.dims[X], dtype=np.int32)
+    for x in {path.x for path in form.paths}:
+        order[x.offset : x.offset + x.mul * x.dim] = np.add.outer(
+            x.offsets, np.arange(x.mul) * x.channel_step
+        ).ravel()
+    if (np.diff(order) == 1).all():
+        return None
+    uploaded = arrays.upload(np.argsort(order).astype(np.int32) if back else order, device)
+    device._synchronize()  # later calls may come on other streams
+    return uploaded
+
+
+def _transposed(form: Form, x: Any, back: bool) -> Any:
+    device = arrays.device_of(x)
+    order = _transposition(form, back, device._context, device)
+    if order is None:
+        return x
+    out = arrays.allocate(x.shape, x.dtype, device)
+    launch(permute_columns, x.shape, x, order, out)
+    return out
+
+
+class _Call:
+    def __init__(self, form: Form, edges: Edges | None, slots: Sequence[Any]) -> None:
+        self.form, self.edges = form, edges
+        self.slots = [None if each is None else contiguous(each) for each in slots]
+        self.dtype, self.device = slots[X].dtype, arrays.device_of(slots[X])
+        self.tuning = self.device.tuning
+        self.count = slots[Y].shape[0] if edges is None else edges.count
+        for slot, array in enumerate(self.slots):
+            if array is not None and (array.shape, array.dtype) != (self.shape(slot), self.dtype):
+                raise ValueError(
+                    f"a tensor product expected {self.dtype} of shape {self.shape(slot)}, "
+                    f"got {array.dtype} of {array.shape}"
+                )
+
+    def shape(self, slot: int) -> Shape:
+        if slot == W and self.form.shared:
+            return (self.form.dims[W],)
+        ends = (
+            {} if self.edges is None else {X: self.edges.senders.rows, Z: self.edges.receivers.rows}
+        )
+        return ends.get(slot, self.count), self.form.dims[slot]
+
+    def new(self, shape: Shape, zeroed: bool) -> Any:
+        return (
+            arrays.zeros(shape, self.dtype, self.device)
+            if zeroed
+            else arrays.allocate(shape, self.dtype, self.device)
+        )
+
+    def by_channel(self, fast: Form, wanted: tuple[int, ...]) -> dict[int, Any]:
+        form, edges, found = self.form, self.edges, {}
+        x, y, w, z = self.slots
+        x = x if edges is None else _transposed(form, x, back=False)
+        graph = (None, None) if edges is None else (edges.links, edges.receivers.groups.starts)
+        options = (edges is not None, self.tuning, self.dtype.itemsize)
+        if Z in wanted:
+            found[Z] = self.new(self.shape(Z), not form.covers(Z))
+            self._run(channelwise_forward.forward(fast, *options), x, y, w, *graph, found[Z])
+        if others := tuple(slot for slot in wanted if slot != Z):
+            generated = channelwise_backward.backward(fast, others, *options)
+            shapes = {
+                X: (self.count, form.dims[X]),
+                Y: (self.count * generated.slots * form.dims[Y],),
+                W: self.shape(W),
+            }
+            found.update(
+                {
+                    slot: self.new(shapes[slot], slot != Y and not form.covers(slot))
+                    for slot in others
+                }
+            )
+            self._run(generated, x, y, w, z, *graph, *map(found.get, (X, Y, W)))
+            if X in found and edges is not None:
+                found[X] = _transposed(form, sum_rows(found[X], edges.senders), back=True)
+            if Y in found:
+                parts = arrays.view(found[Y], (self.count, generated.slots, form.dims[Y]))
+                found[Y] = (
+                    reductions.sum(parts, 1)
+                    if generated.slots > 1
+                    else arrays.view(parts, self.shape(Y))
+                )
+        return found
+
+    def _run(self, generated: channelwise.Generated, *arguments: Any) -> None:
+        group = (1, channelwise.WARP) if self.tuning == "gpu" else None
+        launch(
+            generated.kernel,
+            (generated.layers, self.shape(Z)[0] * generated.members),
+            *arguments,
+            local_size=group,
+        )
+
+    def by_path(self, slot: int) -> Any:
+        form, edges, span, shape = self.form, self.edges, 1, self.shape(slot)
+        if not any(path[slot] for path in form.paths):
+            return self.new(shape, True)
+        if summed := slot == W and form.shared:
+            span = max(-(-self.count // _SHARED_ROWS[self.tuning]), 1)
+            shape = (-(-self.count // span), *shape)
+        graph: list[Any] = [None] * 4
+        if edges is not None:
+            graph[:2] = edges.senders.records, edges.receivers.records
+            if slot in (X, Z):
+                graph[2:] = (edges.senders if slot == X else edges.receivers).groups
+        out, inputs = (
+            self.new(shape, True),
+            [None if n == slot else each for n, each in enumerate(self.slots)],
+        )
+        generated = general.partial_kernel(form, slot, edges is not None, self.tuning)
+        launch(
+            generated, shape[0] * general.TEAM[self.tuning], *inputs, *graph, span, self.count, out
+        )
+        return reductions.sum(out, 0) if summed else out
+
+
+@custom_op("dk::_tensor_product")
+def partials(
+    x: Array,
+    y: Array,
+    w: Array | None,
+    z: Array | None,
+    form: Form,
+    edges: Edges | None,
+    wanted: tuple,
+) -> tuple[Array, ...]:
+    """dS/dslot for each wanted slot. `z` may be None if only its own partial is wanted."""
+    call, found = _Call(form, edges, (x, y, w, z)), {}
+    fast = channelwise.as_channelwise(form, edges is not None) if form.paths else None
+    if fast is not None:
+        found = call.by_channel(
+            fast, tuple(slot for slot in wanted if slot != W or not form.shared)
+        )
+    return tuple(found[slot] if slot in found else call.by_path(slot) for slot in wanted)
+
+
+partials._takes_absent_cotangents = True
+
+
+@partials.register_vjp
+def _gradient(cotangents: tuple, out: tuple, *arguments: Any, needs: Sequence[bool]) -> list[Any]:
+    """sum(t * dS/dslot) is S with t in that slot, whose other partials are the gradients."""
+    *slots, form, edges, wanted = arguments
+    totals: list[Any] = [None] * len(arguments)
+    for slot, cotangent in zip(wanted, cotangents):
+        others = tuple(n for n in (X, Y, W, Z) if needs[n] and n != slot)
+        if cotangent is not None and others:
+            changed = [cotangent if n == slot else each for n, each in enumerate(slots)]
+            acting = form.weighted_part if slot == W else form
+            for n, part in zip(others, partials(*changed, acting, edges, others)):
+                totals[n] = part if totals[n] is None else add(totals[n], part)
+    return totals
+
+
+def _channels(path: Path) -> list[np.ndarray]:
+    """Every term's channel in each slot."""
+    mode, sizes = general.MODES[path.mode], general.index_sizes(path.x.mul, path.y.mul, path.z.mul)
+    points = np.array(list(itertools.product(*(range(sizes[name]) for name in mode.w))))
+    values = dict(zip(mode.w, points.T))
+    if "q" in values:
+        values["u"], values["v"] = (each[values["q"]] for each in np.triu_indices(sizes["u"], 1))
+    return [
+        np.ravel_multi_index([values[n] for n in names], [sizes[n] for n in names])
+        for names in mode
+    ]
+
+
+@partials.register_reference
+def partials_reference(
+    x: Any, y: Any, w: Any, z: Any, form: Form, edges: Edges | None, wanted: tuple
+) -> tuple:
+    every = np.arange(len(y))
+    rows = [every, every, 0 * every if form.shared else every, every]
+    if edges is not None:
+        rows[X], rows[Z] = edges.senders.to_numpy(), edges.receivers.to_numpy()
+    z = (
+        np.zeros((len(y) if edges is None else edges.receivers.rows, form.dims[Z]))
+        if z is None
+        else z
+    )
+    slots = [x, y, np.zeros(0) if w is None else w, z]
+    found = {slot: np.zeros(slots[slot].shape) for slot in wanted}
+    for path in form.paths:
+        tensor = np.zeros((path.x.dim, path.y.dim, 1, path.z.dim))
+        for i, j, k, value in path.terms():
+            tensor[i, j, 0, k] = value
+        places: dict[int, Any] = {}
+        for slot, channels in enumerate(_channels(path)):
+            if isinstance(segment := path[slot], Segment):
+                places[slot] = (
+                    rows[slot][:, None, None],
+                    np.add.outer(channels * segment.channel_step, segment.offsets),
+                )
+        values = {slot: np.atleast_2d(slots[slot])[place] for slot, place in places.items()}
+        for slot in found.keys() & places.keys():
+            operands = [each for n in places if n != slot for each in (values[n], [4, 5, n])]
+            subscripted: list[Any] = [tensor, [X, Y, W, Z], *operands, [4, 5, slot]]
+            terms = np.einsum(*subscripted, optimize=True)
+            np.add.at(np.atleast_2d(found[slot]), places[slot], terms)
+    return tuple(found[slot] for slot in wanted)
+
+
+@partials.register_samples
+def _samples(rng: np.random.Generator) -> Any:
+    x, y, z = Segment(0, 2, 3, 3, 1), Segment(0, 1, 3, 3, 1), Segment(0, 2, 3, 3, 1)
+    form = form_of((Path(x, y, Segment(0, 2, 1, 1, 1), z, "uvu", 1.0),), (6, 3, 2, 6), False)
+    rows, cols = map(arrays.asarray, rng.integers(0, 3, (2, 7)))
+    edges = Edges(rows, cols, 3, 3)
+    yield (
+        *(rng.standard_normal(shape, np.float32) for shape in ((3, 6), (7, 3), (7, 2))),
+        None,
+        form,
+        edges,
+        (Z,),
+    )

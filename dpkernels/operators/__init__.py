@@ -1,1 +1,0 @@
-"""The op registry, differentiation and `opcheck`."""

@@ -1,0 +1,118 @@
+"""What each MPI rank of test_sharded.py runs:
+`python -m tests.embedding.sharding.ranks FOLDER [killed]`."""
+
+import itertools
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+
+import dpkernels as dk
+from dpkernels.embedding import RowwiseAdagrad, ShardedEmbedding, TableBatchedEmbedding, checkpoint
+from tests.embedding.models import host_weights, random_batch
+from tests.support import DATA, assert_close, assert_equal
+
+COMM = MPI.COMM_WORLD
+RANK, LAST = COMM.rank, COMM.size - 1
+SHAPES, MAPPING = [(2, 8), (100, 8), (11, 3)], [1, 0, 2, 1]
+ROWS = [SHAPES[table][0] for table in MAPPING]
+
+
+def assert_shards_match(sharded, whole):
+    for table, first, weights in sharded.shards:
+        assert_close(weights, host_weights(whole)[table][first : first + len(weights)])
+
+
+def joined(batches):
+    """The ranks' feature-major batches as one."""
+    parts = []
+    for feature in range(len(MAPPING)):
+        for indices, offsets, factors in batches:
+            size = len(offsets) // len(MAPPING)
+            bounds = itertools.pairwise(offsets[feature * size : (feature + 1) * size + 1])
+            parts += [(indices[low:high], factors[low:high]) for low, high in bounds]
+    indices, factors = map(np.concatenate, zip(*parts)) if parts else batches[0][::2]
+    return indices, np.cumsum([0, *(len(part) for part, _ in parts)]), factors
+
+
+def agrees_with_one_process(plan, pooling):
+    options = {
+        "feature_table_map": MAPPING,
+        "pooling": pooling,
+        "optimizer": RowwiseAdagrad(0.1),
+        "seed": 4,
+    }
+    sharded, whole = (
+        ShardedEmbedding(SHAPES, COMM, plan=plan, **options),
+        TableBatchedEmbedding(SHAPES, **options),
+    )
+    rng = np.random.default_rng(0)
+    for sizes in ([5, 0, 9], [0, 40, 1], [0, 0, 0]):
+        batches = [random_batch(rng, ROWS, [size] * 4) for size in sizes[: COMM.size]]
+        grads = [rng.standard_normal((size, 27), "f4") for size in sizes[: COMM.size]]
+        assert_close(sharded(*batches[RANK]), whole(*batches[RANK]))
+        wanted = dk.vjp(lambda s, batch=batches[RANK]: whole(*batch[:2], s), batches[RANK][2])[1](
+            grads[RANK]
+        )[0]
+        assert_close(sharded.step(grads[RANK], *batches[RANK]), wanted)
+        whole.step(np.concatenate(grads), *joined(batches))
+        assert_shards_match(sharded, whole)
+    sizes = np.array([[1, 2], [0, 3], [2, 0], [RANK, 1]])
+    batch = random_batch(np.random.default_rng(RANK), ROWS, sizes.sum(1))[:2]
+    assert_close(sharded(*batch, batch_sizes=sizes), whole(*batch, batch_sizes=sizes))
+    return sharded, whole
+
+
+def faults_reach_every_rank(sharded, whole):
+    offsets, grad = np.arange(5), np.ones((1, 27), "f4")
+    with pytest.raises(IndexError, match=r"indices\[1\] is 2"):
+        sharded.step(grad, [0, 2 if RANK == LAST else 0, 0, 0], offsets)
+    with pytest.raises(ValueError, match="gradient has shape"):
+        sharded.step(grad[: RANK != 0], [0, 0, 0, 0], offsets)
+    assert_shards_match(sharded, whole)
+    if COMM.size > 1:
+        with pytest.raises(ValueError, match="disagree"):
+            ShardedEmbedding([(9 + (RANK == LAST), 8)], COMM)
+        with pytest.raises(ValueError, match="same call"):
+            sharded([0] * 4, offsets) if RANK else sharded.step(grad, [0] * 4, offsets)
+
+
+def main(folder):
+    for plan, pooling in [(None, "sum"), ("table", "sum"), ([LAST] * 3, "mean"), ("row", "mean")]:
+        sharded, whole = agrees_with_one_process(plan, pooling)
+    assert all(
+        len(weights) <= -(-SHAPES[table][0] // COMM.size) for table, _, weights in sharded.shards
+    )
+    faults_reach_every_rank(sharded, whole)
+    unpooled = [
+        each([(9, 8)] * 2, *comm, pooling="none")
+        for each, comm in ((ShardedEmbedding, [COMM]), (TableBatchedEmbedding, []))
+    ]
+    assert_equal(*(each([8, RANK, 3], [0, 2, 3]) for each in unpooled))
+    for name in ("tables-v1.safetensors", "sharded-v1"):
+        assert_shards_match(
+            *(
+                each.load(DATA / "checkpoints" / name, *comm)
+                for each, comm in ((ShardedEmbedding, [COMM]), (TableBatchedEmbedding, []))
+            )
+        )
+    sharded.save(folder)
+    sharded.save(folder)
+    assert len(list(folder.iterdir())) == COMM.size + 1
+    assert_shards_match(ShardedEmbedding.load(folder, COMM, plan="table"), whole)
+
+
+def killed_while_saving(folder):
+    tables = ShardedEmbedding([(10, 8)], COMM, plan="row")
+    tables.save(folder)
+    tables.shards[0].weights[...] = 5
+    if RANK == LAST:
+        checkpoint.write_part = lambda *given: os._exit(9)
+    tables.save(folder)
+
+
+if __name__ == "__main__":
+    (killed_while_saving if sys.argv[2:] else main)(Path(sys.argv[1]))
