@@ -99,6 +99,23 @@ def test_debug_mode_checks_bounds(device, monkeypatch):
     assert_equal(x, [1] * 8 + [0])
 
 
+@dk.kernel
+def add_up_in_local_memory(item, x, out):
+    lane, shared = item.get_local_id(0), dl.local_array(64, x.dtype)
+    shared[lane] = x[lane]
+    dl.barrier(item)
+    if lane == 0:
+        for other in range(64):
+            out[0] += shared[other]
+
+
+def test_debug_mode_keeps_the_values_in_local_memory(device, monkeypatch):
+    monkeypatch.setenv("DPKERNELS_DEBUG", "1")
+    x, out = dk.asarray(np.arange(64, dtype="f4")), dk.zeros(1)
+    dk.launch(add_up_in_local_memory, 64, x, out, local_size=64)
+    assert_equal(out, [2016])
+
+
 def test_threads(device):
     def work(start):
         x = dk.asarray(np.full(20_000, start, "f4"))
