@@ -65,7 +65,7 @@ def weakly(name, *operands):
     head = [np.asarray(operands[0] != 0)] if name == "where" else []
     values = operands[len(head) :]
     kinds = [np.asarray(each).dtype.kind if type(each) is not int else "i" for each in values]
-    if name in COMPARISONS and set(kinds) <= set("iu"):
+    if name in COMPARISONS and set(kinds) <= set("biu"):
         return getattr(np, name)(*(np.asarray(each, object) for each in values)).astype(bool)
     typed = [each.dtype for each in values if isinstance(each, np.ndarray)]
     dtype = np.result_type(*typed) if typed else np.dtype(bool)

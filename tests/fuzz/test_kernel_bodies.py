@@ -45,8 +45,8 @@ class Node:
             value = eval(self.code, {"math": math, **dict(zip("abc", values))})
         except (ArithmeticError, ValueError, TypeError):
             raise Undefined from None
-        if self.template.startswith("-") and wide[0] and values[0]:
-            raise Undefined  # a uint64's negative wraps, as in NumPy
+        if self.template.startswith("-") and ((wide[0] and values[0]) or values[0] == -(2**63)):
+            raise Undefined  # these negatives wrap, as in NumPy
         if isinstance(value, int):
             direct = self.template[4:6].strip() in ARITHMETIC and all(
                 each.text in NAMES for each in self.operands
