@@ -32,7 +32,10 @@ def _module_array(e: Emitter, shape: Sequence[int], dtype: Any, space: int, cont
     memory = ir.GlobalVariable(module, block, module.get_unique_name("block"), addrspace=space)
     memory.linkage, memory.align, memory.initializer = "internal", 16, block(content)
     memory.global_constant = space == GLOBAL
-    return _array_over(e, e.builder.bitcast(memory, block.element.as_pointer(space)), shape, dtype)
+    start = e.builder.bitcast(memory, block.element.as_pointer(space))
+    if space == LOCAL:  # the CPU driver gets constant addresses wrong where a branch chooses one
+        start = e.builder.gep(start, [e.call("dpk.zero", kernel_types.I64, [], "readnone")])
+    return _array_over(e, start, shape, dtype)
 
 
 def shared_array(e: Emitter, shape: Sequence[int], dtype: Any) -> Value:

@@ -68,6 +68,8 @@ def definition(function: Declared) -> str:
             [function.result, *function.parameters][-1 if "dpk.s" in name else 0]
         )
         return function.define(memory_access(function, min(lanes * itemsize, 16)))
+    if name == "dpk.zero":
+        return function.define("ret i64 0")
     if name == "dpk.opaque":
         return function.define("ret i64 %a0")
     if name.startswith("dpk.prefetch"):

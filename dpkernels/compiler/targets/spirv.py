@@ -70,7 +70,8 @@ def finish(module: binding.ModuleRef, for_host: bool) -> binding.ModuleRef:
 
 
 def _without_opaque(text: str) -> str:
-    text = re.sub(r"declare .*@dpk\.opaque.*", "", text)
+    text = re.sub(r"declare .*@dpk\.(opaque|zero).*", "", text)
+    text = re.sub(r"= .*call .*@dpk\.zero\(\).*", "= lshr i64 %range.first, 62", text)
     return re.sub(r"= .*call .*@dpk\.opaque\(i64 (\S+)\).*", r"= add i64 \1, 0", text)
 
 
@@ -143,25 +144,9 @@ def _with_signed_booleans(text: str) -> str:
     return re.sub(r"(%\S+) = sitofp (i1|<\d+ x i1>) (\S+)", widened, text)
 
 
-def _with_plain_phis(text: str) -> str:
-    """A phi that chooses a constant address in local memory gets the wrong one on the CPU, so such
-    addresses are computed on entry."""
-    names: dict[str, str] = {}
-
-    def named(found: re.Match[str]) -> str:
-        name = names.setdefault(f"{found[1]} {found[2]}", f"%local.{len(names)}")
-        return f"[ {name}, {found[3]} ]"
-
-    choice = r"\[ ([a-z]+(?: inbounds)?) \(([^%]*@[^%]*)\), (%\S+) \]"
-    text = re.sub(r".* = phi .*addrspace\(3\)\* \[.*", lambda m: re.sub(choice, named, m[0]), text)
-    return _at_entry(text, [f"{name} = {instruction}" for instruction, name in names.items()])
-
-
 def translate(module: binding.ModuleRef, vectorise: bool, cooperative: bool) -> bytes:
     """`vectorise` lets the CPU driver run neighbouring work-items in the lanes of a vector."""
     module = linking.edit(module, lambda text: _with_hidden_guards(_with_signed_booleans(text)))
-    if cooperative:
-        module = linking.edit(module, _with_plain_phis)
     if cooperative and "fneg" in str(module):
         module = linking.edit(module, _without_negation)
     if not vectorise:
