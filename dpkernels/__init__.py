@@ -2,8 +2,6 @@
 
 from dpkernels import embedding, language, o3
 from dpkernels.core.registry import custom_op, ops
-from dpkernels.core.schema import Array
-from dpkernels.core.trees import tree_map
 from dpkernels.embedding.bag import embedding_bag
 from dpkernels.errors import (
     CompileError,
@@ -62,14 +60,17 @@ from dpkernels.functions.elementwise.catalogue import (
 )
 from dpkernels.functions.elementwise.fuse import fuse
 from dpkernels.functions.indexing.segments import segment_sum, take
-from dpkernels.functions.matmul import matmul
 from dpkernels.functions.normalisation import layer_norm, log_softmax, rms_norm, softmax
+from dpkernels.functions.products.matmul import matmul
 from dpkernels.functions.reductions import logsumexp, max, mean, min, sum
 from dpkernels.functions.shapes import broadcast_to, concatenate, reshape, split, stack, transpose
 from dpkernels.kernels.kernel import kernel
 from dpkernels.kernels.launch import launch
+from dpkernels.plumbing.trees import tree_map
 from dpkernels.runtime.arrays import asarray, asnumpy, device_of, empty, empty_like, zeros
-from dpkernels.runtime.devices import default_device, device, devices
+from dpkernels.runtime.devices import default_device, device, devices, synchronize
+from dpkernels.runtime.geometry import Array
+from dpkernels.runtime.profiling import profile
 from dpkernels.testing.opcheck import opcheck
 from dpkernels.transforms.reverse import grad, stop_gradient, value_and_grad, vjp
 from dpkernels.version import __version__
@@ -80,7 +81,7 @@ __all__ = [
     "__version__", "embedding", "language", "o3",
     "CompileError", "DeviceNotFoundError", "KernelUnavailableError", "OpCheckError",
     "PrecisionWarning",
-    "devices", "device", "default_device", "device_of",
+    "devices", "device", "default_device", "device_of", "synchronize", "profile",
     "asarray", "asnumpy", "empty", "empty_like", "zeros",
     "kernel", "launch", "Array", "custom_op", "ops", "opcheck",
     "grad", "value_and_grad", "vjp", "stop_gradient", "tree_map",

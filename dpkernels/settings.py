@@ -10,8 +10,15 @@ TUNINGS = ("cpu", "gpu")
 _OFF = ("", "0", "false", "f", "no", "n", "off", "none")
 
 
+# A prepared call reads these each time, so without `os.environ`'s microsecond of decoding.
+raw = os.environ._data.get  # type: ignore[attr-defined]
+RAW_TUNING, RAW_DEBUG, RAW_DEVICE = (
+    os.environ.encodekey(f"DPKERNELS_{name}") for name in ("TUNING", "DEBUG", "DEVICE")
+)
+
+
 def debug() -> bool:
-    return os.environ.get("DPKERNELS_DEBUG", "").strip().lower() not in _OFF
+    return bool(raw(RAW_DEBUG)) and os.environ["DPKERNELS_DEBUG"].strip().lower() not in _OFF
 
 
 def log(message: str) -> None:
@@ -24,7 +31,7 @@ def device_filter() -> str | None:
 
 
 def tuning() -> str | None:
-    name = os.environ.get("DPKERNELS_TUNING", "").strip()
+    name = raw(RAW_TUNING) and os.environ["DPKERNELS_TUNING"].strip()
     return choice("dpkernels", "DPKERNELS_TUNING", name, TUNINGS) if name else None
 
 

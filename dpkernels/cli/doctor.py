@@ -13,7 +13,7 @@ from dpkernels import settings
 from dpkernels.compiler.service import client, install
 from dpkernels.functions.elementwise.catalogue import muladd
 from dpkernels.runtime import arrays, devices
-from dpkernels.runtime.interface import Device
+from dpkernels.runtime.backend import Device
 from dpkernels.version import __version__
 
 # With dpkernels itself in place, pip fetches just the dependencies that conda or --no-deps left

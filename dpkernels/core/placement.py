@@ -1,48 +1,66 @@
-"""For a function that is made of several ops: move its arrays once, and move its result back."""
+"""Putting a call's arrays on one device, and giving its results the caller's kind of array."""
 
 from typing import Any
 
 import numpy as np
 
 from dpkernels.core.tape import Tracer, untraced
-from dpkernels.runtime import arrays, devices
-from dpkernels.runtime.interface import Device
+from dpkernels.runtime import arrays, devices, modes
+from dpkernels.runtime.backend import Device
+
+
+def as_kind_of(model: object, value: Any) -> Any:
+    """A device array as a usm_ndarray or a NumPy array, if `model` is one or is no array."""
+    if not arrays.is_device_array(value) or type(model) is Tracer:
+        return value
+    if arrays.is_usm_ndarray(model):
+        return arrays.bare(arrays.native(value))
+    if arrays.is_device_array(model) or modes.current().recording:
+        return value
+    return arrays.asnumpy(value)
+
+
+def put(value: Any, device: Device | None) -> Any:
+    """As the array library's own kind, on the device's queue. Traced arrays and None stay."""
+    if value is None or type(value) is Tracer:
+        return value
+    if isinstance(value, (list, tuple)) and not value:
+        value = np.zeros(0, np.int64)
+    return arrays.asarray(value, device=device)
 
 
 class Placement:
-    """`arrays` holds the named arguments on one device. Traced arrays and None pass through.
+    """`arrays` holds the named arguments on one device.
 
     `home` is the device of an object that the call belongs to.
     """
 
-    def __init__(self, caller: str, home: tuple[str, Device] | None = None, **named: Any) -> None:
-        plain = {name: untraced(value) for name, value in named.items() if value is not None}
-        placed = [
-            (name, place) for name, value in plain.items() if (place := arrays.place_of(value))
-        ]
-        self._usm = [arrays.is_usm_ndarray(plain[name]) for name, _ in placed]
+    __slots__ = ("_model", "arrays", "device", "moved")
+
+    def __init__(
+        self, caller: str, home: tuple[str, Device] | None = None, /, **named: Any
+    ) -> None:
+        placed, self._model, settled = [], None, True
+        for name, value in named.items():
+            plain = untraced(value)
+            if (place := arrays.place_of(plain)) is None:
+                settled = settled and value is None
+                continue
+            placed.append((name, place))
+            if not arrays.is_usm_ndarray(plain):
+                self._model = plain
+            else:
+                self._model, settled = plain if self._model is None else self._model, False
         placed += [home] if home else []
         self.device = devices.common_device(caller, placed) or devices.default_device()
-        settled = [
-            n for (n, place), usm in zip(placed, self._usm) if place is self.device and not usm
-        ]
-        self.arrays = [
-            value if name in settled else self._moved(caller, name, value)
-            for name, value in named.items()
-        ]
-
-    def _moved(self, caller: str, name: str, value: Any) -> Any:
-        if value is None or type(value) is Tracer:
-            return value
-        if isinstance(value, (list, tuple)) and not value:
-            value = np.zeros(0, np.int64)
-        try:
-            return arrays.asarray(value, device=self.device)
-        except TypeError as error:
-            raise TypeError(f"{caller}: {name}: {error}") from None
+        self.arrays = list(named.values())
+        self.moved = not settled or any(place is not self.device for _, place in placed)
+        for number, name in enumerate(named if self.moved else ()):
+            try:
+                self.arrays[number] = put(self.arrays[number], self.device)
+            except TypeError as error:
+                raise type(error)(f"{caller}: {name}: {error}") from None
 
     def result(self, value: Any) -> Any:
         """`value` as the caller's kind of array."""
-        if not arrays.is_device_array(value) or not all(self._usm):
-            return value
-        return value.get_array() if self._usm else arrays.asnumpy(value)
+        return as_kind_of(self._model, value)

@@ -6,18 +6,14 @@ import inspect
 import numbers
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-if TYPE_CHECKING:
-    Array = Any
-else:
-
-    class Array:
-        """Annotates an op's argument or result as a dpnp, usm_ndarray, CuPy or NumPy array."""
+from dpkernels.runtime.geometry import Array
+from dpkernels.runtime.programs.numbers import derive, example
 
 
 class Kind(enum.Enum):
@@ -43,16 +39,17 @@ class Parameter:
     classes: tuple[type, ...] = ()  # of a static value; none means any
 
     def accept_static(self, op: str, value: Any) -> Any:
-        if not self.classes or type(value) in self.classes or (value is None and self.optional):
+        if type(example(value)) in self.classes or (value is None and self.optional):
             return value
         for wanted in self.classes:
-            if isinstance(value, _NUMBERS.get(wanted, wanted)):
-                return wanted(value) if wanted in _NUMBERS else value
+            if isinstance(example(value), _NUMBERS.get(wanted, wanted)):
+                return derive(wanted, value) if wanted in _NUMBERS else value
         raise self.refusal(op, value)
 
     def refusal(self, op: str, value: Any) -> TypeError:
         expected = " or ".join(wanted.__name__ for wanted in self.classes) or self.kind.value
-        return TypeError(f"{op}: {self.name} must be {expected}, got {type(value).__name__}")
+        got = type(example(value)).__name__
+        return TypeError(f"{op}: {self.name} must be {expected}, got {got}")
 
 
 def _options(annotation: Any) -> list[Any]:
@@ -94,3 +91,61 @@ def read_schema(op: str, function: Callable[..., Any]) -> list[Parameter]:
                 annotation = Any
         parameters.append(_parameter(given.name, annotation, given.default is None))
     return parameters
+
+
+class Schema:
+    """An op's parameters, and how a call's arguments meet them."""
+
+    def __init__(
+        self,
+        op: str,
+        function: Callable[..., Any],
+        parameters: Sequence[Parameter],
+        mutates: Sequence[str],
+    ) -> None:
+        self.op, self.parameters = op, list(parameters)
+        self._signature = inspect.signature(function)
+        listed = list(self._signature.parameters.values())
+        self.positional = sum(each.kind != each.KEYWORD_ONLY for each in listed)
+        self._defaults = [each.default for each in listed]
+        self._required = max(
+            (n + 1 for n, p in enumerate(listed) if p.default is p.empty), default=0
+        )
+        self.array_positions = [n for n, p in enumerate(parameters) if p.kind is not Kind.STATIC]
+        self.static_positions = [n for n, p in enumerate(parameters) if p.kind is Kind.STATIC]
+        self._typed_statics = [(n, p) for n, p in enumerate(parameters) if p.classes]
+        writable = {parameters[n].name: n for n in self.array_positions}
+        if unknown := set(mutates) - set(writable):
+            raise ValueError(f"{op}: mutates names {sorted(unknown)}, which it takes as no array")
+        self.mutated = [writable[each] for each in mutates]
+
+    def __str__(self) -> str:
+        return f"<op {self.op}({', '.join(each.name for each in self.parameters)})>"
+
+    def bind(self, given: tuple, keywords: dict[str, Any]) -> list[Any]:
+        """A value for each parameter."""
+        if not keywords and self._required <= len(given) <= self.positional:
+            values = [*given, *self._defaults[len(given) :]]
+        else:
+            try:
+                bound = self._signature.bind(*given, **keywords)
+            except TypeError as error:
+                raise TypeError(f"{self.op}: {error}; the op is {self}") from None
+            bound.apply_defaults()
+            values = list(bound.arguments.values())
+        for position, parameter in self._typed_statics:
+            values[position] = parameter.accept_static(self.op, values[position])
+        return values
+
+    def unbind(self, values: Sequence[Any]) -> tuple[tuple, dict[str, Any]]:
+        count = self.positional
+        named = zip(self.parameters[count:], values[count:])
+        return tuple(values[:count]), {p.name: value for p, value in named} if count < len(
+            values
+        ) else {}
+
+    def invoke(
+        self, function: Callable[..., Any], values: Sequence[Any], *first: Any, **more: Any
+    ) -> Any:
+        given, keywords = self.unbind(values)
+        return function(*first, *given, **keywords, **more)

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from dpkernels.core import statics
-from dpkernels.core.trees import leaves, rebuilt
+from dpkernels.plumbing.trees import leaves, rebuilt
 from dpkernels.runtime import arrays, writes
-from dpkernels.runtime.interface import Strided
+from dpkernels.runtime.backend import Device
+from dpkernels.runtime.geometry import Shape, Strided, Traced
+
+if TYPE_CHECKING:
+    from dpkernels.core.op import Op
 
 _levels = itertools.count()
 
 
 class Call(NamedTuple):
-    op: Any
+    op: Op
     arguments: list[Any]
     result: Any
     sources: list[tuple[int, int | None, int]]  # argument, member if it is a list, slot
@@ -51,35 +56,35 @@ class Tape:
             self.bit_slots.add(self.slots - 1)
         return Tracer(value, self, self.slots - 1) if kind == "f" or bfloat16 else value
 
-    def record(self, op: Any, arguments: list[Any]) -> Any:
+    def record(self, op: Op, arguments: list[Any]) -> Any:
         if not self.open:
             raise RuntimeError(
                 f"{op.name}: a traced array outlived its gradient call; return it with "
                 "has_aux=True, or keep dk.stop_gradient(x)"
             )
         if self._superseded:
-            self.refuse_if_superseded(op.name, [arguments[n] for n in op._array_positions])
+            self.refuse_if_superseded(op.name, [arguments[n] for n in op.schema.array_positions])
         sources: list[tuple[int, int | None, int]] = []
-        for position in op._array_positions:
+        for position in op.schema.array_positions:
             value = arguments[position]
             if type(value) is Tracer:
-                if value._tape is self:
-                    sources.append((position, None, value._slot))
-                    arguments[position] = value._primal
+                if value.tape is self:
+                    sources.append((position, None, value.slot))
+                    arguments[position] = value.primal
             elif type(value) is list:
                 arguments[position] = value = list(value)
                 for member, each in enumerate(value):
-                    if type(each) is Tracer and each._tape is self:
-                        sources.append((position, member, each._slot))
-                        value[member] = each._primal
+                    if type(each) is Tracer and each.tape is self:
+                        sources.append((position, member, each.slot))
+                        value[member] = each.primal
         if self.bit_slots and any(slot in self.bit_slots for _, _, slot in sources):
             raise TypeError(
                 f"{op.name}: a bfloat16 result holds bits, and can only be an output of dk.vjp"
             )
-        result = op._apply(arguments.copy())
+        result = op.schema.invoke(op, arguments)
         kept = [
             (position, statics.remembered(arguments[position]))
-            for position in op._static_positions
+            for position in op.schema.static_positions
             if type(arguments[position]) not in statics.UNCHANGING
         ]
         several = isinstance(result, (tuple, list))
@@ -88,10 +93,10 @@ class Tape:
         self.calls.append(Call(op, arguments, result, sources, self.slots, kept))
         if several:
             return rebuilt(result, [self.trace(member) for member in result])
-        return self.trace(result, op._returns_bfloat16)
+        return self.trace(result, op.rules.returns_bfloat16)
 
     def _refuse_if_untraceable(self, name: str, result: Any) -> None:
-        if type(result) is Tracer and result._tape.level >= self.level:
+        if type(result) is Tracer and result.tape.level >= self.level:
             raise TypeError(
                 f"{name} used a traced array that its gradient rule does not know of, from a "
                 "static argument or a closure; pass it as a dk.Array or list[dk.Array] argument"
@@ -138,8 +143,8 @@ def in_place(target: Any, result: Any) -> Any:
     """The outcome of `target += x` and its kin, given that of `target + x`."""
     if type(result) is not Tracer or result.shape != target.shape:
         return result
-    tape = result._tape
-    of_numbers = tape.of_numbers or getattr(target, "_slot", None) in tape.number_slots
+    tape = result.tape
+    of_numbers = tape.of_numbers or getattr(target, "slot", None) in tape.number_slots
     if target.shape or not of_numbers:
         tape.supersede(target)
     narrows = target.dtype.kind == "f" and result.dtype != target.dtype
@@ -148,41 +153,32 @@ def in_place(target: Any, result: Any) -> Any:
 
 def untraced(value: Any) -> Any:
     while type(value) is Tracer:
-        value = value._primal
+        value = value.primal
     return value
 
 
-class Tracer:
-    """An array that is being differentiated. `functions.methods` gives it NumPy's operators."""
+class Tracer(Traced):
+    """An array that is being differentiated."""
 
-    __slots__ = ("_primal", "_slot", "_tape")
+    __slots__ = ("primal", "slot", "tape")
 
     def __init__(self, primal: Any, tape: Tape, slot: int) -> None:
-        self._primal, self._tape, self._slot = primal, tape, slot
+        self.primal, self.tape, self.slot = primal, tape, slot
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self._primal.shape
+    def shape(self) -> Shape:
+        return self.primal.shape
 
     @property
-    def dtype(self) -> Any:
-        return self._primal.dtype
+    def dtype(self) -> np.dtype:
+        return self.primal.dtype
 
     @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    def __len__(self) -> int:
-        if not self.shape:
-            raise TypeError("a 0-d array has no length")
-        return self.shape[0]
+    def home(self) -> Device:
+        return arrays.device_of(self.primal)
 
     def __repr__(self) -> str:
-        return f"Traced({self._primal!r})"
+        return f"Traced({self.primal!r})"
 
     def __bool__(self) -> bool:
         return bool(arrays.asnumpy(untraced(self)))
@@ -194,8 +190,3 @@ class Tracer:
         )
 
     __float__ = __int__ = __array__
-    __array_ufunc__ = None  # NumPy and CuPy then defer to our reflected operators
-
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any: ...

@@ -8,6 +8,7 @@ import numpy as np
 
 from dpkernels import language as dl
 from dpkernels.core.placement import Placement
+from dpkernels.core.registry import custom_op
 from dpkernels.embedding.lookup import forward, pooling
 from dpkernels.embedding.lookup.bags import (
     Bags,
@@ -16,8 +17,8 @@ from dpkernels.embedding.lookup.bags import (
     index_vector,
     sample_weights,
 )
-from dpkernels.embedding.lookup.layout import NO_PADDING, Block, Lookup, Table
-from dpkernels.functions.elementwise.catalogue import maximum, where
+from dpkernels.embedding.lookup.layout import MEAN, NO_PADDING, SUM, Block, Lookup, Table
+from dpkernels.functions.elementwise.catalogue import full, maximum, where
 from dpkernels.functions.elementwise.fuse import fixed
 from dpkernels.functions.indexing.alarm import Alarm
 from dpkernels.functions.indexing.segments import take
@@ -25,8 +26,10 @@ from dpkernels.functions.shapes import concatenate, reshape
 from dpkernels.kernels.kernel import kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language import promotion
+from dpkernels.language.types import Item, Memory
 from dpkernels.plumbing.choices import choice
 from dpkernels.runtime import arrays
+from dpkernels.runtime.geometry import Array
 from dpkernels.transforms.reverse import stop_gradient
 
 _NAME = "embedding_bag"
@@ -34,14 +37,14 @@ _NAME = "embedding_bag"
 
 @kernel
 def find_largest(
-    item: Any,
-    weight: Any,
+    item: Item,
+    weight: Memory,
     rows: int,
-    indices: Any,
-    offsets: Any,
+    indices: Memory,
+    offsets: Memory,
     padding: int,
-    out: Any,
-    alarm: Any,
+    out: Memory,
+    alarm: Memory,
 ) -> None:
     """Where in the table each column's first largest value lies, or -1 for an empty bag."""
     bag, column, width = item.get_id(0), item.get_id(1), out.shape[1]
@@ -60,8 +63,10 @@ def find_largest(
 _or_zero = fixed(lambda places, values: where(places < 0, 0, values), _NAME)
 
 
-def _pool_largest(weight: Any, bags: Bags) -> Any:
-    lookup, source = bags.lookup, forward.flat(stop_gradient(weight))
+@custom_op("dk::_places_of_largest", prepared=True)
+def _places_of_largest(weight: Array, bags: Bags) -> Array:
+    lookup, source = bags.lookup, forward.flat(weight)
+    pooling.expect_fit(bags, weight.size, None, None)
     places, alarm = arrays.empty(lookup.shape, np.int64, source.device), Alarm(source.device)
     launch(
         find_largest,
@@ -74,15 +79,40 @@ def _pool_largest(weight: Any, bags: Bags) -> Any:
         alarm.flag,
     )
     conclude(bags, alarm)
+    return places
+
+
+@_places_of_largest.register_reference
+def _places_reference(weight: np.ndarray, bags: Bags) -> np.ndarray:
+    indices, width = arrays.asnumpy(bags.indices), weight.shape[1]
+    places = np.full(bags.lookup.shape, -1)
+    for bag, rows in enumerate(np.split(indices, arrays.asnumpy(bags.offsets)[1:-1])):
+        if (rows := rows[rows != bags.lookup.padding]).size:
+            places[bag] = rows[weight[rows].argmax(0)] * width + np.arange(width)
+    return places
+
+
+@_places_of_largest.register_samples
+def _places_samples(rng: np.random.Generator) -> list[tuple]:
+    batch = map(arrays.asarray, (rng.integers(0, 5, 9), np.array([0, 3, 3, 9])))
+    return [(rng.standard_normal((5, 8), np.float32), Bags(_lookup(5, 8, 3, False, 2), *batch))]
+
+
+def _pool_largest(weight: Any, bags: Bags) -> Any:
+    places = _places_of_largest(stop_gradient(weight), bags)
     if not weight.size:
-        return arrays.zeros(lookup.shape, weight.dtype, source.device)
+        return arrays.zeros(places.shape, weight.dtype, arrays.device_of(places))
     return _or_zero(places, take(weight, maximum(places, 0)))
 
 
 @functools.lru_cache(maxsize=256)
 def _lookup(rows: int, width: int, bags: int, mean: bool, padding: int) -> Lookup:
     return Lookup(
-        _NAME, (Block(0, bags, 0, width, Table(0, rows, width, 0)),), (bags, width), mean, padding
+        _NAME,
+        (Block(0, bags, 0, width, Table(0, rows, width, 0)),),
+        (bags, width),
+        MEAN if mean else SUM,
+        padding,
     )
 
 
@@ -92,14 +122,15 @@ def _bounds(indices: Any, offsets: Any, include_last_offset: bool) -> Any:
             raise ValueError(
                 f"{_NAME}: a 2-D input holds bags of one length, so offsets must be None"
             )
-        return even_offsets(indices, *indices.shape)
+        return even_offsets(*indices.shape, arrays.device_of(indices))
     if indices.ndim != 1 or offsets is None:
         raise ValueError(
             f"{_NAME}: input must be 2-D, or 1-D with offsets; got shape {indices.shape}"
         )
     offsets = index_vector(_NAME, "offsets", offsets)
     if not include_last_offset:
-        return concatenate([offsets, np.array([indices.size], offsets.dtype)])
+        end = full((1,), indices.size, offsets.dtype, arrays.device_of(offsets))
+        return concatenate([offsets, end])
     if not offsets.size:
         raise ValueError(f"{_NAME}: with include_last_offset, offsets needs at least one entry")
     return offsets

@@ -98,7 +98,7 @@ def read_rows(file: TensorFile, name: str, first: int, target: Any) -> None:
         if block.dtype != target.dtype:
             raise ValueError(f"{name} holds {block.dtype}, and its description {target.dtype}")
         part = arrays.describe(target[start : start + len(block)])
-        part.device._write(part, block)
+        arrays.write(part, block)
 
 
 def _listed_parts(folder: Path) -> list[Path]:

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from dpkernels.core.registry import custom_op
-from dpkernels.core.schema import Array
 from dpkernels.embedding.lookup import pooling
-from dpkernels.embedding.lookup.bags import Bags, arrange, sample_weights
-from dpkernels.embedding.lookup.layout import Table
-from dpkernels.functions.elementwise.catalogue import where
+from dpkernels.embedding.lookup.bags import Bags, arrange, even_offsets, sample_weights
+from dpkernels.embedding.lookup.layout import NONE, Block, Lookup, Table
+from dpkernels.functions.elementwise.catalogue import astype, where
+from dpkernels.functions.shapes import reshape
 from dpkernels.runtime import arrays
+from dpkernels.runtime.geometry import Array
 
 _NAME = "dense_embedding_codegen_lookup_function"
 _POOLING = {0: "sum", 1: "mean", 2: "none"}
@@ -23,7 +24,7 @@ _OUTPUT_TYPES = {0: np.float32, 1: np.float16, 5: np.uint16}
 def _integers(name: str, values: Any, shape: tuple | None = None) -> np.ndarray:
     if values is None:
         raise ValueError(f"{_NAME}: {name} is missing")
-    host = arrays.asnumpy(values)
+    host = arrays.description(values)
     if host.dtype.kind not in "biu":
         raise TypeError(f"{_NAME}: {name} must hold integers, got {host.dtype}")
     if shape is not None and host.shape != shape:
@@ -149,7 +150,7 @@ def _arranged(
     return bags, None if pooling_mode == 2 else indice_weights
 
 
-@custom_op(f"fbgemm::{_NAME}")
+@custom_op(f"fbgemm::{_NAME}", prepared=True)
 def dense_embedding_codegen_lookup_function(
     dev_weights: Array,
     weights_offsets: Any,
@@ -188,7 +189,7 @@ def dense_embedding_codegen_lookup_function(
 
 
 _op = dense_embedding_codegen_lookup_function
-_op._returns_bfloat16 = True
+_op.rules.returns_bfloat16 = True
 _WEIGHTS, _INDICES, _OFFSETS, _FACTORS, _MASK = 0, 7, 8, 10, 11
 
 
@@ -202,14 +203,28 @@ def _gradient(grad: Any, out: Any, *arguments: Any, needs: Sequence[bool]) -> li
         grad, arguments[_WEIGHTS], factors, bags, wanted
     )
     if wanted[1] and arguments[_MASK] is not None:
-        mask, offsets = arrays.asnumpy(arguments[_MASK]) != 0, arrays.asnumpy(bags.offsets)
-        firsts = [
-            block.first_bag for block in bags.lookup.blocks[:: len(bags.lookup.blocks) // mask.size]
-        ]
-        found[_FACTORS] = where(
-            np.repeat(mask, np.diff(offsets[[*firsts, -1]])), found[_FACTORS], 0
-        )
+        kept = _integers("feature_requires_grad", arguments[_MASK]) != 0
+        found[_FACTORS] = where(_by_position(tuple(kept.tolist()), bags), found[_FACTORS], 0)
     return found
+
+
+@functools.lru_cache(maxsize=64)
+def _flag_lookup(flags: tuple[bool, ...], lookup: Lookup, count: int) -> Lookup:
+    each = len(lookup.blocks) // len(flags)
+    blocks = (
+        Block(block.first_bag, block.bags, 0, 1, Table(int(flags[n // each]), 1, 1, 0))
+        for n, block in enumerate(lookup.blocks)
+    )
+    return Lookup(_NAME, tuple(blocks), (count, 1), NONE)
+
+
+def _by_position(flags: tuple[bool, ...], bags: Bags) -> Array:
+    """Each position's feature's flag: an unpooled lookup in tables that are a lone 0 or 1."""
+    device, count = arrays.device_of(bags.indices), bags.indices.size
+    first_rows = arrays.zeros(count, bags.indices.dtype, device)
+    spread = Bags(_flag_lookup(flags, bags.lookup, count), first_rows, bags.offsets)
+    zero_and_one = astype(even_offsets(1, 1, device), np.float32)
+    return reshape(pooling.pooled(zero_and_one, None, spread, np.float32), (count,))
 
 
 @_op.register_reference

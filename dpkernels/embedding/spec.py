@@ -1,7 +1,7 @@
 """The description of a set of tables, and how it turns a call's arguments into bags."""
 
+import contextlib
 import operator
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,10 +12,10 @@ from dpkernels.core.placement import Placement
 from dpkernels.embedding.lookup import bags
 from dpkernels.embedding.lookup.bags import BadOffsetsError, Bags
 from dpkernels.embedding.lookup.layout import Table
-from dpkernels.functions.indexing.grouping import MAX_KEYS
+from dpkernels.functions.indexing.sorting import MAX_KEYS
 from dpkernels.plumbing.choices import choice
-from dpkernels.runtime import arrays
-from dpkernels.runtime.interface import Device
+from dpkernels.runtime import arrays, modes
+from dpkernels.runtime.backend import Device
 
 _CHOICES = {
     "pooling": ("sum", "mean", "none"),
@@ -94,7 +94,8 @@ class Spec:
         """A size per feature, or per feature and rank, as a matrix."""
         if given is None:
             return None
-        sizes = np.array([arrays.asnumpy(row) for row in given])
+        rows = arrays.description(given) if arrays.is_array(given) else given
+        sizes = np.array([arrays.description(row) for row in rows])
         if (
             sizes.dtype.kind not in "iu"
             or sizes.ndim > 2
@@ -120,20 +121,16 @@ class Spec:
         indices, offsets = call.arrays[:2]
         features = tuple([tables[number] for number in self.feature_table_map])
         sizes = self.batch_sizes(caller, batch_sizes)
-        try:
-            return use(bags.arrange(caller, features, self.pooling, indices, offsets, sizes))
-        except (IndexError, BadOffsetsError) as error:
-            if self.bad_indices == "raise" or offsets.size == 1:
-                raise
-            indices, offsets, bad_indices, bad_offsets = bags.repaired(
-                features, indices, offsets, sizes
-            )
-            if self.bad_indices == "warn":
-                message = (
-                    f"repaired {bad_indices} indices and {bad_offsets} offsets. The first: {error}"
-                )
-                warnings.warn(message, RuntimeWarning, stacklevel=3)
-        return use(bags.arrange(caller, features, self.pooling, indices, offsets, sizes))
+        given = bags.arrange(caller, features, self.pooling, indices, offsets, sizes)
+        if self.bad_indices == "raise" or offsets.size == 1:
+            return use(given)
+        if modes.current().recording is None:  # a compiled function has no second try
+            with contextlib.suppress(IndexError, BadOffsetsError):
+                return use(given)
+        mended = bags.repaired(
+            given.indices, given.offsets, given.lookup, self.bad_indices == "warn"
+        )
+        return use(Bags(given.lookup, *mended))
 
 
 def packed(

@@ -17,7 +17,7 @@ from dpkernels.embedding.spec import Spec
 from dpkernels.embedding.storage import Shard, Storage
 from dpkernels.plumbing.files import user_path
 from dpkernels.runtime import devices
-from dpkernels.runtime.interface import Device
+from dpkernels.runtime.backend import Device
 from dpkernels.transforms.reverse import stop_gradient
 
 _NAME = "TableBatchedEmbedding"

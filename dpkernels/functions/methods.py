@@ -1,27 +1,39 @@
 """NumPy's operators, methods and indexing for traced arrays."""
 
+import functools
 import operator
 from typing import Any
 
+from dpkernels.core import hooks
+from dpkernels.core.op import Op
 from dpkernels.core.tape import Tracer, in_place
 from dpkernels.functions import reductions, shapes
-from dpkernels.functions.elementwise import catalogue
+from dpkernels.functions.elementwise import catalogue, evaluation
 from dpkernels.functions.elementwise.fuse import anonymous
 from dpkernels.functions.indexing.subscripts import index
-from dpkernels.functions.matmul import matmul
-from dpkernels.language.expression import Expression
-from dpkernels.language.primitives import install_operators
+from dpkernels.functions.products.matmul import matmul
+from dpkernels.language.expression import NUMBERS, Expression
+from dpkernels.language.primitives import ON_NUMBERS, install_operators
+from dpkernels.runtime.geometry import Traced
+from dpkernels.runtime.programs.numbers import Number, derive, example
+
+
+@functools.cache
+def _small_power(exponent: int) -> Op:
+    return anonymous("power", Expression.trace(lambda x: x**exponent, 1), ("x",))
 
 
 def _operate(name: str, *operands: Any) -> Any:
-    if name == "power" and type(operands[1]) is int and 1 <= operands[1] <= 4:
-        return anonymous("power", Expression.trace(lambda x: x ** operands[1], 1))(operands[0])
     if name in ("equal", "not_equal") and isinstance(operands[1], (str, type(None))):
         return NotImplemented
+    if all(isinstance(example(each), NUMBERS) for each in operands):
+        return derive(ON_NUMBERS[name], *operands)
+    if name == "power" and type(operands[1]) is int and 1 <= operands[1] <= 4:
+        return _small_power(operands[1])(operands[0])
     return catalogue.BY_NAME[name](*operands)
 
 
-def _refuse_assignment(x: Tracer, index: Any, value: Any) -> None:
+def _refuse_assignment(x: Traced, index: Any, value: Any) -> None:
     raise TypeError(
         "a traced array cannot be assigned to; build a new one with dk.where or dk.concatenate"
     )
@@ -55,9 +67,13 @@ _METHODS: dict[str, Any] = {
 
 
 def install() -> None:
-    install_operators(Tracer, _operate)
+    hooks.add, hooks.astype, hooks.copy = catalogue.add, catalogue.astype, catalogue.copy
+    hooks.full, hooks.sum_to_shape = catalogue.full, reductions.sum_to_shape
+    hooks.launch_elementwise = evaluation.launch_task
+    install_operators(Traced, _operate)
+    install_operators(Number, _operate)
     for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"):
         plain = getattr(operator, name)
         setattr(Tracer, f"__i{name}__", lambda x, other, plain=plain: in_place(x, plain(x, other)))
     for name, method in _METHODS.items():
-        setattr(Tracer, name, method)
+        setattr(Traced, name, method)

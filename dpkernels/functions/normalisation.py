@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from dpkernels import language as dl
-from dpkernels.core.registry import Op, custom_op
-from dpkernels.core.schema import Array
+from dpkernels.core.op import Op
+from dpkernels.core.registry import custom_op
 from dpkernels.functions import reductions, teams
 from dpkernels.functions.elementwise.catalogue import (
     astype,
@@ -22,10 +22,13 @@ from dpkernels.functions.elementwise.catalogue import (
 )
 from dpkernels.functions.elementwise.evaluation import STREAM_BYTES
 from dpkernels.functions.elementwise.fuse import fixed
-from dpkernels.functions.shapes import checked_axes, transpose
+from dpkernels.functions.shapes import checked_axes, inverse, transpose
 from dpkernels.kernels.kernel import Kernel, serial_kernel
 from dpkernels.language import promotion
+from dpkernels.language.types import Item, Lanes, Memory
 from dpkernels.runtime import arrays
+from dpkernels.runtime.geometry import Array
+from dpkernels.runtime.programs.numbers import derive
 
 _BLOCK = 64  # vectors that are summed apart, to keep a long row's rounding errors small
 
@@ -37,7 +40,7 @@ def _real_type(name: str, *operands: Any) -> np.dtype:
     return dtype if dtype.kind == "f" else np.dtype(np.float64)
 
 
-def _load_share(x: Any, first: int, stride: int, end: int, fill: Any) -> tuple:
+def _load_share(x: Memory, first: int, stride: int, end: int, fill: Lanes) -> tuple:
     """On a GPU, a work-item's whole share of a row that fits its team's registers."""
     second, third, fourth = first + stride, first + 2 * stride, first + 3 * stride
     return (
@@ -49,7 +52,7 @@ def _load_share(x: Any, first: int, stride: int, end: int, fill: Any) -> tuple:
 
 
 def _store_share(
-    out: Any, first: int, stride: int, end: int, share: tuple, scale: Any, shift: Any
+    out: Memory, first: int, stride: int, end: int, share: tuple, scale: Lanes, shift: Lanes
 ) -> None:
     for n in range(4):
         dl.store(out, first + n * stride, share[n] * scale + shift, 1, end - first - n * stride)
@@ -59,8 +62,7 @@ def _store_share(
 def _softmax_kernel(logarithm: bool, tuning: str) -> Kernel:
     lanes, cooperates = teams.LANES[tuning], tuning == "gpu"
 
-    @serial_kernel
-    def softmax_rows(item: Any, rows: int, team: int, x: Any, length: int, out: Any) -> None:
+    def softmax_rows(item: Item, rows: int, team: int, x: Memory, length: int, out: Memory) -> None:
         row = item.get_id(0) // team
         first, stride = row * length + item.get_id(0) % team * lanes, team * lanes
         end = (row + 1) * length if row < rows else first
@@ -107,7 +109,7 @@ def _softmax_kernel(logarithm: bool, tuning: str) -> Kernel:
             else:
                 dl.store(out, at, result, 1, end - at)
 
-    return softmax_rows
+    return serial_kernel(softmax_rows, "log_softmax" if logarithm else "softmax")
 
 
 def _run_rows(kernel: Kernel, x: Any, length: int, dtype: np.dtype, *arguments: Any) -> Any:
@@ -130,10 +132,10 @@ def _softmax_op(name: str, summary: str) -> Op:
         kernel = _softmax_kernel(name == "log_softmax", arrays.device_of(x).tuning)
         length = math.prod([x.shape[n] for n in axes])
         out = _run_rows(kernel, transpose(x, order) if moved else x, length, x.dtype)
-        return contiguous(transpose(out, np.argsort(order))) if moved else out
+        return contiguous(transpose(out, inverse(order))) if moved else out
 
     function.__name__, function.__doc__ = name, summary
-    op = custom_op(f"dk::{name}")(function)
+    op = custom_op(f"dk::{name}", prepared=True)(function)
     op.register_samples(
         lambda rng: [(rng.standard_normal((3, 4, 37), np.float32), n) for n in (-1, 0)]
     )
@@ -152,8 +154,8 @@ def _log_softmax_reference(x: np.ndarray, axis: Any) -> np.ndarray:
 
 softmax.register_reference(lambda x, axis: np.exp(_log_softmax_reference(x, axis)))
 
-_softmax_step = fixed(lambda grad, y, total: y * (grad - total), "softmax'")
-_log_softmax_step = fixed(lambda grad, y, total: grad - exp(y) * total, "log_softmax'")
+_softmax_step = fixed(lambda grad, y, total: y * (grad - total), "softmax_gradient")
+_log_softmax_step = fixed(lambda grad, y, total: grad - exp(y) * total, "log_softmax_gradient")
 
 
 @softmax.register_vjp
@@ -171,7 +173,7 @@ def _log_softmax_gradient(grad: Any, y: Any, x: Any, axis: Any) -> tuple:
 def _norm_kernel(centred: bool, scaled: bool, shifted: bool, tuning: str) -> Kernel:
     lanes, cooperates = teams.LANES[tuning], tuning == "gpu"
 
-    def moments(item: Any, team: int, x: Any, first: int, end: int, centre: Any) -> Any:
+    def moments(item: Item, team: int, x: Memory, first: int, end: int, centre: Lanes) -> Lanes:
         """The sums of x - centre and of its square."""
         stride = team * lanes
         sums = squares = dl.full(lanes, 0, x.dtype)
@@ -188,27 +190,28 @@ def _norm_kernel(centred: bool, scaled: bool, shifted: bool, tuning: str) -> Ker
             total, square_total = dl.group_sum(item, total), dl.group_sum(item, square_total)
         return total, square_total
 
-    def inverse_deviation(total: Any, squares: Any, length: int, eps: float, dtype: Any) -> Any:
+    def inverse_deviation(
+        total: Lanes, squares: Lanes, length: int, eps: float, dtype: np.dtype
+    ) -> Lanes:
         return 1 / math.sqrt(max(squares / length - (total / length) ** 2, 0) + dl.cast(eps, dtype))
 
-    def affine(unit: Any, weight: Any, bias: Any, column: int, count: int) -> Any:
+    def affine(unit: Lanes, weight: Memory, bias: Memory, column: int, count: int) -> Lanes:
         if scaled:
             unit *= dl.load(weight, column, lanes, 1, count)
         if shifted:
             unit += dl.load(bias, column, lanes, 1, count)
         return unit
 
-    @serial_kernel
     def normalise_rows(
-        item: Any,
+        item: Item,
         rows: int,
         team: int,
-        x: Any,
+        x: Memory,
         length: int,
-        weight: Any,
-        bias: Any,
+        weight: Memory,
+        bias: Memory,
         eps: float,
-        out: Any,
+        out: Memory,
     ) -> None:
         row = item.get_id(0) // team
         start = row * length
@@ -255,7 +258,7 @@ def _norm_kernel(centred: bool, scaled: bool, shifted: bool, tuning: str) -> Ker
             else:
                 dl.store(out, at, result, 1, end - at)
 
-    return normalise_rows
+    return serial_kernel(normalise_rows, "layer_norm" if centred else "rms_norm")
 
 
 def _normalised_axes(x: Any, *parameters: Any) -> tuple[int, ...]:
@@ -264,12 +267,16 @@ def _normalised_axes(x: Any, *parameters: Any) -> tuple[int, ...]:
     return tuple(range(x.ndim - count, x.ndim))
 
 
+def _expect_axis_and_eps(name: str, shape: tuple[int, ...], eps: float) -> None:
+    if not shape or not eps >= 0:
+        raise ValueError(
+            f"{name}: expected an array with an axis and eps >= 0, got {shape} and {eps}"
+        )
+
+
 def _norm(name: str, x: Any, weight: Any, bias: Any, eps: float) -> Any:
     axes = _normalised_axes(x, weight, bias)
-    if not x.ndim or not eps >= 0:
-        raise ValueError(
-            f"{name}: expected an array with an axis and eps >= 0, got {x.shape} and {eps}"
-        )
+    derive(_expect_axis_and_eps, name, x.shape, eps)
     for label, each in (("weight", weight), ("bias", bias)):
         if each is not None and (not axes or axes[0] < 0 or each.shape != x.shape[axes[0] :]):
             raise ValueError(
@@ -297,7 +304,7 @@ def _norm_reference(x: Any, weight: Any, bias: Any, eps: float, centred: bool) -
 _scaled_down = fixed(lambda x, variance, eps: x * rsqrt(variance + eps), "normalise")
 _norm_step = fixed(
     lambda g, unit, mean, along, variance, eps: (g - mean - unit * along) * rsqrt(variance + eps),
-    "norm'",
+    "norm_gradient",
 )
 
 
@@ -321,7 +328,7 @@ def _norm_gradients(
     return for_x, multiply(grad, unit) if needs[1] else None
 
 
-@custom_op("dk::layer_norm")
+@custom_op("dk::layer_norm", prepared=True)
 def layer_norm(
     x: Array, weight: Array | None = None, bias: Array | None = None, eps: float = 1e-5
 ) -> Array:
@@ -338,7 +345,7 @@ def _layer_norm_gradient(
     return *_norm_gradients(grad, x, weight, axes, eps, True, needs), grad, None
 
 
-@custom_op("dk::rms_norm")
+@custom_op("dk::rms_norm", prepared=True)
 def rms_norm(x: Array, weight: Array | None = None, eps: float = 1e-5) -> Array:
     """x / sqrt(mean(x**2) + eps) * weight, over the last axis or the weight's axes."""
     return _norm("rms_norm", x, weight, None, eps)

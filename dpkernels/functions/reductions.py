@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from dpkernels import language as dl
-from dpkernels.core.registry import Op, custom_op, ops
-from dpkernels.core.schema import Array
+from dpkernels.core.op import Op
+from dpkernels.core.registry import custom_op, ops
 from dpkernels.functions import teams
 from dpkernels.functions.elementwise.catalogue import (
     astype,
@@ -29,8 +29,9 @@ from dpkernels.functions.shapes import broadcast_to, checked_axes, reshape, tran
 from dpkernels.kernels.kernel import Kernel, serial_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language import promotion
+from dpkernels.language.types import Item, Lanes, Memory
 from dpkernels.runtime import arrays
-from dpkernels.runtime.interface import Shape
+from dpkernels.runtime.geometry import Array, Shape
 from dpkernels.transforms.reverse import stop_gradient
 
 _BLOCK = 16
@@ -40,7 +41,7 @@ _COLUMN_CHUNK = _BLOCK * _BLOCK
 _COLUMN_LANES = {"cpu": 64, "gpu": 1}
 
 
-def _add(a: Any, b: Any) -> Any:
+def _add(a: Lanes, b: Lanes) -> Lanes:
     return a + b
 
 
@@ -67,9 +68,15 @@ def _row_kernel(operation: str, source: np.dtype, tuning: str) -> Kernel:
     fill = _neutral(operation, source)
     least = builtins.min
 
-    @serial_kernel
     def reduce_rows(
-        item: Any, units: int, team: int, x: Any, length: int, chunk: int, parts: int, out: Any
+        item: Item,
+        units: int,
+        team: int,
+        x: Memory,
+        length: int,
+        chunk: int,
+        parts: int,
+        out: Memory,
     ) -> None:
         unit, member = item.get_id(0) // team, item.get_id(0) % team
         first = unit // parts * length + unit % parts * chunk
@@ -88,7 +95,7 @@ def _row_kernel(operation: str, source: np.dtype, tuning: str) -> Kernel:
         if member == 0 and unit < units:
             out[unit] = result
 
-    return reduce_rows
+    return serial_kernel(reduce_rows, f"{operation}_of_rows")
 
 
 @functools.cache
@@ -97,8 +104,9 @@ def _column_kernel(operation: str, source: np.dtype, tuning: str) -> Kernel:
     fill = _neutral(operation, source)
     least = builtins.min
 
-    @serial_kernel
-    def reduce_columns(item: Any, x: Any, length: int, width: int, parts: int, out: Any) -> None:
+    def reduce_columns(
+        item: Item, x: Memory, length: int, width: int, parts: int, out: Memory
+    ) -> None:
         unit, column = item.get_id(0), item.get_id(1) * lanes
         first = unit // parts * length + unit % parts * _COLUMN_CHUNK
         end = first + least(_COLUMN_CHUNK, length - unit % parts * _COLUMN_CHUNK)
@@ -111,11 +119,11 @@ def _column_kernel(operation: str, source: np.dtype, tuning: str) -> Kernel:
             total = combine(total, part)
         dl.store(out, unit * width + column, total, 1, width - column)
 
-    return reduce_columns
+    return serial_kernel(reduce_columns, f"{operation}_of_columns")
 
 
 def _reduce_once(
-    operation: str, x: Any, shape: Shape, dtype: np.dtype, by_rows: bool
+    operation: str, x: Any, shape: Shape, dtype: np.dtype, by_rows: bool, final: Shape
 ) -> tuple[Any, int]:
     """Reduce chunks along the middle axis of (outer, length, width). Returns how many there
     were."""
@@ -124,7 +132,8 @@ def _reduce_once(
     tuning = device.tuning
     chunk = _ROW_CHUNK if by_rows else _COLUMN_CHUNK
     parts = builtins.max(-(-length // chunk), 1)
-    out = arrays.allocate((outer * parts * width,), dtype, device)
+    result = arrays.allocate(final if parts == 1 else (outer * parts * width,), dtype, device)
+    out = arrays.describe(result).flat(0, outer * parts * width)
     if by_rows:
         kernel, team = _row_kernel(operation, source.dtype, tuning), teams.team_size(length, tuning)
         teams.launch_teams(kernel, outer * parts, team, tuning, flat, length, chunk, parts, out)
@@ -133,7 +142,7 @@ def _reduce_once(
         launch(
             _column_kernel(operation, source.dtype, tuning), extent, flat, length, width, parts, out
         )
-    return out, parts
+    return result, parts
 
 
 def _axes(name: str, x: Any, axis: Any) -> Shape:
@@ -164,12 +173,13 @@ def _reduce(operation: str, x: Any, axis: Any, keepdims: bool) -> Any:
         kept = [n for n in range(x.ndim) if n not in axes]
         x, outer, inner = transpose(x, [*kept, *axes]), shape, ()
     count, width = math.prod(outer), math.prod(inner)
-    out, length = _reduce_once(operation, contiguous(x), (count, length, width), dtype, not inner)
+    once = functools.partial(_reduce_once, operation, dtype=dtype, by_rows=not inner, final=shape)
+    out, length = once(contiguous(x), (count, length, width))
     if length == 1 and x.dtype != dtype:  # load the kernel that a longer axis would go on with
-        _reduce_once(operation, out, (0, 1, width), dtype, not inner)
+        once(out, (0, 1, width))
     while length > 1:
-        out, length = _reduce_once(operation, out, (count, length, width), dtype, not inner)
-    return arrays.view(out, shape)
+        out, length = once(out, (count, length, width))
+    return out
 
 
 def _spread(grad: Any, x: Any, axis: Any) -> Any:
@@ -182,7 +192,7 @@ def _samples(rng: np.random.Generator) -> Any:
     return [(x, None, False), (x, 1, True), (x, (0, 2), False)]
 
 
-@custom_op("dk::sum")
+@custom_op("dk::sum", prepared=True)
 def sum(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
     """The sum over the axes. float16 is summed in float32, and integers in 64 bits."""
     total = _reduce("sum", x, axis, keepdims)
@@ -196,7 +206,7 @@ sum.register_vjp(
 sum.register_samples(_samples)
 
 
-@custom_op("dk::_sum_to_shape")
+@custom_op("dk::_sum_to_shape", prepared=True)
 def sum_to_shape(x: Array, shape: tuple) -> Array:
     """Undo the broadcast of `shape` to that of `x`."""
     padded = (1,) * (x.ndim - len(shape)) + shape
@@ -224,7 +234,7 @@ def _count(x: Any, axis: Any) -> float:
 _divided = fixed(lambda total, count: total / count, "mean")
 
 
-@custom_op("dk::mean")
+@custom_op("dk::mean", prepared=True)
 def mean(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
     """The mean over the axes; of integers, in float64."""
     x = x if x.dtype.kind in "fc" else astype(x, np.float64)
@@ -262,7 +272,7 @@ def _extreme(operation: str) -> Op:
     extreme.__doc__ = (
         f"The {operation}imum over the axes. NaN passes through; ties share the gradient."
     )
-    op = custom_op(f"dk::{operation}")(extreme)
+    op = custom_op(f"dk::{operation}", prepared=True)(extreme)
     op.register_reference(
         lambda x, axis, keepdims: getattr(np, operation)(x, axis, keepdims=keepdims)
     )
@@ -277,7 +287,7 @@ _shifted_exp = fixed(lambda x, top: exp(x - where(isfinite(top), top, 0)), "logs
 _unshifted_log = fixed(lambda total, top: log(total) + where(isfinite(top), top, 0), "logsumexp")
 
 
-@custom_op("dk::logsumexp")
+@custom_op("dk::logsumexp", prepared=True)
 def logsumexp(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
     """log(sum(exp(x))) over the axes, without overflow."""
     dtype = x.dtype if x.dtype.kind in "fc" else np.dtype(np.float64)

@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from dpkernels.core.registry import custom_op, ops
-from dpkernels.core.schema import Array
 from dpkernels.functions.elementwise.catalogue import contiguous
 from dpkernels.functions.elementwise.evaluation import assign
 from dpkernels.language import promotion
 from dpkernels.runtime import arrays
-from dpkernels.runtime.interface import Shape
+from dpkernels.runtime.geometry import Array, Shape
 
 
 def integers(values: Any) -> Shape:
@@ -36,7 +35,7 @@ def _sample(rng: np.random.Generator, *shape: int) -> np.ndarray:
     return rng.standard_normal(shape, np.float32)
 
 
-@custom_op("dk::reshape")
+@custom_op("dk::reshape", prepared=True)
 def reshape(x: Array, shape: Any) -> Array:
     """The same elements in C order, in another shape. One size may be -1."""
     sizes = integers(shape)
@@ -60,6 +59,10 @@ reshape.register_vjp(lambda grad, out, x, shape: (reshape(grad, x.shape), None))
 reshape.register_samples(lambda rng: [(_sample(rng, 3, 4), (2, -1, 2))])
 
 
+def inverse(order: Sequence[int]) -> Shape:
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
 def _permutation(axes: Any, ndim: int) -> Shape:
     order = tuple(range(ndim))[::-1] if axes is None else checked_axes("transpose", axes, ndim)
     if len(order) != ndim:
@@ -67,7 +70,7 @@ def _permutation(axes: Any, ndim: int) -> Shape:
     return order
 
 
-@custom_op("dk::transpose")
+@custom_op("dk::transpose", prepared=True)
 def transpose(x: Array, axes: Any = None) -> Array:
     """A view with the axes permuted; by default reversed."""
     found, order = arrays.describe(x), _permutation(axes, x.ndim)
@@ -77,7 +80,7 @@ def transpose(x: Array, axes: Any = None) -> Array:
 
 transpose.register_reference(lambda x, axes: np.transpose(x, axes))
 transpose.register_vjp(
-    lambda grad, out, x, axes: (transpose(grad, np.argsort(_permutation(axes, x.ndim))), None)
+    lambda grad, out, x, axes: (transpose(grad, inverse(_permutation(axes, x.ndim))), None)
 )
 transpose.register_samples(lambda rng: [(_sample(rng, 2, 3, 4), (1, 2, 0))])
 
@@ -88,7 +91,7 @@ def swap_axes(x: Any, first: int, second: int) -> Any:
     return transpose(x, order)
 
 
-@custom_op("dk::broadcast_to")
+@custom_op("dk::broadcast_to", prepared=True)
 def broadcast_to(x: Array, shape: Any) -> Array:
     """A view that repeats `x` to fill a shape."""
     found, sizes = arrays.describe(x), integers(shape)
@@ -99,8 +102,7 @@ def broadcast_to(x: Array, shape: Any) -> Array:
         or any(n not in (1, m) for n, m in zip(x.shape, sizes[extra:]))
     ):
         raise ValueError(f"broadcast_to: cannot broadcast shape {x.shape} to {sizes}")
-    strides = tuple(0 if size == 1 else step for size, step in zip(x.shape, found.strides))
-    return arrays.view(found, sizes, (0,) * extra + strides)
+    return arrays.view(found, sizes, found.broadcast(sizes).strides)
 
 
 broadcast_to.register_reference(lambda x, shape: np.broadcast_to(x, shape))
@@ -130,7 +132,7 @@ def _sliced(x: Any, index: Sequence[Any]) -> Any:
     return arrays.view(found, tuple(n for n, _ in kept), tuple(s for _, s in kept), offset)
 
 
-@custom_op("dk::_slice")
+@custom_op("dk::_slice", prepared=True)
 def basic_index(x: Array, index: tuple) -> Array:
     return _sliced(x, index)
 
@@ -140,7 +142,7 @@ basic_index.register_vjp(lambda grad, out, x, index: (ops.dk._unslice(grad, inde
 basic_index.register_samples(lambda rng: [(_sample(rng, 5, 3, 4), (slice(4, 0, -2), None, -1))])
 
 
-@custom_op("dk::_unslice")
+@custom_op("dk::_unslice", prepared=True)
 def _unslice(x: Array, index: tuple, shape: tuple) -> Array:
     """Zeros of a shape, with `x` at the index."""
     out = arrays.zeros(shape, x.dtype, arrays.device_of(x))
@@ -164,7 +166,7 @@ def _pieces(x: Any, bounds: Sequence[Any], axis: int) -> list[Any]:
     return [_sliced(x, (*before, slice(*pair))) for pair in itertools.pairwise(bounds)]
 
 
-@custom_op("dk::concatenate")
+@custom_op("dk::concatenate", prepared=True)
 def concatenate(arrays_to_join: Sequence[Array], axis: int = 0) -> Array:
     """Join arrays along an existing axis."""
     if not arrays_to_join:
@@ -193,7 +195,7 @@ concatenate.register_reference(lambda parts, axis: np.concatenate(parts, axis))
 concatenate.register_samples(lambda rng: [([_sample(rng, 3, 2), _sample(rng, 3, 5)], -1)])
 
 
-@custom_op("dk::split")
+@custom_op("dk::split", prepared=True)
 def split(x: Array, indices_or_sections: Any, axis: int = 0) -> tuple[Array, ...]:
     """Views of `x` cut at rising indices, or into a number of equal parts."""
     (axis,) = checked_axes("split", axis, x.ndim)

@@ -7,6 +7,7 @@ import enum
 import linecache
 import math
 import operator
+import textwrap
 import types
 from collections.abc import Callable
 from functools import partial
@@ -37,16 +38,18 @@ def _package_of(value: Any) -> str:
     return (getattr(value, "__module__", None) or type(value).__module__).partition(".")[0]
 
 
-def _is_own(function: types.FunctionType) -> bool:
+def is_own(function: types.FunctionType) -> bool:
     return str(function.__globals__.get("__name__")).startswith("dpkernels.")
 
 
-def _same(now: Any, then: Any) -> bool:
+def same(now: Any, then: Any) -> bool:
     if isinstance(then, np.ndarray):
         alike = isinstance(now, np.ndarray) and (now.dtype, now.shape) == (then.dtype, then.shape)
         return alike and now.tobytes() == then.tobytes()
+    if type(then) is dict:
+        return type(now) is dict and same(list(now.items()), list(then.items()))
     if isinstance(then, (list, tuple)):
-        return type(now) is type(then) and len(now) == len(then) and all(map(_same, now, then))
+        return type(now) is type(then) and len(now) == len(then) and all(map(same, now, then))
     return now is then or (
         type(now) is type(then) and isinstance(then, _PLAIN_DATA) and repr(now) == repr(then)
     )
@@ -62,13 +65,29 @@ class Capture:
         self._numbers: dict[types.FunctionType, int] = {}
         self._open: list[types.FunctionType] = []
         self._watched: list[tuple[Callable[[], Any], Any]] = []
+        self._shown: dict[str, object] = {}
         self._add(kernel)
+
+    @property
+    def can_change(self) -> bool:
+        return bool(self._watched)
+
+    def listing(self) -> str:
+        """The kernel for a person to read: its constants and formulas, its helpers, and itself."""
+        constants = [
+            value.listing(name) if isinstance(value, Formula) else f"{name} = {value!r}"
+            for name, value in self._shown.items()
+        ]
+        functions = [textwrap.dedent(record["source"]) for record in reversed(self.program)]
+        return "\n\n".join(
+            filter(None, ["\n".join(constants) + "\n" * bool(constants), *functions])
+        )
 
     def is_current(self) -> bool:
         """Whether every helper and constant still is what it was."""
         for read, then in self._watched:
             now = read()
-            if now is not then and not _same(now, then):
+            if now is not then and not same(now, then):
                 return False
         return True
 
@@ -79,10 +98,10 @@ class Capture:
             return self._numbers[function]
         self._numbers[function] = len(self.program)
         source, first_line = source_of(function), function.__code__.co_firstlineno
-        if not _is_own(function):  # a notebook's autoreload changes these in place
+        if not is_own(function):  # a notebook's autoreload changes these in place
             for attribute in ("__code__", "__defaults__"):
                 read = partial(getattr, function, attribute)
-                self._watched.append((read, _snapshot(read())))
+                self._watched.append((read, snapshot(read())))
         record: dict[str, Any] = {"source": source, "names": {}}
         self.program.append(record)
         self.places.append((function.__code__.co_filename, first_line))
@@ -131,8 +150,10 @@ class Capture:
                 f'  File "{code.co_filename}", line {line}\n'
                 f"    {linecache.getline(code.co_filename, line).strip()}"
             ) from None
-        if not _is_own(function) and names[name][0] not in ("builtin", "import"):
-            self._watched.append((read, _snapshot(value)))
+        if isinstance(value, (Formula, *_PLAIN_DATA)):
+            self._shown[name] = value
+        if not is_own(function) and names[name][0] not in ("builtin", "import"):
+            self._watched.append((read, snapshot(value)))
 
     def _encode(self, value: Any) -> list:
         if isinstance(value, (np.generic, np.ndarray)):
@@ -159,7 +180,7 @@ class Capture:
         if isinstance(value, Builtin):
             return ["builtin", value.name]
         if isinstance(value, Formula):
-            return ["formula", vars(value)]
+            return ["formula", value.table()]
         return self._encode_callable(value)
 
     def _encode_callable(self, value: Any) -> list:
@@ -187,7 +208,9 @@ class Capture:
         )
 
 
-def _snapshot(value: Any) -> Any:
+def snapshot(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: snapshot(member) for key, member in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(map(_snapshot, value))
+        return type(value)(map(snapshot, value))
     return copy.copy(value) if isinstance(value, np.ndarray) else value

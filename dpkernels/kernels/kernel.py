@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import hashlib
 import inspect
-import linecache
 import threading
 import types
 import warnings
@@ -13,35 +12,39 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from dpkernels import settings
 from dpkernels.errors import PrecisionWarning
 from dpkernels.kernels import text
 from dpkernels.kernels.capture import Capture, python_function
-from dpkernels.kernels.store import cache, lookup
+from dpkernels.kernels.store import lookup
 from dpkernels.plumbing.pickling import Immutable, reduce_decorated
-from dpkernels.runtime.interface import Device, Submit
+from dpkernels.runtime.backend import Device, Launcher
 
 
 @dataclass(frozen=True, slots=True)
 class Loaded:
-    submit: Submit
-    largest_group: int
+    launcher: Launcher
+    capture: Capture
     cooperative: bool
     written: list[int]
 
 
 # A driver never frees what it has built, so equal kernels share one build.
-_built: dict[tuple[object, bytes], tuple[Submit, int]] = {}
+_built: dict[tuple[object, bytes], Launcher] = {}
 
 
 class Kernel(Immutable):
     """A Python function that `launch` runs once per work-item."""
 
     def __init__(
-        self, function: types.FunctionType, *, vectorise: bool = True, float64: bool = False
+        self,
+        function: types.FunctionType,
+        *,
+        vectorise: bool = True,
+        float64: bool = False,
+        name: str = "",
     ) -> None:
         self.py_func = function
-        self.__name__, self.__doc__ = function.__name__, function.__doc__
+        self.__name__, self.__doc__ = name or function.__name__, function.__doc__
         self._parameters = list(inspect.signature(function).parameters)[1:]
         self._vectorise, self._float64 = vectorise, float64
         self._capture: Capture | None = None
@@ -60,7 +63,7 @@ class Kernel(Immutable):
     def _variant(
         self, device: Device, rank: int, signature: tuple, checked: bool, describe: Callable
     ) -> Loaded:
-        key = (device._context, device.tuning, rank, signature, checked)
+        key = (device.context, device.tuning, rank, signature, checked)
         loaded = self._loaded.get(key)
         if loaded is not None and self._capture is not None and self._capture.is_current():
             return loaded
@@ -77,7 +80,7 @@ class Kernel(Immutable):
     def _load(
         self, capture: Capture, device: Device, rank: int, arguments: list, checked: bool
     ) -> Loaded:
-        name, limits = self.__name__, device._limits
+        name, limits = self.__name__, device.limits
         float64 = self._float64 or any(wide in str(arguments) for wide in ("float64", "complex128"))
         request = {
             "program": capture.program,
@@ -87,9 +90,9 @@ class Kernel(Immutable):
             "checked": checked,
             "vectorise": self._vectorise,
         }
-        on_host = device._kind == "cpu" and device.tuning == "cpu"
+        on_host = device.kind == "cpu" and device.tuning == "cpu"
         code, facts = lookup.obtain(
-            name, request, capture.places, "spirv-host" if on_host else device._target
+            name, request, capture.places, "spirv-host" if on_host else device.target
         )
         if facts["local_bytes"] > limits.local_bytes:
             raise ValueError(
@@ -106,11 +109,10 @@ class Kernel(Immutable):
                 *capture.places[0],
             )
         pointers = sum(argument[0] == "array" for argument in arguments) + checked
-        build = device._context, hashlib.sha256(code).digest()
+        build = device.context, hashlib.sha256(code).digest()
         if build not in _built:
-            _built[build] = device._load(code, facts["formats"], pointers)
-        submit, largest_group = _built[build]
-        return Loaded(submit, largest_group, facts["cooperative"], facts["written"])
+            _built[build] = device.load(code, facts["formats"], pointers)
+        return Loaded(_built[build], capture, facts["cooperative"], facts["written"])
 
 
 def kernel(function: Callable[..., None]) -> Kernel:
@@ -124,23 +126,9 @@ def kernel(function: Callable[..., None]) -> Kernel:
     return Kernel(plain)
 
 
-def serial_kernel(function: Any) -> Kernel:
+def serial_kernel(function: Any, name: str = "") -> Kernel:
     """A built-in kernel whose work-items each do a long job, so the driver need not vectorise."""
-    return Kernel(function, vectorise=False)
-
-
-def generated_kernel(
-    name: str, source: str, names: dict[str, Any], float64: bool = False
-) -> Kernel:
-    """The kernel `name` that `source` defines, with `names` as its globals."""
-    stem = f"{name}-{hashlib.sha256(source.encode()).hexdigest()[:12]}"
-    filename = f"<{stem}>"
-    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    if settings.debug():
-        cache.keep_source(stem, source)
-    namespace = {**names, "__name__": "dpkernels.generated"}
-    exec(compile(source, filename, "exec"), namespace)
-    return Kernel(namespace[name], vectorise=False, float64=float64)
+    return Kernel(function, vectorise=False, name=name)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -4,35 +4,26 @@ import functools
 import linecache
 import math
 import operator
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from dpkernels import compiler, settings
 from dpkernels.errors import OutOfBoundsError
+from dpkernels.kernels.capture import Capture
 from dpkernels.kernels.kernel import Kernel, Loaded, adopt
-from dpkernels.runtime import arrays, devices, writes
-from dpkernels.runtime.interface import Device, Shape, Strided
+from dpkernels.runtime import arrays, devices, modes
+from dpkernels.runtime.backend import Device
+from dpkernels.runtime.geometry import Array, Axes, Shape
+from dpkernels.runtime.programs.numbers import Number, ValueNeededError, derive, example
+from dpkernels.runtime.programs.steps import Kind, Step, perform
 
 MAX_ITEMS = 2**31 - 1024
 _GPU_GROUP = 256
 _CPU_GROUP = 4096
 _CPU_GROUPS_PER_CORE = 16
 _CPU_LANES = 16
-
-_checking: ContextVar[bool] = ContextVar("checking", default=False)
-
-
-@contextmanager
-def bounds_checked() -> Iterator[None]:
-    token = _checking.set(True)
-    try:
-        yield
-    finally:
-        _checking.reset(token)
 
 
 class Integers(tuple):
@@ -46,6 +37,8 @@ def _sizes(name: str, what: str, given: Any) -> Shape:
         return (given,)
     try:
         sizes = tuple(map(operator.index, given if hasattr(given, "__len__") else (given,)))
+    except ValueNeededError:
+        raise
     except TypeError:
         raise TypeError(
             f"{name}: {what} must be an integer or a tuple of them, got {given!r}"
@@ -81,40 +74,48 @@ def _groups(
             raise ValueError(
                 f"{name} uses barriers, local memory or group operations, so it needs local_size="
             )
-        cores = device._limits.compute_units if device._kind == "cpu" else None
-        return _automatic_groups(extent, loaded.largest_group, cores)
+        cores = device.limits.compute_units if device.kind == "cpu" else None
+        return _automatic_groups(extent, loaded.launcher.largest_group, cores)
     size = _sizes(name, "local_size", local_size)
     if len(size) != len(extent) or 0 in size or any(map(operator.mod, extent, size)):
         raise ValueError(f"{name}: local_size {size} must divide the range {extent} on every axis")
-    if math.prod(size) > loaded.largest_group:
+    if math.prod(size) > loaded.launcher.largest_group:
         raise ValueError(
             f"{name}: local_size {size} is too large; {device.filter_string} runs this kernel in "
-            f"groups of at most {loaded.largest_group}"
+            f"groups of at most {loaded.launcher.largest_group}"
         )
     return tuple(map(operator.floordiv, extent, size)), size
 
 
-def _scalar(value: Any, values: list[Any]) -> Any:
+def _int64(value: int) -> int:
+    if not -(2**63) <= value < 2**63:
+        raise OverflowError(f"{value} does not fit in int64")
+    return int(value)
+
+
+_REAL, _IMAGINARY = operator.attrgetter("real"), operator.attrgetter("imag")
+
+
+def _scalar(value: Any, values: list[Any]) -> Hashable:
     """Append a by-value argument's numbers, and return its part of the signature."""
-    kind = type(value)
+    kind = type(example(value))
     if kind is Integers:
         values += value
         return ("tuple",) + (int,) * len(value)
-    if kind is int and not -(2**63) <= value < 2**63:
-        raise OverflowError(f"{value} does not fit in int64")
-    if kind in (int, float, bool):
+    if kind is float or kind is bool:
         values.append(value)
         return kind
+    if issubclass(kind, int):
+        values.append(derive(_int64, value))
+        return int
     if kind is tuple and value:
         return ("tuple", *[_scalar(member, values) for member in value])
-    if isinstance(value, (complex, np.complexfloating)):
-        values += [float(value.real), float(value.imag)]
+    if issubclass(kind, (complex, np.complexfloating)):
+        values += [derive(_REAL, value), derive(_IMAGINARY, value)]
         return kind
-    if isinstance(value, np.generic) and value.dtype.kind in "biuf":
-        values.append(value.item())
+    if issubclass(kind, (np.bool_, np.integer, np.floating)):
+        values.append(derive(bool, value) if kind is np.bool_ else value)
         return np.float32 if kind is np.float16 else kind
-    if isinstance(value, int):
-        return _scalar(int(value), values)
     if value is None:
         return ("none",)
     if kind.__name__ == "LocalAccessor":  # numba-dpex's
@@ -145,7 +146,7 @@ def _described(signature: tuple) -> list:
     return [names("float64", part) for part in signature] if wide else single
 
 
-def launch(kernel: Any, shape: Any, *arguments: Any, local_size: Any = None) -> None:
+def launch(kernel: Kernel, shape: Axes, *arguments: object, local_size: Axes | None = None) -> None:
     """Run `kernel` once for each point of a range with 1 to 3 axes, the last varying fastest.
 
     It runs where its arrays live. On SYCL it has finished on return; on CUDA it is queued on
@@ -165,15 +166,13 @@ def launch(kernel: Any, shape: Any, *arguments: Any, local_size: Any = None) -> 
     signature, placed, found = [], [], []
     values: list[Any] = []
     for parameter, argument in zip(parameters, arguments):
-        kind = type(argument)
-        describe = None if kind is int or kind is Strided else arrays.describer(kind)
-        if describe is None and kind is not Strided:
+        if (reader := arrays.readers[type(argument)]) is None:
             try:
                 signature.append(_scalar(argument, values))
             except (TypeError, OverflowError) as error:
                 raise type(error)(f"{name}: argument {parameter}: {error}") from None
             continue
-        array = describe(argument) if describe else argument
+        array = reader.describe(argument)
         sizes = array.shape or (1,)
         values += sizes if array.contiguous else sizes + array.strides
         dtype = "bfloat16" if array.bfloat16 else array.dtype
@@ -183,7 +182,8 @@ def launch(kernel: Any, shape: Any, *arguments: Any, local_size: Any = None) -> 
     device = devices.common_device(name, placed)
     if device is None:
         raise TypeError(f"{name}: a launch needs a device array, which says where it runs")
-    checked = _checking.get() or settings.debug()
+    mode = modes.current()
+    checked = mode.checked or settings.debug()
     # An empty range still loads the kernel, so that a bundle made with an empty batch is complete.
     loaded = kernel._variant(device, len(extent), tuple(signature), checked, _described)
     for position in loaded.written:
@@ -192,28 +192,38 @@ def launch(kernel: Any, shape: Any, *arguments: Any, local_size: Any = None) -> 
     if 0 in extent:
         return
     groups, size = _groups(name, loaded, device, extent, local_size)
-    if writes.watchers:
-        for position in loaded.written:
-            writes.note(found[position])
     values[:0] = extent + size + groups if len(extent) > 1 else extent
-    pointers = [array.pointer for array in found]
-    if not checked:
-        loaded.submit(device, values, pointers, groups, size)
-        return
-    faults = arrays.zeros(compiler.FAULT_RECORD_LENGTH, np.int64, device)
-    loaded.submit(device, values, [*pointers, arrays.describe(faults).pointer], groups, size)
+    holes: Shape = ()
+    numbers: list[Number] = []
+    if mode.recording and loaded.capture.can_change:
+        mode.recording.guards[loaded.capture.is_current] = ()
+    if Number in map(type, values):
+        holes = tuple([n for n, value in enumerate(values) if type(value) is Number])
+        numbers = [values[n] for n in holes]
+        values = [0 if type(value) is Number else value for value in values]
+    run, written = loaded.launcher.bind(device, values, holes, groups, size), loaded.written
+    key = (loaded.launcher, repr(values), holes, groups, size) if mode.recording else None
+    if checked:
+        faults = arrays.zeros(compiler.FAULT_RECORD_LENGTH, np.int64, device)
+        written, key = [*written, len(found)], None
+        found.append(arrays.describe(faults))
+    perform(
+        Step(name, device, run, found, written, numbers, key=key, listing=loaded.capture.listing)
+    )
+    if checked:
+        report = functools.partial(_report_faults, name, loaded.capture)
+        perform(Step(name, device, report, found[-1:], (), kind=Kind.OPAQUE))
+
+
+def _report_faults(name: str, capture: Capture, faults: Array) -> None:
     _, site, index, length, tripped = arrays.asnumpy(faults)[:5].tolist()
-    if tripped:
-        raise _out_of_bounds(kernel, site, index, length)
-
-
-def _out_of_bounds(kernel: Kernel, site: int, index: int, length: int) -> OutOfBoundsError:
-    problem = f"{kernel.__name__}: index {index} is out of bounds for an axis of size {length}"
+    if not tripped:
+        return
+    problem = f"{name}: index {index} is out of bounds for an axis of size {length}"
     if site == -2:
-        problem = f"{kernel.__name__}: a work-item stopped early, as on an index outside a tuple"
+        problem = f"{name}: a work-item stopped early, as on an index outside a tuple"
     number, offset = divmod(max(site, 0), compiler.SITES_PER_FUNCTION)
-    assert kernel._capture is not None
-    filename, first_line = kernel._capture.places[number]
+    filename, first_line = capture.places[number]
     line = first_line + offset
     source = linecache.getline(filename, line).strip()
-    return OutOfBoundsError(f'{problem}\n  File "{filename}", line {line}\n    {source}')
+    raise OutOfBoundsError(f'{problem}\n  File "{filename}", line {line}\n    {source}')

@@ -1,19 +1,42 @@
-"""Assembling the source text of a generated kernel, with the tables that it refers to."""
+"""Writing the source text of a generated kernel, with the tables that it refers to."""
 
+import collections
 import contextlib
+import hashlib
+import keyword
+import linecache
+import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from dpkernels import language as dl
-from dpkernels.kernels.kernel import Kernel, generated_kernel
+from dpkernels import settings
+from dpkernels.kernels.kernel import Kernel
+from dpkernels.kernels.store import cache
 from dpkernels.language.formula import Formula
+
+_TAKEN = ("dl", "np", "math", "item", "range", "min", "max", "abs", "integer_power")
 
 
 class Source:
-    def __init__(self) -> None:
+    def __init__(self, *taken: str) -> None:
         self._lines: list[str] = []
-        self._names: dict[str, Any] = {"dl": dl}
+        self._globals: dict[str, Any] = {"dl": dl, "np": np, "math": math}
+        self._uses = collections.Counter([*_TAKEN, *keyword.kwlist, *taken])
+        self._constants: dict[tuple[str, object], str] = {}
         self._depth = 0
+
+    def name(self, wish: str) -> str:
+        """An identifier like `wish` that nothing else has."""
+        stem = name = re.sub(r"\W+|^(?=\d)", "_", wish, flags=re.ASCII)
+        while name in self._uses:
+            self._uses[stem] += 1
+            name = f"{stem}_{self._uses[stem]}"
+        self._uses[name] += 1
+        return name
 
     def line(self, text: str) -> None:
         self._lines.append("    " * self._depth + text)
@@ -27,17 +50,21 @@ class Source:
         yield
         self._depth -= bool(header)
 
-    def constant(self, stem: str, value: Any) -> str:
-        name = f"{stem}{len(self._names)}"
-        self._names[name] = value
-        return name
+    def define(self, name: str, value: object) -> None:
+        self._globals[name] = value
+
+    def constant(self, wish: str, value: object) -> str:
+        key = (wish, repr(value) if isinstance(value, (tuple, np.generic)) else id(value))
+        if key not in self._constants:
+            self._constants[key] = self.name(wish)
+            self.define(self._constants[key], value)
+        return self._constants[key]
 
     def gather(
         self, array: str, start: str, offsets: Sequence[int], lanes: int, step: int = 1
     ) -> str:
-        return (
-            f"dl.gather({array}, {start}, {self.constant('AT', tuple(offsets))}, {lanes}, {step})"
-        )
+        places = self.constant(f"{array}_offsets".upper(), tuple(offsets))
+        return f"dl.gather({array}, {start}, {places}, {lanes}, {step})"
 
     def scatter(
         self,
@@ -48,14 +75,21 @@ class Source:
         step: int = 1,
         stream: bool = False,
     ) -> None:
-        self.line(
-            f"dl.scatter({array}, {start}, {self.constant('AT', tuple(offsets))}, {values}, "
-            f"{step}, {stream})"
-        )
+        places = self.constant(f"{array}_offsets".upper(), tuple(offsets))
+        self.line(f"dl.scatter({array}, {start}, {places}, {values}, {step}, {stream})")
 
     def zeros(self, count: int, lanes: int, like: str) -> str:
-        formula = Formula.trace(lambda zero: zero * count, 1)
-        return f"{self.constant('REPEAT', formula)}((dl.full({lanes}, 0, {like}.dtype),))"
+        formula = Formula.trace(lambda value: value * count, 1)
+        return f"{self.constant('repeated', formula)}((dl.full({lanes}, 0, {like}.dtype),))"
 
-    def kernel(self, name: str) -> Kernel:
-        return generated_kernel(name, "\n".join([*self._lines, ""]), self._names)
+    def kernel(self, name: str, float64: bool = False) -> Kernel:
+        """The function `name` of the text. `float64` says that it means to compute in that type."""
+        text = "\n".join([*self._lines, ""])
+        stem = f"{name}-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
+        filename = f"<{stem}>"
+        linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
+        if settings.debug():
+            cache.keep_source(stem, text)
+        namespace = {**self._globals, "__name__": "dpkernels.generated"}
+        exec(compile(text, filename, "exec"), namespace)
+        return Kernel(namespace[name], vectorise=False, float64=float64)

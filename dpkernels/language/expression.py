@@ -15,6 +15,7 @@ from dpkernels.language.primitives import (
     install_operators,
     on_numbers,
 )
+from dpkernels.runtime.programs.numbers import Number, ValueNeededError, derive, example
 
 # ("input", number), ("constant", Constant), ("cast", step, dtype) or (primitive, *steps)
 Step = tuple[Any, ...]
@@ -43,6 +44,14 @@ class Symbol:
         self.steps, self.is_array, self.overwritten = steps, is_array, False
         self.index = steps.setdefault(step, len(steps))
 
+    def combined(self, name: str, operands: Sequence[Any]) -> Any:
+        """The primitive `name` of operands, among which this is the first symbol."""
+        if name == "power" and type(operands[1]) is int and 1 <= operands[1] <= 4:
+            # The product starts at 1, which turns booleans into integers.
+            return functools.reduce(functools.partial(apply, "multiply"), [self] * operands[1], 1)
+        step = (name, *[index_of(self.steps, operand) for operand in operands])
+        return Symbol(self.steps, step, any(type(x) is Symbol and x.is_array for x in operands))
+
     def __bool__(self) -> bool:
         raise TypeError(
             "a fused function cannot use Python's if, and, or, min or max on an array; "
@@ -68,7 +77,7 @@ class Symbol:
         return apply("where", *operands)
 
     def astype(self, dtype: Any) -> Symbol:
-        step = ("cast", _index_of(self.steps, self), np.dtype(dtype))
+        step = ("cast", index_of(self.steps, self), np.dtype(dtype))
         return Symbol(self.steps, step, self.is_array)
 
     if TYPE_CHECKING:
@@ -76,14 +85,18 @@ class Symbol:
         def __getattr__(self, name: str) -> Any: ...
 
 
-def _index_of(steps: dict[Step, int], value: Any) -> int:
-    if type(value) is Symbol and value.steps is steps:
+def index_of(steps: dict[Step, int], value: Any) -> int:
+    if isinstance(value, Symbol) and value.steps is steps:
         if value.overwritten:
             raise TypeError(
                 "a fused function changed an array in place, as by y += 1, and then used it under "
                 "another name; write y = y + 1"
             )
         return value.index
+    if type(value) is Number:
+        raise ValueNeededError(
+            "a fused function closes over a number that dk.jit traces; pass it as an argument"
+        )
     if not isinstance(value, NUMBERS):
         raise TypeError(
             "a fused function computes on its arguments and on numbers, "
@@ -95,18 +108,13 @@ def _index_of(steps: dict[Step, int], value: Any) -> int:
 
 def apply(name: str, *operands: Any) -> Any:
     """A primitive on symbols, or on numbers and NumPy arrays."""
-    symbols = [operand for operand in operands if type(operand) is Symbol]
-    if not symbols:
-        if all(type(operand) in PYTHON_NUMBERS for operand in operands):
-            return on_numbers(name, *operands)
-        with np.errstate(all="ignore"):
-            return PRIMITIVES[name].numpy(*operands)
-    if name == "power" and type(operands[1]) is int and 1 <= operands[1] <= 4:
-        # The product starts at 1, which turns booleans into integers.
-        return functools.reduce(functools.partial(apply, "multiply"), operands[:1] * operands[1], 1)
-    steps = symbols[0].steps
-    step = (name, *[_index_of(steps, operand) for operand in operands])
-    return Symbol(steps, step, any(symbol.is_array for symbol in symbols))
+    for operand in operands:
+        if isinstance(operand, Symbol):
+            return operand.combined(name, operands)
+    if all(type(example(operand)) in PYTHON_NUMBERS for operand in operands):
+        return derive(on_numbers, name, *operands)
+    with np.errstate(all="ignore"):
+        return PRIMITIVES[name].numpy(*operands)
 
 
 def _in_place(name: str, target: Symbol, other: Any) -> Symbol:
@@ -132,13 +140,16 @@ class Expression(NamedTuple):
 
     @staticmethod
     def trace(
-        function: Callable[..., Any], inputs: int, numbers: Collection[int] = ()
+        function: Callable[..., Any],
+        inputs: int,
+        numbers: Collection[int] = (),
+        symbol: type[Symbol] = Symbol,
     ) -> Expression:
         """`numbers` are the inputs that are known not to be arrays."""
         steps: dict[Step, int] = {}
-        result = function(*[Symbol(steps, ("input", n), n not in numbers) for n in range(inputs)])
+        result = function(*[symbol(steps, ("input", n), n not in numbers) for n in range(inputs)])
         several = isinstance(result, (tuple, list))
-        results = tuple([_index_of(steps, each) for each in (result if several else [result])])
+        results = tuple([index_of(steps, each) for each in (result if several else [result])])
         return Expression(inputs, tuple(steps), results, several)
 
     def values(self, arguments: Sequence[Any]) -> list[Any]:
@@ -171,7 +182,7 @@ class Expression(NamedTuple):
                 live.update(operands_of(self.steps[index]))
         return sorted(live)
 
-    def _part(self, given: Sequence[int], results: Sequence[int]) -> Expression:
+    def part(self, given: Sequence[int], results: Sequence[int]) -> Expression:
         """From the inputs, and then the values of the steps `given`, to `results`."""
         places = {index: place for place, index in enumerate([*range(self.inputs), *given])}
         steps: list[Step] = [("input", place) for place in range(len(places))]
@@ -204,9 +215,11 @@ class Expression(NamedTuple):
             else:
                 needed.update(operands_of(step))
         passed = sorted(index for index in on_host & needed if operands_of(self.steps[index]))
-        return self._part([], passed)._replace(returns_tuple=True), self._part(passed, self.results)
+        return self.part([], passed)._replace(returns_tuple=True), self.part(passed, self.results)
 
-    def pullback(self, results: Sequence[int], wanted: Sequence[int]) -> Expression:
+    def pullback(
+        self, results: Sequence[int], wanted: Sequence[int], symbol: type[Symbol] = Symbol
+    ) -> Expression:
         """From (*inputs, a cotangent for each of `results`) to the gradients of the wanted
         inputs."""
 
@@ -215,7 +228,7 @@ class Expression(NamedTuple):
             adjoints: dict[int, Any] = {}
 
             def add(index: int, gradient: Any) -> None:
-                if type(gradient) is Symbol:
+                if isinstance(gradient, Symbol):
                     adjoints[index] = adjoints[index] + gradient if index in adjoints else gradient
 
             for index, cotangent in zip(results, symbols[self.inputs :]):
@@ -233,4 +246,4 @@ class Expression(NamedTuple):
                         add(*pair)
             return [adjoints.get(number, 0.0) for number in wanted]
 
-        return Expression.trace(gradients, self.inputs + len(results))
+        return Expression.trace(gradients, self.inputs + len(results), symbol=symbol)

@@ -1,128 +1,117 @@
-"""Long straight-line sums of products, as one call in a kernel.
+"""Long sums of products, as one call in a kernel.
 
-numba's compile time follows the length of the Python source, at milliseconds a statement. A
-formula reaches the compiler as a table instead, and is unrolled in microseconds a term.
+numba's compile time follows the length of the Python source, at milliseconds a statement. An
+expression of sums and products reaches the compiler as a table instead, and is unrolled in
+microseconds a term.
 """
 
 from __future__ import annotations
 
+import inspect
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-# ("input", argument, element), ("constant", value), ("add", step, step) or ("mul", step, step)
-Step = tuple[Any, ...]
+from dpkernels.language.expression import Expression, Symbol, index_of
+
+_OPERATIONS = {"add": ("add", "+"), "multiply": ("mul", "*")}
 
 
-class Term:
-    """A value inside a formula that is being traced. It takes +, - and *."""
+class Term(Symbol):
+    """A symbol that follows algebra and not IEEE: x * 0 is 0, so a zero costs nothing."""
 
-    __slots__ = ("index", "steps")
+    __slots__ = ()
 
-    def __init__(self, steps: dict[Step, int], step: Step) -> None:
-        self.steps = steps
-        self.index = steps.setdefault(step, len(steps))
+    def combined(self, name: str, operands: Sequence[Any]) -> Any:
+        if name == "negative":
+            return self * -1.0
+        first, second = operands
+        if name == "subtract":
+            return first + -second
+        other = second if first is self else first
+        if type(other) is not Term:
+            other = float(other)
+            if other == (name == "multiply"):
+                return self
+            if other == 0:
+                return 0.0
+        return Term(self.steps, (name, *sorted((self.index, index_of(self.steps, other)))), False)
 
-    def _combine(self, operation: str, other: Term | float) -> Term:
-        if not isinstance(other, Term):
-            other = Term(self.steps, ("constant", float(other)))
-        return Term(self.steps, (operation, *sorted((self.index, other.index))))
-
-    def __add__(self, other: Term | float) -> Term:
-        return self if not isinstance(other, Term) and other == 0 else self._combine("add", other)
-
-    def __mul__(self, other: Term | float) -> Any:
-        if not isinstance(other, Term) and other in (0, 1):
-            return self if other else 0.0
-        return self._combine("mul", other)
-
-    def __neg__(self) -> Term:
-        return self * -1.0
-
-    def __sub__(self, other: Term | float) -> Term:
-        return self + -other
-
-    def __rsub__(self, other: float) -> Term:
-        return -self + other
-
-    __radd__ = __add__
-    __rmul__ = __mul__
-    __array_ufunc__ = None
+    def __iadd__(self, other: Term | float) -> Term:
+        return self.combined("add", (self, other))
 
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """A function from tuples of scalars or vectors to one flat tuple, callable in a kernel.
+    """An expression from tuples of scalars or vectors to one flat tuple, callable in a kernel.
 
     Every result has the lanes of the widest argument.
     """
 
+    expression: Expression
     lengths: tuple[int, ...]
-    steps: tuple[Step, ...]
-    results: tuple[int, ...]
+    names: tuple[str, ...]
 
     @staticmethod
-    def trace(function: Callable[..., Iterable[Any]], *lengths: int) -> Formula:
+    def trace(
+        function: Callable[..., Iterable[Any]], *lengths: int, names: Sequence[str] = ()
+    ) -> Formula:
         """Record what `function` does to lists of terms with the given lengths."""
-        steps: dict[Step, int] = {}
-        arguments = [
-            [Term(steps, ("input", argument, element)) for element in range(length)]
-            for argument, length in enumerate(lengths)
-        ]
-        results = [
-            (value if isinstance(value, Term) else Term(steps, ("constant", float(value)))).index
-            for value in function(*arguments)
-        ]
-        return Formula(lengths, *_without_dead_steps(list(steps), results))
+        bounds = list(itertools.accumulate(lengths, initial=0))
 
-    def _values(self, arguments: Sequence[Sequence[Any]]) -> list[Any]:
-        values: list[Any] = []
-        for operation, *operands in self.steps:
-            if operation == "input":
-                values.append(arguments[operands[0]][operands[1]])
-            elif operation == "constant":
-                values.append(operands[0])
-            else:
-                left, right = values[operands[0]], values[operands[1]]
-                values.append(left + right if operation == "add" else left * right)
-        return values
+        def flat(*terms: Term) -> list[Any]:
+            values = function(*(list(terms[low:high]) for low, high in itertools.pairwise(bounds)))
+            return [each if type(each) is Term else float(each) for each in values]
+
+        traced = Expression.trace(flat, bounds[-1], symbol=Term)
+        names = names or list(inspect.signature(function).parameters)
+        if len(names) < len(lengths):
+            names = [
+                *names[:-1],
+                *(f"{names[-1]}{n}" for n in range(len(lengths) - len(names) + 1)),
+            ]
+        return Formula(traced.part([], traced.results), lengths, tuple(names[: len(lengths)]))
 
     def __call__(self, *arguments: Sequence[Any]) -> list[Any]:
         """Evaluate on numbers, NumPy arrays or the terms of another trace."""
-        values = self._values(arguments)
-        return [values[index] for index in self.results]
+        return list(self.expression(*itertools.chain(*arguments)))
 
     def pullback(self, wanted: Sequence[int]) -> Formula:
         """The formula from (*arguments, cotangents of the results) to the wanted gradients."""
+        places, results = self._places(), self.expression.results
+        chosen = [n for a in wanted for n, (argument, _) in enumerate(places) if argument == a]
+        traced = self.expression.pullback(results, chosen, Term)
+        lengths, names = (*self.lengths, len(results)), (*self.names, "grad")
+        return Formula(traced.part([], traced.results), lengths, names)
 
-        def gradients(*arguments: list[Any]) -> list[Any]:
-            values = self._values(arguments)
-            adjoints: list[Any] = [0.0] * len(values)
-            for index, cotangent in zip(self.results, arguments[-1]):
-                adjoints[index] = adjoints[index] + cotangent
-            found = {}
-            for index, (operation, *operands) in reversed(list(enumerate(self.steps))):
-                if operation == "input":
-                    found[tuple(operands)] = adjoints[index]
-                elif operation != "constant":
-                    for operand, other in (operands, operands[::-1]):
-                        factor = values[other] if operation == "mul" else 1.0
-                        adjoints[operand] = adjoints[operand] + adjoints[index] * factor
-            return [found.get((a, e), 0.0) for a in wanted for e in range(self.lengths[a])]
+    def _places(self) -> list[tuple[int, int]]:
+        return [(a, element) for a, length in enumerate(self.lengths) for element in range(length)]
 
-        return Formula.trace(gradients, *self.lengths, len(self.results))
+    def table(self) -> dict[str, object]:
+        """As plain data, for the compiler."""
+        places = self._places()
 
+        def row(name: str, *details: Any) -> tuple:
+            if name == "input":
+                return name, *places[details[0]]
+            if name == "constant":
+                return name, float(details[0].value)
+            return _OPERATIONS[name][0], *details
 
-def _without_dead_steps(
-    steps: list[Step], results: list[int]
-) -> tuple[tuple[Step, ...], tuple[int, ...]]:
-    live = set(results)
-    for index in reversed(range(len(steps))):
-        if index in live and steps[index][0] in ("add", "mul"):
-            live.update(steps[index][1:])
-    number = {old: new for new, old in enumerate(sorted(live))}
-    kept = tuple(
-        (step[0], number[step[1]], number[step[2]]) if step[0] in ("add", "mul") else step
-        for step in map(steps.__getitem__, number)
-    )
-    return kept, tuple(number[index] for index in results)
+        steps = [row(*step) for step in self.expression.steps]
+        return {"lengths": self.lengths, "steps": steps, "results": self.expression.results}
+
+    def listing(self, name: str) -> str:
+        """As a Python function, for a person."""
+        steps, results = self.expression.steps, self.expression.results
+        texts = [f"{self.names[argument]}[{element}]" for argument, element in self._places()]
+        lines = [f"\ndef {name}({', '.join(self.names)}):"]
+        for operation, *operands in steps[len(texts) :]:
+            if operation == "constant":
+                texts.append(repr(operands[0].value))
+                continue
+            sign, target = _OPERATIONS[operation][1], f"t{len(lines)}"
+            lines.append(f"    {target} = {texts[operands[0]]} {sign} {texts[operands[1]]}")
+            texts.append(target)
+        return "\n".join([*lines, f"    return ({''.join(f'{texts[n]}, ' for n in results)})\n"])

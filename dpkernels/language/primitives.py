@@ -201,7 +201,7 @@ OTHER_OPERATORS = {
 }  # fmt: skip
 
 
-_ON_NUMBERS = {
+ON_NUMBERS = {
     name: getattr(operator, f"__{method}__")
     for method, name in {**BINARY_OPERATORS, **OTHER_OPERATORS}.items()
 }
@@ -212,9 +212,9 @@ def on_numbers(name: str, *numbers: complex) -> complex:
 
     Where floats overflow or are divided by zero, the answer is IEEE's, as on a device.
     """
-    if name in _ON_NUMBERS:
+    if name in ON_NUMBERS:
         try:
-            return _ON_NUMBERS[name](*numbers)
+            return ON_NUMBERS[name](*numbers)
         except ArithmeticError:
             if name not in ("divide", "power") and float not in map(type, numbers):
                 raise

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from dpkernels.language.primitives import PRIMITIVES, Rule
+from dpkernels.runtime.programs.numbers import example
 
 BOOL = np.dtype(bool)
 _RANKS = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
@@ -13,6 +14,7 @@ _RANKS = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
 
 def type_of(value: Any) -> Any:
     """A dtype, or for a Python number its class."""
+    value = example(value)
     if hasattr(value, "dtype"):
         return value.dtype
     return next(kind for kind in (bool, int, float, complex) if isinstance(value, kind))
@@ -76,6 +78,8 @@ def excess(value: int, dtype: np.dtype) -> np.int8:
 
 def converted(value: Any, dtype: np.dtype) -> Any:
     """A number as the scalar that a kernel gets."""
+    if dtype.char in "fd" and type(value) is float and -1e38 < value < 1e38:
+        return dtype.type(value)
     if dtype.kind in "iu" and type(value) is int and excess(value, dtype):
         raise OverflowError(f"Python integer {value} is out of bounds for {dtype}")
     with np.errstate(over="ignore"):

@@ -1,17 +1,22 @@
 """Making, moving and viewing dpnp, usm_ndarray and CuPy arrays alike."""
 
-import math
+import dataclasses
+import functools
 import operator
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
-from dpkernels.runtime import devices
-from dpkernels.runtime.interface import Device, Shape, Strided, c_strides
+from dpkernels.runtime import devices, modes, profiling
+from dpkernels.runtime.backend import Device
+from dpkernels.runtime.devices import DeviceLike
+from dpkernels.runtime.geometry import Array, Axes, Shape, Strided, Traced, c_strides, in_c_order
+from dpkernels.runtime.programs.steps import Step, perform
+from dpkernels.runtime.programs.virtual import Role, Virtual, buffer_of, real_view, refuse_reading
 
+_SPARSE_BYTES = 1 << 16  # of gaps, that are sooner read along with a view than left out
 _DTYPES = frozenset(
     map(
         np.dtype,
@@ -19,64 +24,63 @@ _DTYPES = frozenset(
     )
 )
 
-_describers: dict[type, Callable[[Any], Strided] | None] = {Strided: lambda found: found}
-_locators: dict[Callable[[Any], Strided], Callable[[Any], Device]] = {}
-_poison: ContextVar[int | None] = ContextVar("poison", default=None)
+
+class Reader(NamedTuple):
+    """How to look at one type of device array."""
+
+    describe: Callable[[Any], Strided]
+    locate: Callable[[Any], Device]
+    sign: Callable[[Any], Hashable] | None = None  # all but its address, if programs can take it
 
 
-def _find_describer(kind: type) -> Callable[[Any], Strided] | None:
-    for base in kind.__mro__:
-        package = base.__module__.partition(".")[0]
-        if package == "cupy" and base.__name__ == "ndarray":
-            from dpkernels.runtime.cuda import backend as cuda
+class _Readers(dict[type, Reader | None]):
+    def __missing__(self, kind: type) -> Reader | None:
+        found = None
+        for base in kind.__mro__:
+            package, name = base.__module__.partition(".")[0], base.__name__
+            if (package, name) == ("cupy", "ndarray"):
+                from dpkernels.runtime.cuda import backend as cuda
 
-            _locators[cuda.describe] = cuda.locate
-            return cuda.describe
-        if package in ("dpnp", "dpctl") and base.__name__ in ("dpnp_array", "usm_ndarray"):
-            from dpkernels.runtime.sycl import backend as sycl
+                found = Reader(cuda.describe, cuda.locate, cuda.sign)
+            elif package in ("dpnp", "dpctl") and name in ("dpnp_array", "usm_ndarray"):
+                from dpkernels.runtime.sycl import arrays as sycl
 
-            _locators[sycl.describe_dpnp] = lambda x: sycl.locate(x.get_array())
-            return sycl.describe_dpnp if base.__name__ == "dpnp_array" else sycl.describe_usm
-    return None
-
-
-def describer(kind: type) -> Callable[[Any], Strided] | None:
-    """The function that describes device arrays of this type; None for any other type."""
-    if kind not in _describers:
-        _describers[kind] = _find_describer(kind)
-    return _describers[kind]
+                found = sycl.DPNP if name == "dpnp_array" else sycl.USM
+        self[kind] = found
+        return found
 
 
-def place_of(x: Any) -> Device | None:
-    """The device of a device array, sooner than `describe` finds it; None for anything else."""
-    describe = describer(type(x))
-    return None if describe is None else _locators.get(describe, _described_place)(x)
+readers = _Readers()
+readers[Strided] = Reader(lambda array: array, operator.attrgetter("device"))
+readers[Virtual] = Reader(operator.attrgetter("strided"), operator.attrgetter("strided.device"))
 
 
-def _described_place(x: Any) -> Device:
-    return describe(x).device
+def place_of(x: object) -> Device | None:
+    """The device of a device array; None for anything else."""
+    reader = readers[type(x)]
+    return reader.locate(x) if reader else None
 
 
-def is_device_array(x: Any) -> bool:
-    return describer(type(x)) is not None
+def is_device_array(x: object) -> bool:
+    return readers[type(x)] is not None
 
 
-def is_array(x: Any) -> bool:
+def is_array(x: object) -> bool:
     return isinstance(x, np.ndarray) or is_device_array(x)
 
 
-def is_usm_ndarray(x: Any) -> bool:
+def is_usm_ndarray(x: object) -> bool:
     return type(x).__name__ == "usm_ndarray"
 
 
-def describe(x: Any) -> Strided:
-    function = describer(type(x))
-    if function is None:
+def describe(x: object) -> Strided:
+    reader = readers[type(x)]
+    if reader is None:
         raise TypeError(f"expected a dpnp, usm_ndarray or CuPy array, got {type(x).__name__}")
-    return function(x)
+    return reader.describe(x)
 
 
-def checked_dtype(dtype: Any) -> np.dtype:
+def checked_dtype(dtype: DTypeLike) -> np.dtype:
     if isinstance(dtype, np.dtype) and dtype in _DTYPES:
         return dtype
     if isinstance(dtype, str) and len(dtype.strip()) > 3:  # in short codes, the case has a meaning
@@ -96,83 +100,112 @@ def _checked_shape(shape: Any) -> Shape:
     return sizes
 
 
-@contextmanager
-def poisoning(byte: int) -> Iterator[None]:
-    """Fill new arrays with a byte, so that an element which nothing writes shows."""
-    token = _poison.set(byte)
-    try:
-        yield
-    finally:
-        _poison.reset(token)
-
-
-def allocate(shape: Shape, dtype: np.dtype, device: Device) -> Any:
+def allocate(shape: Shape, dtype: np.dtype, device: Device) -> Array:
     """`empty` for arguments that are known to be valid."""
-    array = device._empty(shape, dtype)
-    if (byte := _poison.get()) is not None:
-        filling = np.full(math.prod(shape) * dtype.itemsize, byte, np.uint8)
-        device._write(describe(array), filling & 1 if dtype.kind == "b" else filling)
+    if dtype.char in "dD" and not device.limits.float64:
+        raise TypeError(f"{device.filter_string} has no {dtype}; use single precision")
+    recording, _, poison, _ = modes.current()
+    array = (
+        recording.allocate(shape, dtype, device) if recording else device.allocator(shape, dtype)()
+    )
+    if poison is not None:
+        fill(describe(array), poison & 1 if dtype.kind == "b" else poison)
     return array
 
 
-def empty(shape: Any, dtype: Any = "float32", device: Any = None) -> Any:
+def fill(array: Strided, byte: int = 0) -> None:
+    """Set every byte of a C-ordered array."""
+    if count := array.nbytes:
+        run = functools.partial(array.device.fill, byte, count)
+        perform(Step("fill", array.device, run, [array], [0], key=("fill", byte)))
+
+
+def copy_bytes(destination: Strided, source: Strided) -> None:
+    """Between C-ordered arrays of one size, in one context."""
+    if count := destination.nbytes:
+        run = functools.partial(destination.device.copy, count)
+        perform(Step("copy", destination.device, run, [destination, source], [0], key="copy"))
+
+
+def empty(shape: Axes, dtype: DTypeLike = "float32", device: DeviceLike = None) -> Array:
     """A new C-ordered device array with arbitrary contents."""
     return allocate(_checked_shape(shape), checked_dtype(dtype), devices.device(device))
 
 
-def zeros(shape: Any, dtype: Any = "float32", device: Any = None) -> Any:
+def zeros(shape: Axes, dtype: DTypeLike = "float32", device: DeviceLike = None) -> Array:
     """A new C-ordered device array of zeros."""
     array = empty(shape, dtype, device)
-    found = describe(array)
-    found.device._clear(found)
+    fill(describe(array))
     return array
 
 
-def empty_like(x: Any, dtype: Any = None) -> Any:
+def empty_like(x: Array, dtype: DTypeLike = None) -> Array:
     """A new C-ordered array with the shape, type, queue and kind of memory of `x`."""
     array = empty(x.shape, x.dtype if dtype is None else dtype, device_of(x))
-    return array.get_array() if is_usm_ndarray(x) else array
+    return bare(array) if is_usm_ndarray(x) else array
 
 
-def device_of(x: Any) -> Device:
+def device_of(x: Array) -> Device:
     """The device that holds `x`, with its queue. For NumPy arrays, the default device."""
     if isinstance(x, (np.ndarray, np.generic)):
         return devices.default_device()
-    if hasattr(x, "_primal"):  # a traced array
-        return device_of(x._primal)
-    return place_of(x) or describe(x).device
+    return x.home if isinstance(x, Traced) else place_of(x) or describe(x).device
 
 
-def upload(host: np.ndarray, device: Device) -> Any:
+def write(array: Strided, host: np.ndarray) -> None:
+    """Overwrite real, C-ordered memory."""
+    if host.size:
+        profiling.timed("write", array.device, array.device.write)(array.pointer, host)
+
+
+def constant(host: np.ndarray, device: Device) -> Array:
+    """A real array, even while recording, which later calls may read on any stream."""
+    with modes.changed(recording=None, poison=None):
+        array = upload(host, device)
+    device.synchronize()
+    return array
+
+
+def upload(host: np.ndarray, device: Device) -> Array:
     if isinstance(host, np.ma.MaskedArray):
         raise TypeError("a masked array would lose its mask on a device; use its .filled()")
     host = np.asarray(host, dtype=checked_dtype(host.dtype), order="C")
-    array = device._empty(host.shape, host.dtype)
-    device._write(describe(array), host)
+    array = allocate(host.shape, host.dtype, device)
+    if type(array) is Virtual:
+        modes.current().recording.upload(array.strided, describe(constant(host, device)))
+    else:
+        write(describe(array), host)
     return array
 
 
-def asarray(x: Any, dtype: Any = None, device: Any = None) -> Any:
+def asarray(x: Array | ArrayLike, dtype: DTypeLike = None, device: DeviceLike = None) -> Array:
     """`x` as a dpnp or CuPy array. A device array that already fits is not copied."""
-    if hasattr(x, "_primal") and (device is None or devices.device(device) == device_of(x)):
-        return x if dtype is None else x.astype(dtype)
+    dtype = None if dtype is None else checked_dtype(dtype)
+    if isinstance(x, Traced) and (device is None or devices.device(device) == x.home):
+        return x if dtype is None or dtype == x.dtype else x.astype(dtype)
     if not is_device_array(x):
-        dtype = None if dtype is None else checked_dtype(dtype)
         return upload(np.asanyarray(x, dtype=dtype), devices.device(device))
-    home = device_of(x)
-    place = home if device is None else devices.device(device)
-    if place._context is not home._context:
-        return asarray(asnumpy(x), dtype, place)
     array = native(x)
+    home = device_of(array)
+    place = home if device is None else devices.device(device)
+    if place.context is not home.context:
+        return asarray(asnumpy(x), dtype, place)
     if place is not home and place.queue != home.queue:
-        home._await_library()
-        array = native(array.get_array().to_device(place.queue))
-    if dtype is not None and checked_dtype(dtype) != array.dtype:
-        return place._call_library("asarray", array, checked_dtype(dtype))
-    return array
+        home.synchronize()
+        array = native(bare(array).to_device(place.queue))
+    if dtype is None or dtype == array.dtype:
+        return array
+    if recording := modes.current().recording:
+        return Virtual(recording.own(describe(array))).astype(dtype)
+    return profiling.timed("asarray", place, place.call_library)("asarray", array, dtype)
 
 
-def native(x: Any) -> Any:
+def bare(x: Any) -> Any:
+    """The usm_ndarray inside a dpnp array."""
+    return x if type(x) is Virtual else x.get_array()
+
+
+def native(x: Any) -> Array:
     """A usm_ndarray as a dpnp array, without a copy; any other array as it is."""
     if is_usm_ndarray(x):
         from dpkernels.runtime.sycl import backend as sycl
@@ -181,17 +214,49 @@ def native(x: Any) -> Any:
     return x
 
 
-def asnumpy(x: Any, dtype: Any = None) -> np.ndarray:
+def _download(array: Strided) -> np.ndarray:
+    device, itemsize, (low, high) = array.device, array.dtype.itemsize, array.reach()
+    if not array.contiguous and array.nbytes:
+        if (high - low) * itemsize <= 2 * array.nbytes + _SPARSE_BYTES:
+            steps = [stride * itemsize for stride in array.strides]
+            span = _download(array.flat(low, high))
+            return np.ndarray(array.shape, array.dtype, span, -low * itemsize, steps).copy()
+        gather = profiling.timed("ascontiguousarray", device, device.call_library)
+        array = describe(gather("ascontiguousarray", real_view(array)))
+    host = np.empty(array.shape, array.dtype)
+    if host.size:
+        profiling.timed("read", device, device.read)(array.pointer, host)
+    return host
+
+
+def description(x: Array | ArrayLike) -> np.ndarray:
+    """The values of a small array that decides which steps are taken. A program holds for those
+    values, and looks at them again before each run."""
+    recording = modes.current().recording
+    if recording is None or not is_device_array(x):
+        return asnumpy(x)
+    array = recording.own(describe(x))
+    if (values := recording.uploads.get(array.owner)) and not recording.has_written(array):
+        offset = array.pointer - array.owner.whole.pointer
+        return _download(
+            dataclasses.replace(array, pointer=values.pointer + offset, owner=values.owner)
+        )
+    if array.owner.role is Role.NEW or recording.has_written(array):
+        refuse_reading(array)
+    host = _download(dataclasses.replace(array, owner=array.owner.whole.owner))
+    kept = host.tobytes()
+    recording.guards[lambda now: asnumpy(now).tobytes() == kept] = (array,)
+    return host
+
+
+def asnumpy(x: Array | ArrayLike, dtype: DTypeLike = None) -> np.ndarray:
     """`x` as a NumPy array. `dtype="bfloat16"` reads uint16 bits as ml_dtypes.bfloat16."""
-    if is_device_array(x):
-        found = describe(x)
-        host = np.empty(found.shape, found.dtype)
-        if host.size:
-            if not found.contiguous:
-                found = describe(found.device._call_library("ascontiguousarray", native(x)))
-            found.device._read(found, host)
-    else:
+    if not is_device_array(x):
         host = np.asarray(x)
+    elif type(x) is Virtual or modes.current().recording:
+        refuse_reading(describe(x))
+    else:
+        host = _download(describe(x))
     if dtype is not None and "bfloat16" in str(dtype):
         import ml_dtypes
 
@@ -202,21 +267,18 @@ def asnumpy(x: Any, dtype: Any = None) -> np.ndarray:
 
 
 def view(
-    x: Any, shape: Shape, strides: Shape | None = None, offset: int = 0, dtype: Any = None
-) -> Any:
+    x: Array | Strided,
+    shape: Shape,
+    strides: Shape | None = None,
+    offset: int = 0,
+    dtype: DTypeLike = None,
+) -> Array:
     """The memory of `x` with another geometry, which the caller knows to lie inside it."""
     found = describe(x)
     dtype = found.dtype if dtype is None else np.dtype(dtype)
     if 0 in shape:
-        return found.device._empty(shape, dtype)
+        return allocate(shape, dtype, found.device)
     strides = c_strides(shape) if strides is None else strides
-    return found.device._view(found, shape, strides, offset, dtype)
-
-
-def byte_range(x: Any) -> tuple[int, int]:
-    """The addresses that a NumPy or device array spans."""
-    if not isinstance(x, np.ndarray):
-        return describe(x).byte_range()
-    ends = [(size - 1) * stride for size, stride in zip(x.shape, x.strides)]
-    low = x.ctypes.data + sum(end for end in ends if end < 0)
-    return low, low + (sum(map(abs, ends)) + x.itemsize if x.size else 0)
+    start, dense = found.pointer + offset * found.dtype.itemsize, in_c_order(shape, strides)
+    part = Strided(start, shape, strides, dtype, dense, found.writable, found.device, found.owner)
+    return Virtual(part) if buffer_of(found) else real_view(part)

@@ -5,16 +5,23 @@ import importlib
 import re
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Protocol
 
 from dpkernels import settings
 from dpkernels.errors import DeviceNotFoundError
 from dpkernels.plumbing.interrupts import uninterrupted
-from dpkernels.runtime.interface import Device
+from dpkernels.runtime.backend import Device
 
 _BACKENDS = ("opencl", "level_zero", "cuda", "hip")
 _KINDS = ("cpu", "gpu", "accelerator")
 _FILTER = re.compile(f"(?:({'|'.join(_BACKENDS)}):)?(?:({'|'.join(_KINDS)}):)?(?:([0-9]+):)?")
+
+
+class Foreign(Protocol):
+    """A SyclDevice, a SyclQueue, or dpnp's or CuPy's device."""
+
+
+DeviceLike = Device | str | Foreign | None
 
 
 @functools.cache
@@ -58,7 +65,7 @@ def _matching(term: str) -> tuple[Device, ...]:
     matches = tuple(
         found
         for found in candidates
-        if backend in (None, found.filter_string.split(":")[0]) and kind in (None, found._kind)
+        if backend in (None, found.filter_string.split(":")[0]) and kind in (None, found.kind)
     )
     return matches if number is None else matches[int(number) : int(number) + 1]
 
@@ -73,7 +80,7 @@ def devices(filter_string: str | None = None) -> list[Device]:
     return list(dict.fromkeys(matches))
 
 
-def device(selector: Any = None) -> Device:
+def device(selector: DeviceLike = None) -> Device:
     """The device for a filter string (its first match), a SyclDevice or a SyclQueue."""
     if isinstance(selector, Device):
         return selector
@@ -107,6 +114,14 @@ def default_device() -> Device:
     raise _not_found(f"DPKERNELS_DEVICE={chosen} matches no device" if chosen else "no device")
 
 
+def synchronize(device: DeviceLike = None) -> None:
+    """Wait until a device has done what was asked of it: by default, the default device."""
+    _selected(device).synchronize()
+
+
+_selected = device
+
+
 def common_device(caller: str, placed: Iterable[tuple[str, Device]]) -> Device | None:
     """Where a call runs, given the device of each named argument."""
     chosen, first = None, ""
@@ -114,11 +129,11 @@ def common_device(caller: str, placed: Iterable[tuple[str, Device]]) -> Device |
         if chosen is None:
             chosen, first = place, name
         elif place is not chosen:
-            if place._context is not chosen._context:
+            if place.context is not chosen.context:
                 contexts = " in another SYCL context" if place == chosen else ""
                 raise ValueError(
                     f"{caller}: {first} is on {chosen.filter_string} but {name} is on "
                     f"{place.filter_string}{contexts}; move one with dk.asarray(x, device=...)"
                 )
-            chosen = chosen._beside(place)
+            chosen = chosen.beside(place)
     return chosen

@@ -1,5 +1,6 @@
-"""Reuse of large allocations: touching fresh pages costs more than most kernels do."""
+"""Reuse of allocations: fresh pages cost more than most kernels do, and so does asking for any."""
 
+import collections
 import sys
 import threading
 from collections.abc import Callable, Hashable
@@ -9,6 +10,7 @@ from typing import Any
 CAP_BYTES = 1 << 30
 SMALLEST_BYTES = 1 << 16
 _STALE_AFTER_REQUESTS = 1024
+_RING_LENGTH = 16
 
 
 @dataclass(slots=True, eq=False)
@@ -28,6 +30,22 @@ def size_class(nbytes: int) -> int:
     """Round up by at most an eighth: dpnp copies a whole buffer to read any view of it."""
     step = 1 << max(nbytes.bit_length() - 4, 0)
     return -(-nbytes // step) * step
+
+
+class Ring:
+    """The last few small allocations of one size. The oldest is reused if it is free."""
+
+    def __init__(self) -> None:
+        self._blocks: collections.deque[_Block] = collections.deque()
+        self._lock = threading.RLock()
+
+    def take(self, size: int, allocate: Callable[[int], object]) -> object:
+        with self._lock:
+            block = self._blocks.popleft() if len(self._blocks) >= _RING_LENGTH else None
+            if block is None or block.references() != _UNSHARED:
+                block = _Block(allocate(size), size, 0)
+            self._blocks.append(block)
+            return block.memory
 
 
 class Pool:

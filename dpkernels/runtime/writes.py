@@ -6,7 +6,7 @@ import threading
 import weakref
 from typing import Generic, Protocol, TypeVar
 
-from dpkernels.runtime.interface import Strided
+from dpkernels.runtime.geometry import Strided
 
 T = TypeVar("T")
 

@@ -24,7 +24,7 @@ def _pullback(trial: Trial) -> tuple[Callable[..., Any], list[Any]]:
     values = trial.on_device()
 
     def forward(*reals: Any) -> dict[str, Any]:
-        result = trial.op._invoke(
+        result = trial.op.schema.invoke(
             trial.op, trial.replaced(values, dict(zip(trial.real_places, reals)))
         )
         listed = result if isinstance(result, (tuple, list)) else [result]

@@ -5,16 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from dpkernels.core.registry import Op
+from dpkernels.core.op import Op, OpFamily
 from dpkernels.errors import OpCheckError, OutOfBoundsError
-from dpkernels.kernels.launch import bounds_checked
-from dpkernels.runtime import arrays
+from dpkernels.runtime import arrays, modes
 from dpkernels.testing import derivative_checks
 from dpkernels.testing.trial import Trial, expect_close, expect_identical
 
 
 def _bounds(trial: Trial) -> None:
-    with bounds_checked():
+    with modes.changed(checked=True):
         trial.run()
         if trial.differentiable:
             try:
@@ -29,7 +28,7 @@ def _mutation(trial: Trial) -> None:
     values = trial.on_device()
     trial.call(values)
     for place in trial.places:
-        if place[0] not in trial.op._mutated:
+        if place[0] not in trial.op.schema.mutated:
             what = (
                 f"{trial.name_of(place)}, which is not declared in mutates=, "
                 "before and after the call"
@@ -42,7 +41,7 @@ def _mutation(trial: Trial) -> None:
 def _twice(trial: Trial, poisons: tuple[int, int], what: str) -> None:
     runs = []
     for poison in poisons:
-        with arrays.poisoning(poison):
+        with modes.changed(poison=poison):
             runs.append(trial.run())
     for name, first in runs[0].items():
         expect_identical(f"{name} {what}", first, runs[1][name])
@@ -73,7 +72,7 @@ def _strided_copy(host: np.ndarray, device: Any) -> Any:
 
 
 def _views(trial: Trial) -> None:
-    with bounds_checked():
+    with modes.changed(checked=True):
         strided = trial.call(trial.on_device(_strided_copy))
     expect_close("the result on contiguous arrays", strided, trial.run())
 
@@ -91,7 +90,7 @@ def _empty(trial: Trial) -> None:
     except (ValueError, IndexError):
         wanted = None
     try:
-        with bounds_checked():
+        with modes.changed(checked=True):
             got = trial.call(trial.on_device(values=values))
     except OutOfBoundsError:
         raise
@@ -122,8 +121,8 @@ def opcheck(op: Any, *arguments: Any, checks: Sequence[str] | None = None, **key
     `checks` selects from: bounds, mutation, repeatability, unwritten, reference, views, empty,
     gradient and second_gradient.
     """
-    if hasattr(op, "_specialised"):  # a fused function
-        op, arguments, keywords = op._specialised(arguments, keywords)
+    if isinstance(op, OpFamily):
+        (op, arguments), keywords = op.specialised(arguments, keywords), {}
     if not isinstance(op, Op):
         raise TypeError(f"opcheck: expected an op from custom_op or fuse, got {type(op).__name__}")
     if unknown := set(checks or ()) - set(CHECKS):
@@ -132,7 +131,7 @@ def opcheck(op: Any, *arguments: Any, checks: Sequence[str] | None = None, **key
     if not cases:
         raise ValueError(f"opcheck: pass arguments for {op.name}, or give it register_samples")
     for case in cases:
-        trial = Trial(op, op._bind(case, keywords))
+        trial = Trial(op, op.schema.bind(case, keywords))
         for name, check in CHECKS.items():
             if checks is not None and name not in checks:
                 continue

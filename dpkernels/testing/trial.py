@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from dpkernels.core.registry import Op
+from dpkernels.core.op import Op, Place
 from dpkernels.runtime import arrays, devices
 
-Place = tuple[int, int | None]  # an argument, and a member if it is a list
 Results = dict[str, np.ndarray]
 TOLERANCES = {2: 4e-3, 4: 1e-4, 8: 1e-10}  # by bytes per real number, against the largest value
 
@@ -26,7 +25,7 @@ class Trial:
     def __init__(self, op: Op, values: list[Any]) -> None:
         self.op, self.rng = op, np.random.default_rng(0)
         candidates: list[Place] = []
-        for position in op._array_positions:
+        for position in op.schema.array_positions:
             members = values[position]
             is_list = isinstance(members, (list, tuple))
             candidates += [(position, n) for n in (range(len(members)) if is_list else [None])]
@@ -52,7 +51,9 @@ class Trial:
         return values
 
     def name_of(self, place: Place) -> str:
-        return self.op._parameters[place[0]].name + ("" if place[1] is None else f"[{place[1]}]")
+        return self.op.schema.parameters[place[0]].name + (
+            "" if place[1] is None else f"[{place[1]}]"
+        )
 
     def on_device(self, copy: Callable[..., Any] | None = None, values: Any = None) -> list[Any]:
         values, copy = values or self.values, copy or arrays.upload
@@ -62,12 +63,12 @@ class Trial:
 
     def _collect(self, result: Any, values: list[Any]) -> Results:
         named = {f"result {n}": each for n, each in enumerate(_listed(result)) if each is not None}
-        mutated = [place for place in self.places if place[0] in self.op._mutated]
+        mutated = [place for place in self.places if place[0] in self.op.schema.mutated]
         named.update({self.name_of(place): self.get(values, place) for place in mutated})
         return {name: np.array(arrays.asnumpy(each)) for name, each in named.items()}
 
     def call(self, values: list[Any]) -> Results:
-        return self._collect(self.op._invoke(self.op, values), values)
+        return self._collect(self.op.schema.invoke(self.op, values), values)
 
     def run(self) -> Results:
         return self.call(self.on_device())
@@ -76,7 +77,7 @@ class Trial:
         assert self.op.reference is not None
         values = self.replaced(values, {p: self.get(values, p).copy() for p in self.places})
         with np.errstate(all="ignore"):
-            return self._collect(self.op._invoke(self.op.reference, values), values)
+            return self._collect(self.op.schema.invoke(self.op.reference, values), values)
 
     @functools.cached_property
     def real_results(self) -> Results:
@@ -84,8 +85,8 @@ class Trial:
 
     @property
     def differentiable(self) -> bool:
-        mutates = any(place[0] in self.op._mutated for place in self.places)
-        return bool(self.op._vjp and self.real_places and not mutates and self.real_results)
+        mutates = any(place[0] in self.op.schema.mutated for place in self.places)
+        return bool(self.op.rules.vjp and self.real_places and not mutates and self.real_results)
 
     def random_like(self, models: dict[Any, np.ndarray]) -> dict[Any, np.ndarray]:
         return {

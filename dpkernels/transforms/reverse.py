@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from dpkernels.core import hooks
 from dpkernels.core.deferral import make_dpnp_defer
-from dpkernels.core.registry import ops
+from dpkernels.core.placement import as_kind_of, put
 from dpkernels.core.tape import Call, Tape, Tracer, untraced
-from dpkernels.core.trees import leaves, rebuilt, tree_map
+from dpkernels.plumbing.trees import leaves, rebuilt, tree_map
 from dpkernels.runtime import arrays, devices, writes
-from dpkernels.runtime.interface import Device
+from dpkernels.runtime.backend import Device
+from dpkernels.runtime.programs.numbers import example
 
 
 def stop_gradient(x: Any) -> Any:
@@ -30,26 +32,26 @@ def _fitted(gradient: Any, target: Any, what: str) -> Any:
     if not hasattr(gradient, "shape"):
         raise TypeError(f"{what} must be an array or None, got {type(gradient).__name__}")
     if type(gradient) is not Tracer:
-        gradient = arrays.asarray(gradient, device=arrays.device_of(target))
+        gradient = put(gradient, arrays.device_of(target))
     shape, wanted = gradient.shape, target.shape
     if shape != wanted:
         extra = len(shape) - len(wanted)
         if extra < 0 or any(size not in (1, got) for size, got in zip(wanted, shape[extra:])):
             raise ValueError(f"{what} has shape {shape}, expected {wanted}")
-        gradient = ops.dk._sum_to_shape(gradient, wanted)
-    return gradient if gradient.dtype == target.dtype else ops.dk.astype(gradient, target.dtype)
+        gradient = hooks.sum_to_shape(gradient, wanted)
+    return gradient if gradient.dtype == target.dtype else hooks.astype(gradient, target.dtype)
 
 
 def _argument_gradients(call: Call, cotangents: list[Any]) -> Sequence[Any]:
     op = call.op
-    if op._vjp is None:
+    if op.rules.vjp is None:
         raise NotImplementedError(
             f"{op.name} has no gradient rule; add one with register_vjp, "
             "or pass its arguments through dk.stop_gradient"
         )
     grad: Any = cotangents[0]
     if isinstance(call.result, (tuple, list)):
-        fill = not op._takes_absent_cotangents
+        fill = not op.rules.takes_absent_cotangents
         grad = [
             zeros_like(result) if fill and given is None and hasattr(result, "shape") else given
             for given, result in zip(cotangents, call.result)
@@ -59,7 +61,7 @@ def _argument_gradients(call: Call, cotangents: list[Any]) -> Sequence[Any]:
     for position, recall in call.statics:
         arguments[position] = recall()
     more = {}
-    if op._vjp_takes_needs:
+    if op.rules.takes_needs:
         needs: list[Any] = [False] * len(call.arguments)
         for position, member, _ in call.sources:
             if member is None:
@@ -68,7 +70,7 @@ def _argument_gradients(call: Call, cotangents: list[Any]) -> Sequence[Any]:
                 needs[position] = needs[position] or [False] * len(call.arguments[position])
                 needs[position][member] = True
         more["needs"] = tuple(needs)
-    gradients = op._invoke(op._vjp, arguments, grad, call.result, **more)
+    gradients = op.schema.invoke(op.rules.vjp, arguments, grad, call.result, **more)
     gradients = gradients if isinstance(gradients, (tuple, list)) else (gradients,)
     if len(gradients) != len(call.arguments):
         raise ValueError(
@@ -79,7 +81,7 @@ def _argument_gradients(call: Call, cotangents: list[Any]) -> Sequence[Any]:
 
 
 def _accumulate(pending: dict[int, Any], slot: int, gradient: Any) -> None:
-    pending[slot] = ops.dk.add(pending[slot], gradient) if slot in pending else gradient
+    pending[slot] = hooks.add(pending[slot], gradient) if slot in pending else gradient
 
 
 def _walk_back(tape: Tape, pending: dict[int, Any], consume: bool) -> None:
@@ -101,18 +103,10 @@ def _walk_back(tape: Tape, pending: dict[int, Any], consume: bool) -> None:
             if member is not None and gradient is not None:
                 gradient, target = gradient[member], target[member]
             if gradient is not None:
-                what = f"the gradient of {call.op.name} for {call.op._parameters[position].name}"
+                what = (
+                    f"the gradient of {call.op.name} for {call.op.schema.parameters[position].name}"
+                )
                 _accumulate(pending, slot, _fitted(gradient, target, what))
-
-
-def _as_kind_of(model: Any, value: Any) -> Any:
-    if not arrays.is_device_array(value):
-        return value
-    if arrays.is_usm_ndarray(model):
-        return arrays.native(value).get_array()
-    return (
-        value if type(model) is Tracer or arrays.is_device_array(model) else arrays.asnumpy(value)
-    )
 
 
 class _Recording:
@@ -139,27 +133,27 @@ class _Recording:
         self.value, self.aux = tree_map(self._leave, (self.output, aux))
 
     def _enter(self, device: Device, leaf: Any) -> Tracer:
-        outer = type(leaf) is Tracer and leaf._slot in leaf._tape.number_slots
-        if outer or isinstance(leaf, (float, np.generic)):
+        outer = type(leaf) is Tracer and leaf.slot in leaf.tape.number_slots
+        is_number = isinstance(example(leaf), (float, np.generic))
+        if outer or is_number:
             self._tape.number_slots.add(self._tape.slots)
-        if type(leaf) is float:
-            leaf = np.asarray(leaf, np.float64 if device._limits.float64 else np.float32)
+        if is_number:
+            widest = np.float64 if device.limits.float64 else np.float32
+            leaf = hooks.full((), leaf, getattr(example(leaf), "dtype", widest), device)
         if getattr(getattr(leaf, "dtype", None), "kind", None) != "f":
-            got = getattr(leaf, "dtype", type(leaf).__name__)
+            got = getattr(leaf, "dtype", type(example(leaf)).__name__)
             raise TypeError(
                 f"gradients are taken with respect to real floating-point arrays, got {got}"
             )
-        if type(leaf) is not Tracer:
-            leaf = arrays.asarray(leaf, device=None if arrays.is_device_array(leaf) else device)
-        return self._tape.trace(leaf)
+        return self._tape.trace(put(leaf, None if arrays.is_device_array(leaf) else device))
 
     def _is_mine(self, leaf: Any) -> bool:
-        return type(leaf) is Tracer and leaf._tape is self._tape
+        return type(leaf) is Tracer and leaf.tape is self._tape
 
     def _leave(self, leaf: Any) -> Any:
         if not self._is_mine(leaf):
-            return _as_kind_of(self._model, leaf)
-        value = _as_kind_of(self._model, leaf._primal)
+            return as_kind_of(self._model, leaf)
+        value = as_kind_of(self._model, leaf.primal)
         holds_bfloat16 = isinstance(value, np.ndarray) and value.dtype == np.uint16
         return arrays.asnumpy(value, "bfloat16") if holds_bfloat16 else value
 
@@ -170,6 +164,8 @@ class _Recording:
         def seed(output: Any, given: Any) -> None:
             if not self._is_mine(output) or given is None:
                 return
+            if isinstance(example(given), (int, float)) and output.dtype.kind == "f":
+                given = hooks.full((), given, output.dtype, arrays.device_of(output))
             if np.shape(given) != output.shape:
                 raise ValueError(
                     f"a cotangent has shape {np.shape(given)}, and its output {output.shape}"
@@ -180,11 +176,11 @@ class _Recording:
                 given = np.asarray(given, output.dtype)
             if arrays.is_device_array(given):
                 taken.add(arrays.describe(given), True)
-            _accumulate(pending, output._slot, _fitted(given, output, "a cotangent"))
+            _accumulate(pending, output.slot, _fitted(given, output, "a cotangent"))
 
         def collect(traced: Tracer, original: Any) -> Any:
-            gradient = pending.get(traced._slot)
-            tapes = [original._tape] if type(original) is Tracer else []
+            gradient = pending.get(traced.slot)
+            tapes = [original.tape] if type(original) is Tracer else []
             if gradient is None:
                 gradient = zeros_like(traced)
                 tapes += sibling_tapes if arrays.is_device_array(original) else []
@@ -194,15 +190,15 @@ class _Recording:
                 # The caller may update a gradient in place, so it shares memory with no other.
                 found = arrays.describe(gradient)
                 if taken.sharing(found) or not found.contiguous:
-                    gradient = ops.dk.copy(gradient)
+                    gradient = hooks.copy(gradient)
                 taken.add(found, True)
             # Inside another differentiation, a constant gradient is traced like its siblings.
             tape = next((each for each in tapes if each.open), None)
-            return _as_kind_of(original, gradient) if tape is None else tape.trace(gradient)
+            return as_kind_of(original, gradient) if tape is None else tape.trace(gradient)
 
         tree_map(seed, self.output, cotangent)
         _walk_back(self._tape, pending, consume)
-        sibling_tapes = list({each._tape for each in pending.values() if type(each) is Tracer})
+        sibling_tapes = list({each.tape for each in pending.values() if type(each) is Tracer})
         return tree_map(collect, self._inputs, self._primals)
 
 
@@ -251,6 +247,7 @@ def value_and_grad(
 
         recording = _Recording(of_chosen, tuple(arguments[n] for n in chosen), arguments, has_aux)
         output = recording.output
+        output = example(output)
         real = (
             isinstance(output, float) or getattr(getattr(output, "dtype", None), "kind", "") == "f"
         )

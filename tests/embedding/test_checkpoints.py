@@ -159,7 +159,7 @@ tables.save("tables")
     done = run_python("-c", program, cwd=tmp_path, check=False)
     assert done.stdout == f"[Errno {errno.EFBIG}] File too large: 'tables'\n"
     assert [path.suffix for path in tmp_path.iterdir()] == [".partial"]
-    with dk.files.saving(tmp_path / "tables") as running:
+    with dk.plumbing.files.saving(tmp_path / "tables") as running:
         TableBatchedEmbedding([(3, 8)]).save(tmp_path / "tables")
         assert running.exists()
     assert [path.name for path in tmp_path.iterdir()] == ["tables"]

@@ -157,7 +157,7 @@ def test_eager_and_fused_expressions_agree_with_numpy(device, seed):
     inputs = [special_values(rng, DTYPES[n]) for n in rng.integers(len(DTYPES), size=4)]
     inputs.append(special_values(rng, np.dtype(rng.choice(["f4", "f8"]))))
     nodes, program = list(inputs), []
-    with np.errstate(all="ignore"), dk.runtime.arrays.poisoning(0x55):
+    with np.errstate(all="ignore"), dk.runtime.modes.changed(poison=0x55):
         while names:
             grow(rng, nodes, program, names)
         numbers = [each[0] for _, sources in program for each in sources if isinstance(each, list)]

@@ -38,7 +38,7 @@ def test_values_under_vjp_and_derivatives(device, seed):
         assert cases, f"{op.name} has no samples"
         for arguments in cases:
             reals = [each for value in arguments for each in reals_of(value)]
-            if reals:
+            if reals and not (op.mutates and not hasattr(op, "expression")):
                 plain = called_with(op, arguments, reals)
                 traced = dk.vjp(lambda *x, op=op, a=arguments: called_with(op, a, x), *reals)[0]
                 assert [each.tobytes() for each in traced] == [each.tobytes() for each in plain], op

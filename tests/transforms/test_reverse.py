@@ -187,7 +187,7 @@ def test_a_launch_over_a_saved_array_is_refused_and_one_beside_it_is_not(device)
 
 
 def test_many_writes_are_each_compared_with_few_arrays(device, monkeypatch):
-    from dpkernels.runtime.interface import Strided
+    from dpkernels.runtime.geometry import Strided
 
     def function(x, rows):
         for number in range(len(rows)):

@@ -12,30 +12,31 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dpkernels import language as dl
-from dpkernels.embedding.lookup.bags import Bags, bag_span, conclude
+from dpkernels.embedding.lookup.bags import Bags, conclude, find_bag
 from dpkernels.embedding.lookup.forward import flat
 from dpkernels.embedding.lookup.layout import (
-    BAGS,
-    FIRST_BAG,
     FIRST_KEY,
+    MEAN,
     NO_PADDING,
-    OUT_START,
-    OUT_STEP,
+    NONE,
     ROWS,
     START,
     WIDTH,
     Tiling,
+    plans,
 )
 from dpkernels.functions.elementwise.catalogue import contiguous
+from dpkernels.functions.indexing import runs
 from dpkernels.functions.indexing.alarm import Alarm
-from dpkernels.functions.indexing.grouping import POSITION_BITS, POSITION_MASK, sort_records
+from dpkernels.functions.indexing.runs import CHUNK
+from dpkernels.functions.indexing.sorting import POSITION_BITS, POSITION_MASK, sort_records
 from dpkernels.kernels.kernel import Kernel, serial_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language import promotion
+from dpkernels.language.types import Item, Lanes, Memory
 from dpkernels.plumbing.interrupts import uninterrupted
 from dpkernels.runtime import arrays
 
-_CHUNK = 64
 _SPAN = {"cpu": 256, "gpu": 4}  # sorted positions whose rows one team updates
 _BAG_TEAM = {"cpu": 1, "gpu": 8}
 _AHEAD = 8
@@ -53,8 +54,10 @@ class Update(NamedTuple):
     decoupled: float = 0.0
 
 
-def _bag_factor(indices: Any, first: int, end: int, mean: bool, padding: int, dtype: Any) -> Any:
-    length = end - first
+def _bag_factor(
+    indices: Memory, first: int, end: int, pooling: int, padding: int, dtype: np.dtype
+) -> Lanes:
+    length, mean = end - first, pooling == MEAN
     if mean and padding != NO_PADDING:
         for at in range(first, end):
             length -= indices[at] == padding
@@ -65,21 +68,19 @@ def _bag_factor(indices: Any, first: int, end: int, mean: bool, padding: int, dt
 def _listing_kernel(weighted: bool, team: int) -> Kernel:
     @serial_kernel
     def list_lookups(
-        item: Any, indices: Any, offsets: Any, blocks: Any, mean: bool, padding: int,
-        skipped_key: int, records: Any, details: Any, scales: Any, owners: Any, alarm: Any,
+        item: Item, indices: Memory, offsets: Memory, blocks: Memory, pooling: int, padding: int,
+        skipped_key: int, records: Memory, details: Memory, scales: Memory, owners: Memory,
+        alarm: Memory,
     ) -> None:  # fmt: skip
-        block, sample, member = item.get_id(0), item.get_id(1) // team, item.get_id(1) % team
-        if sample >= blocks[block, BAGS]:
-            return
-        first, end = bag_span(blocks, block, sample, offsets, indices.size)
-        bag, rows, first_key = (
-            blocks[block, FIRST_BAG] + sample,
-            blocks[block, ROWS],
-            blocks[block, FIRST_KEY],
+        block, bag, member, first, end, source = find_bag(
+            item, team, blocks, offsets, indices.size, pooling
         )
+        if bag < 0:
+            return
+        rows, first_key = blocks[block, ROWS], blocks[block, FIRST_KEY]
         if member == 0:
-            scales[bag] = _bag_factor(indices, first, end, mean, padding, scales.dtype)
-            details[bag, _SOURCE] = blocks[block, OUT_START] + sample * blocks[block, OUT_STEP]
+            scales[bag] = _bag_factor(indices, first, end, pooling, padding, scales.dtype)
+            details[bag, _SOURCE] = source
             details[bag, _ORIGIN] = blocks[block, START] - first_key * blocks[block, WIDTH]
             details[bag, _ROW_WIDTH] = blocks[block, WIDTH]
         for at in range(first + member, end, team):
@@ -100,12 +101,12 @@ def _row_kernels(width: int, rule: str, weighted: bool, tuning: str) -> tuple[Ke
     span, on_cpu, one_pass = _SPAN[tuning], tuning == "cpu", width <= lanes * team
     stores, adagrad, cooperates = rule == "store", rule == "adagrad", team > 1
 
-    def bag_of(records: Any, owners: Any, at: int) -> int:
+    def bag_of(records: Memory, owners: Memory, at: int) -> int:
         low = dl.load(records, min(at, records.size - 1), 1) & POSITION_MASK
         return dl.load(owners, low, 1) if weighted else low
 
-    def add_lookup(total: Any, at: int, column: int, grad: Any, lookups: tuple) -> Any:
-        records, details, scales, owners, factors = lookups
+    def add_lookup(total: Lanes, at: int, column: int, lookups: tuple) -> Lanes:
+        grad, records, details, scales, owners, factors = lookups
         if on_cpu:
             coming = dl.load(details, 3 * bag_of(records, owners, at + _AHEAD) + _SOURCE, 1)
             dl.prefetch(grad, coming + column, lanes, True)
@@ -118,66 +119,52 @@ def _row_kernels(width: int, rule: str, weighted: bool, tuning: str) -> tuple[Ke
             dl.load(grad, source, lanes, 1, lanes if exact else width - column), scale, total
         )
 
+    sum_chunk, sum_run = runs.summers(add_lookup, lanes, exact)
+
     @serial_kernel
     def sum_whole_chunks(
-        item: Any,
-        grad: Any,
-        records: Any,
-        details: Any,
-        scales: Any,
-        owners: Any,
-        factors: Any,
-        partials: Any,
+        item: Item,
+        grad: Memory,
+        records: Memory,
+        details: Memory,
+        scales: Memory,
+        owners: Memory,
+        factors: Memory,
+        partials: Memory,
     ) -> None:
         chunk, member = item.get_id(0) // team, item.get_id(0) % team
-        first = chunk * _CHUNK
-        if records[first] >> POSITION_BITS != records[first + _CHUNK - 1] >> POSITION_BITS:
+        if not runs.is_one_run(records, chunk):
             return
-        if details[bag_of(records, owners, first), _ROW_WIDTH] != width:
-            return
-        for column in range(member * lanes, width, team * lanes):
-            total = dl.full(lanes, 0, partials.dtype)
-            for at in range(first, first + _CHUNK):
-                total = add_lookup(
-                    total, at, column, grad, (records, details, scales, owners, factors)
+        if details[bag_of(records, owners, chunk * CHUNK), _ROW_WIDTH] == width:
+            for column in range(member * lanes, width, team * lanes):
+                sum_chunk(
+                    chunk,
+                    column,
+                    width,
+                    (grad, records, details, scales, owners, factors),
+                    partials,
                 )
-            dl.store(partials, chunk * width + column, total, 1, lanes if exact else width - column)
-
-    def sum_row(at: int, column: int, grad: Any, lookups: tuple, partials: Any) -> Any:
-        records = lookups[0]
-        last = dl.load(records, at, 1) | POSITION_MASK
-        total = dl.full(lanes, 0, partials.dtype)
-        while at < records.size and dl.load(records, at, 1) <= last:
-            whole = at & (_CHUNK - 1) == 0 and at + _CHUNK <= records.size
-            if whole and dl.load(records, at + _CHUNK - 1, 1) <= last:
-                start = at // _CHUNK * width + column
-                total += dl.load(partials, start, lanes, 1, lanes if exact else width - column)
-                at += _CHUNK
-            else:
-                total = add_lookup(total, at, column, grad, lookups)
-                at += 1
-        return total
 
     @serial_kernel
     def update_rows(
-        item: Any,
-        grad: Any,
-        records: Any,
-        details: Any,
-        scales: Any,
-        owners: Any,
-        factors: Any,
-        partials: Any,
+        item: Item,
+        grad: Memory,
+        records: Memory,
+        details: Memory,
+        scales: Memory,
+        owners: Memory,
+        factors: Memory,
+        partials: Memory,
         skipped_key: int,
-        weights: Any,
-        momenta: Any,
+        weights: Memory,
+        momenta: Memory,
         lr: float,
         eps: float,
         l2: float,
         decoupled: float,
     ) -> None:
         first, member = item.get_id(0) // team * span, item.get_id(0) % team
-        lookups, fetched = (records, details, scales, owners, factors), first
+        lookups, fetched = (grad, records, details, scales, owners, factors), first
         for at in range(first, min(first + span, records.size)):
             key = dl.load(records, at, 1) >> POSITION_BITS
             if at > 0 and dl.load(records, at - 1, 1) >> POSITION_BITS == key:
@@ -185,7 +172,11 @@ def _row_kernels(width: int, rule: str, weighted: bool, tuning: str) -> tuple[Ke
             bag = bag_of(records, owners, at)
             if key == skipped_key or details[bag, _ROW_WIDTH] != width:
                 continue
-            address, rate = details[bag, _ORIGIN] + key * width, lr
+            address, rate, end = (
+                details[bag, _ORIGIN] + key * width,
+                lr,
+                runs.end_of_run(records, at),
+            )
             if on_cpu:  # the rows that follow, on the guess that they are in the same table
                 earlier = -1
                 for ahead in range(max(fetched, at), min(at + 4 * _AHEAD, records.size)):
@@ -204,7 +195,7 @@ def _row_kernels(width: int, rule: str, weighted: bool, tuning: str) -> tuple[Ke
                     row = dl.load(
                         weights, address + column, lanes, 1, lanes if exact else width - column
                     )
-                    total = sum_row(at, column, grad, lookups, partials)
+                    total = sum_run(at, end, column, width, lookups, partials)
                     decayed = dl.fma(row, l2, total)
                     momentum += dl.lane_sum(decayed * decayed) / width
                 if cooperates:
@@ -215,7 +206,7 @@ def _row_kernels(width: int, rule: str, weighted: bool, tuning: str) -> tuple[Ke
             for column in range(member * lanes, width, team * lanes):
                 count = lanes if exact else width - column
                 if not (adagrad and one_pass):
-                    total = sum_row(at, column, grad, lookups, partials)
+                    total = sum_run(at, end, column, width, lookups, partials)
                 if stores:
                     dl.store(weights, address + column, total, 1, count)
                 else:
@@ -244,7 +235,8 @@ class SortedLookups(NamedTuple):
 def sort_lookups(bags: Bags, factors: Any, dtype: np.dtype) -> SortedLookups:
     """Check a batch and order it by row. Nothing of the caller's is written."""
     lookup, count, device = bags.lookup, bags.indices.size, arrays.device_of(bags.indices)
-    weighted, bag_count = factors is not None, bags.offsets.size - 1
+    weighted = factors is not None
+    bag_count = count if lookup.pooling == NONE else bags.offsets.size - 1
     if bag_count > POSITION_MASK:
         raise ValueError(f"{lookup.caller}: a gradient takes at most {POSITION_MASK:,} bags")
     listed = SortedLookups(
@@ -255,12 +247,12 @@ def sort_lookups(bags: Bags, factors: Any, dtype: np.dtype) -> SortedLookups:
         contiguous(factors) if weighted else None,
     )
     alarm, team = Alarm(device), _BAG_TEAM[device.tuning]
-    for blocks, most in lookup.by_width(device).values():
+    for plan in plans(lookup, device):
         launch(
-            _listing_kernel(weighted, team), (blocks.shape[0], most * team),
-            *bags[1:], blocks, lookup.mean, lookup.padding, lookup.keys, *listed[:-1], alarm.flag,
+            _listing_kernel(weighted, team), plan.range(team), *bags[1:], plan.blocks,
+            lookup.pooling, lookup.padding, lookup.keys, *listed[:-1], alarm.flag,
         )  # fmt: skip
-    conclude(bags, alarm)
+    conclude(bags, alarm, relied_on=True)
     return listed._replace(records=sort_records(listed.records, lookup.keys + 1))
 
 
@@ -269,7 +261,7 @@ def apply_gradient(
 ) -> None:
     source, count = flat(grad), lookups.records.size
     device, tuning = source.device, source.device.tuning
-    chunks, widths = count // _CHUNK, bags.lookup.by_width(device)
+    chunks, widths = count // CHUNK, [plan.width for plan in plans(bags.lookup, device)]
     # Whatever may fail does so before the first row changes: all memory, then all compiling.
     partials = arrays.empty(chunks * max(widths, default=0), lookups.scales.dtype, device)
     inputs = (source, *lookups, partials)
@@ -301,16 +293,14 @@ def _dot_kernel(width: int, tuning: str) -> Kernel:
 
     @serial_kernel
     def dot_rows(
-        item: Any, grad: Any, weights: Any, indices: Any, offsets: Any, blocks: Any,
-        mean: bool, padding: int, out: Any, alarm: Any,
+        item: Item, grad: Memory, weights: Memory, indices: Memory, offsets: Memory, blocks: Memory,
+        pooling: int, padding: int, out: Memory, alarm: Memory,
     ) -> None:  # fmt: skip
-        block, sample, member = item.get_id(0), item.get_id(1) // team, item.get_id(1) % team
-        if sample >= blocks[block, BAGS]:
-            return
-        first, end = bag_span(blocks, block, sample, offsets, indices.size)
-        factor = _bag_factor(indices, first, end, mean, padding, out.dtype)
-        source, start = (
-            blocks[block, OUT_START] + sample * blocks[block, OUT_STEP],
+        block, _, member, first, end, source = find_bag(
+            item, team, blocks, offsets, indices.size, pooling
+        )
+        factor, start = (
+            _bag_factor(indices, first, end, pooling, padding, out.dtype),
             blocks[block, START],
         )
         for at in range(first + member, end, team):
@@ -339,17 +329,13 @@ def sample_weight_gradient(grad: Any, weights: Any, bags: Bags) -> Any:
         Alarm(device),
     )
     inputs = (flat(grad), flat(weights), bags.indices, bags.offsets)
-    for width, (blocks, most) in lookup.by_width(device).items():
-        extent = (blocks.shape[0], most * _BAG_TEAM[device.tuning])
+    for plan in plans(lookup, device):
+        kernel, extent = (
+            _dot_kernel(plan.width, device.tuning),
+            plan.range(_BAG_TEAM[device.tuning]),
+        )
         launch(
-            _dot_kernel(width, device.tuning),
-            extent,
-            *inputs,
-            blocks,
-            lookup.mean,
-            lookup.padding,
-            out,
-            alarm.flag,
+            kernel, extent, *inputs, plan.blocks, lookup.pooling, lookup.padding, out, alarm.flag
         )
     conclude(bags, alarm)
     return out

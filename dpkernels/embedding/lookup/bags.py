@@ -1,17 +1,34 @@
 """A batch's indices and offsets: checking them, explaining what is wrong, and repairing it."""
 
-from collections.abc import Sequence
+import functools
+import itertools
+import sys
+import traceback
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from dpkernels.core.registry import custom_op
 from dpkernels.embedding.lookup import layout
-from dpkernels.embedding.lookup.layout import Lookup, Table
+from dpkernels.embedding.lookup.layout import (
+    BAGS,
+    FIRST_BAG,
+    NONE,
+    OUT_START,
+    OUT_STEP,
+    POOLINGS,
+    Lookup,
+    Table,
+)
 from dpkernels.functions.elementwise.catalogue import astype, contiguous
 from dpkernels.functions.indexing.alarm import Alarm, expect_integers
 from dpkernels.kernels.kernel import kernel
 from dpkernels.kernels.launch import launch
-from dpkernels.runtime import arrays
+from dpkernels.language.types import Item, Memory
+from dpkernels.runtime import arrays, devices
+from dpkernels.runtime.backend import Device
+from dpkernels.runtime.geometry import Array
 
 _INDEX_TYPES = frozenset(map(np.dtype, (np.int32, np.int64)))
 
@@ -47,15 +64,41 @@ def sample_weights(
     return astype(values, dtype)
 
 
-def bag_span(blocks: Any, block: int, sample: int, offsets: Any, count: int) -> tuple[int, int]:
-    """In a kernel: a bag's positions, held inside the indices whatever the offsets say."""
-    bag = blocks[block, layout.FIRST_BAG] + sample
-    first = min(max(offsets[bag], 0), count)
-    return first, min(max(offsets[bag + 1], first), count)
+def find_bag(
+    item: Item, team: int, blocks: Memory, offsets: Memory, count: int, pooling: int
+) -> tuple[int, int, int, int, int, int]:
+    """How every kernel over bags starts: this work-item's block, its bag (-1 for none) and its
+    place in the team, the bag's positions, and where its row of the output starts.
+
+    The positions lie inside the indices whatever the offsets say. Without pooling, each position
+    counts as a bag.
+    """
+    block, sample, member = item.get_id(0), item.get_id(1) // team, item.get_id(1) % team
+    bag, first, end = -1, 0, 0
+    if pooling == NONE:
+        bag, first, end, last = sample, sample, sample + 1, blocks.shape[0] - 1
+        while block < last:
+            middle = (block + last + 1) >> 1
+            if offsets[blocks[middle, FIRST_BAG]] <= sample:
+                block = middle
+            else:
+                last = middle - 1
+    elif sample < blocks[block, BAGS]:
+        bag = blocks[block, FIRST_BAG] + sample
+        first = min(max(offsets[bag], 0), count)
+        end = min(max(offsets[bag + 1], first), count)
+    return (
+        block,
+        bag,
+        member,
+        first,
+        end,
+        blocks[block, OUT_START] + sample * blocks[block, OUT_STEP],
+    )
 
 
 @kernel
-def check_offsets(item: Any, offsets: Any, count: int, alarm: Any) -> None:
+def check_offsets(item: Item, offsets: Memory, count: int, alarm: Memory) -> None:
     at = item.get_id(0)
     following = offsets[at + 1] if at + 1 < offsets.size else count
     if (
@@ -67,14 +110,19 @@ def check_offsets(item: Any, offsets: Any, count: int, alarm: Any) -> None:
 
 
 @kernel
-def ramp(item: Any, step: int, out: Any) -> None:
+def ramp(item: Item, step: int, out: Memory) -> None:
     out[item.get_id(0)] = item.get_id(0) * step
 
 
-def even_offsets(indices: Any, bags: int, length: int) -> Any:
-    offsets = arrays.empty(bags + 1, np.int64, arrays.device_of(indices))
+@custom_op("dk::_even_offsets", prepared=True)
+def even_offsets(bags: int, length: int, device: Device) -> Array:
+    offsets = arrays.empty(bags + 1, np.int64, device)
     launch(ramp, bags + 1, length, offsets)
     return offsets
+
+
+even_offsets.register_reference(lambda bags, length, device: np.arange(bags + 1) * length)
+even_offsets.register_samples(lambda: [(5, 3, devices.default_device())])
 
 
 def expect_valid_offsets(caller: str, offsets: np.ndarray, count: int) -> None:
@@ -99,17 +147,21 @@ def row_counts(lookup: Lookup, offsets: np.ndarray) -> np.ndarray:
     return np.repeat([block.table.rows for block in blocks], lengths)
 
 
-def conclude(bags: Bags, alarm: Alarm) -> None:
+def conclude(bags: Bags, alarm: Alarm, relied_on: bool = False) -> None:
     """After kernels that ring on a bad index: check the offsets too, and raise on either."""
-    lookup, count = bags.lookup, bags.indices.size
-    launch(check_offsets, bags.offsets.size, bags.offsets, count, alarm.flag)
-    if not alarm.rang():
-        return
-    indices, offsets = arrays.asnumpy(bags.indices), arrays.asnumpy(bags.offsets)
-    expect_valid_offsets(lookup.caller, offsets, count)
+    launch(check_offsets, bags.offsets.size, bags.offsets, bags.indices.size, alarm.flag)
+    explain = functools.partial(_expect_valid, bags.lookup)
+    alarm.check(explain, bags.indices, bags.offsets, relied_on=relied_on)
+
+
+def _expect_valid(lookup: Lookup, *batch: Array) -> None:
+    indices, offsets = map(arrays.asnumpy, batch)
+    expect_valid_offsets(lookup.caller, offsets, indices.size)
     rows = row_counts(lookup, offsets)
-    at = int(np.argmax((indices < 0) | (indices >= rows)))
-    bag = np.searchsorted(offsets, at, "right") - 1
+    if not (outside := (indices < 0) | (indices >= rows)).any():
+        return
+    at = int(np.argmax(outside))
+    bag = at if lookup.pooling == NONE else np.searchsorted(offsets, at, "right") - 1
     raise IndexError(
         f"{lookup.caller}: indices[{at}] is {indices[at]} (in bag {bag}), out of range for a table "
         f"of {rows[at]} rows"
@@ -138,41 +190,60 @@ def arrange(
                 "so offsets needs one more "
                 f"entry than that, got {offsets.size}"
             )
-        return Bags(
-            layout.variable_batch(caller, features, sizes, pooling == "mean"), indices, offsets
-        )
+        counts = tuple(map(tuple, sizes.tolist()))
+        lookup = layout.variable_batch(caller, features, counts, POOLINGS[pooling])
+        return Bags(lookup, indices, offsets)
     batch = layout.batch_of(caller, offsets, len(features))
-    if pooling != "none":
-        return Bags(
-            layout.fixed_batch(caller, features, batch, pooling == "mean"), indices, offsets
-        )
-    host = arrays.asnumpy(offsets)
-    expect_valid_offsets(caller, host, indices.size)
-    bounds = [int(host[n * batch]) for n in range(len(features) + 1)]
-    return Bags(
-        layout.unpooled(caller, features, bounds), indices, even_offsets(indices, indices.size, 1)
-    )
+    if pooling == "none":
+        return Bags(layout.unpooled(caller, features, batch, indices.size), indices, offsets)
+    return Bags(layout.fixed_batch(caller, features, batch, POOLINGS[pooling]), indices, offsets)
 
 
-def repaired(
-    features: Sequence[Table], indices: Any, offsets: Any, sizes: Any
-) -> tuple[Any, Any, int, int]:
-    """Copies with the offsets clamped into order and bad indices at 0, and how many of each."""
-    device, given_offsets, given = (
-        arrays.device_of(indices),
-        arrays.asnumpy(offsets),
-        arrays.asnumpy(indices),
+def in_single_bags(bags: Bags) -> Bags:
+    """The same lookup with pooling, for which its offsets are read on the host."""
+    if bags.lookup.pooling != NONE:
+        return bags
+    offsets, count = arrays.asnumpy(bags.offsets), bags.indices.size
+    expect_valid_offsets(bags.lookup.caller, offsets, count)
+    single = even_offsets(count, 1, arrays.device_of(bags.indices))
+    return Bags(layout.single_bags(bags.lookup, offsets), bags.indices, single)
+
+
+def _mended(indices: np.ndarray, offsets: np.ndarray, lookup: Lookup, warns: bool) -> tuple:
+    ordered = np.maximum.accumulate(np.clip(np.concatenate([[0], offsets[1:]]), 0, indices.size))
+    ordered[-1] = indices.size
+    bad = (indices < 0) | (indices >= row_counts(lookup, ordered))
+    try:
+        _expect_valid(lookup, indices, offsets)
+    except (IndexError, BadOffsetsError) as error:
+        if warns:
+            counts = f"{bad.sum()} indices and {(ordered != offsets).sum()} offsets"
+            warnings.warn(
+                f"repaired {counts}. The first: {error}", RuntimeWarning, stacklevel=_user_level()
+            )
+    return np.where(bad, 0, indices).astype(indices.dtype), ordered.astype(offsets.dtype)
+
+
+def _user_level() -> int:
+    """The stacklevel of the first caller outside the library."""
+    frames = traceback.walk_stack(sys._getframe(1))
+    own = itertools.takewhile(
+        lambda pair: pair[0].f_globals.get("__name__", "dpkernels").startswith("dpkernels"), frames
     )
-    mended = np.maximum.accumulate(np.clip(np.concatenate([[0], given_offsets[1:]]), 0, given.size))
-    mended[-1] = given.size
-    per_feature = (
-        sizes.sum(1) if sizes is not None else [(mended.size - 1) // len(features)] * len(features)
-    )
-    lengths = np.diff(mended[np.cumsum([0, *per_feature])])
-    bad = (given < 0) | (given >= np.repeat([table.rows for table in features], lengths))
-    return (
-        arrays.upload(np.where(bad, 0, given).astype(given.dtype), device),
-        arrays.upload(mended.astype(given_offsets.dtype), device),
-        int(bad.sum()),
-        int((mended != given_offsets).sum()),
-    )
+    return len(list(own)) + 1
+
+
+@custom_op("dk::_repaired")
+def repaired(indices: Array, offsets: Array, lookup: Lookup, warns: bool) -> tuple[Array, ...]:
+    """Copies with the offsets clamped into order and bad indices at 0."""
+    mended = _mended(arrays.asnumpy(indices), arrays.asnumpy(offsets), lookup, warns)
+    return tuple(arrays.upload(each, arrays.device_of(indices)) for each in mended)
+
+
+@repaired.register_samples
+def _samples() -> list[tuple]:
+    lookup = layout.fixed_batch("sample", (Table(0, 5, 8, 0),), 2, layout.SUM)
+    return [(np.array([1, 7, -1]), np.array([1, 5, 2]), lookup, False)]
+
+
+repaired.register_reference(_mended)

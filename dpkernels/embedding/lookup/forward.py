@@ -7,22 +7,22 @@ from typing import Any
 import numpy as np
 
 from dpkernels import language as dl
-from dpkernels.embedding.lookup.bags import Bags, bag_span, conclude
+from dpkernels.embedding.lookup.bags import Bags, conclude, find_bag
 from dpkernels.embedding.lookup.layout import (
-    BAGS,
+    MEAN,
     NO_PADDING,
-    OUT_START,
-    OUT_STEP,
     ROWS,
     START,
     Tiling,
+    plans,
 )
 from dpkernels.functions.elementwise.catalogue import contiguous
 from dpkernels.functions.indexing.alarm import Alarm
 from dpkernels.kernels.kernel import Kernel, serial_kernel
 from dpkernels.kernels.launch import launch
+from dpkernels.language.types import Item, Memory
 from dpkernels.runtime import arrays
-from dpkernels.runtime.interface import Strided
+from dpkernels.runtime.geometry import Strided
 
 _BYTES_AHEAD = 8192  # how far a CPU prefetches
 _CACHED_BYTES = 8 << 20  # tables this small come from the last cache, and need less warning
@@ -50,13 +50,14 @@ def _pool_kernel(width: int, weighted: bool, padded: bool, tuning: str) -> Kerne
 
     @serial_kernel
     def pool_bags(
-        item: Any, weights: Any, indices: Any, offsets: Any, factors: Any, blocks: Any,
-        mean: bool, padding: int, out: Any, alarm: Any,
+        item: Item, weights: Memory, indices: Memory, offsets: Memory, factors: Memory,
+        blocks: Memory, pooling: int, padding: int, out: Memory, alarm: Memory,
     ) -> None:  # fmt: skip
-        block, sample, member = item.get_id(0), item.get_id(1) // team, item.get_id(1) % team
-        if sample >= blocks[block, BAGS]:
+        block, bag, member, first, end, target = find_bag(
+            item, team, blocks, offsets, indices.size, pooling
+        )
+        if bag < 0:
             return
-        first, end = bag_span(blocks, block, sample, offsets, indices.size)
         rows, bad = dl.uint64(blocks[block, ROWS]), False
         if blocks[block, ROWS] == 0:
             bad, end = end > first, first
@@ -81,9 +82,8 @@ def _pool_kernel(width: int, weighted: bool, padded: bool, tuning: str) -> Kerne
                 bad |= not inside
                 row = dl.load(weights, start + dl.where(inside, index, 0) * width, lanes, 1, count)
                 total = dl.fma(row, dl.load(factors, at, 1), total) if weighted else total + row
-            if mean:
+            if pooling == MEAN:
                 total /= max(length, 1)
-            target = blocks[block, OUT_START] + sample * blocks[block, OUT_STEP]
             dl.store(out, target + column, total, 1, count)
         if bad:
             alarm[0] = 1
@@ -96,9 +96,12 @@ def pool(weights: Any, factors: Any, bags: Bags, dtype: np.dtype) -> Any:
     device, tuning = source.device, source.device.tuning
     out, alarm = arrays.allocate(lookup.shape, dtype, device), Alarm(device)
     inputs = (source, bags.indices, bags.offsets, None if factors is None else contiguous(factors))
-    for width, (blocks, most) in lookup.by_width(device).items():
-        kernel = _pool_kernel(width, factors is not None, lookup.padding != NO_PADDING, tuning)
-        extent = (blocks.shape[0], most * Tiling.of(width, tuning).team)
-        launch(kernel, extent, *inputs, blocks, lookup.mean, lookup.padding, flat(out), alarm.flag)
+    for plan in plans(lookup, device):
+        kernel = _pool_kernel(plan.width, factors is not None, lookup.padding != NO_PADDING, tuning)
+        extent, options = (
+            plan.range(Tiling.of(plan.width, tuning).team),
+            (lookup.pooling, lookup.padding),
+        )
+        launch(kernel, extent, *inputs, plan.blocks, *options, flat(out), alarm.flag)
     conclude(bags, alarm)
     return out

@@ -2,14 +2,16 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from dpkernels.plumbing.pickling import Immutable
 from dpkernels.runtime import arrays
-from dpkernels.runtime.interface import Device, Shape, Strided
+from dpkernels.runtime.backend import Device
+from dpkernels.runtime.geometry import Array, Shape
 
 
 class Table(NamedTuple):
@@ -32,6 +34,8 @@ class Block(NamedTuple):
 # The columns of the matrix of blocks that kernels read.
 FIRST_BAG, BAGS, OUT_START, OUT_STEP, START, ROWS, WIDTH, FIRST_KEY = range(8)
 NO_PADDING = -(2**62)
+SUM, MEAN, NONE = range(3)  # without pooling, each index has a row of the output
+POOLINGS = {"sum": SUM, "mean": MEAN, "none": NONE}
 
 
 class Tiling(NamedTuple):
@@ -52,11 +56,11 @@ class Tiling(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Lookup:
+class Lookup(Immutable):
     caller: str
     blocks: tuple[Block, ...]
     shape: Shape  # of the output
-    mean: bool = False
+    pooling: int = SUM
     padding: int = NO_PADDING  # an index that is skipped
 
     @functools.cached_property
@@ -68,25 +72,29 @@ class Lookup:
     def keys(self) -> int:
         return max((block.table.first_key + block.table.rows for block in self.blocks), default=0)
 
-    @functools.cached_property
-    def _uploads(self) -> dict[Any, dict[int, tuple[Strided, int]]]:
-        return {}
 
-    def by_width(self, device: Device) -> dict[int, tuple[Strided, int]]:
-        """For each width, a matrix of its blocks on the device and the most bags in one of them."""
-        if device._context not in self._uploads:
-            grouped: dict[int, list[tuple]] = {}
-            for block in self.blocks:
-                grouped.setdefault(block.table.width, []).append((*block[:-1], *block.table))
-            self._uploads[device._context] = {
-                width: (
-                    arrays.describe(arrays.upload(np.array(rows, np.int64), device)),
-                    max(r[BAGS] for r in rows),
-                )
-                for width, rows in grouped.items()
-            }
-            device._synchronize()  # later calls may come on other streams
-        return self._uploads[device._context]
+class Plan(NamedTuple):
+    """The blocks of one width, as a matrix on a device, and the bags that a launch covers."""
+
+    width: int
+    blocks: Array
+    extent: tuple[int, int]
+
+    def range(self, team: int) -> tuple[int, int]:
+        return self.extent[0], self.extent[1] * team
+
+
+@functools.lru_cache(maxsize=256)
+def _matrix(blocks: tuple[Block, ...], device: Device, context: object) -> Array:
+    return arrays.constant(np.array([(*b[:-1], *b.table) for b in blocks], np.int64), device)
+
+
+def plans(lookup: Lookup, device: Device) -> Iterator[Plan]:
+    for width in dict.fromkeys(block.table.width for block in lookup.blocks):
+        own = tuple(block for block in lookup.blocks if block.table.width == width)
+        pooled = (len(own), max(block.bags for block in own))
+        extent = (1, lookup.shape[0]) if lookup.pooling == NONE else pooled
+        yield Plan(width, _matrix(own, device, device.context), extent)
 
 
 def batch_of(caller: str, offsets: Any, features: int) -> int:
@@ -100,16 +108,18 @@ def batch_of(caller: str, offsets: Any, features: int) -> int:
 
 
 @functools.lru_cache(maxsize=256)
-def fixed_batch(caller: str, features: tuple[Table, ...], batch: int, mean: bool) -> Lookup:
+def fixed_batch(caller: str, features: tuple[Table, ...], batch: int, pooling: int) -> Lookup:
     """The output is (batch, all widths)."""
     *columns, total = itertools.accumulate((table.width for table in features), initial=0)
     blocks = (Block(n * batch, batch, columns[n], total, table) for n, table in enumerate(features))
-    return Lookup(caller, tuple(blocks), (batch, total), mean)
+    return Lookup(caller, tuple(blocks), (batch, total), pooling)
 
 
-def variable_batch(caller: str, features: Sequence[Table], sizes: np.ndarray, mean: bool) -> Lookup:
-    """`sizes[feature, rank]` bags, ordered by feature then rank; the output by rank then
+@functools.lru_cache(maxsize=256)
+def variable_batch(caller: str, features: tuple[Table, ...], counts: tuple, pooling: int) -> Lookup:
+    """`counts[feature][rank]` bags, ordered by feature then rank; the output by rank then
     feature."""
+    sizes = np.array(counts, np.int64)
     elements = sizes * np.array([[table.width] for table in features])
     first_bags = (np.cumsum(sizes) - sizes.ravel()).reshape(sizes.shape)
     starts = (np.cumsum(elements.T) - elements.T.ravel()).reshape(sizes.shape[::-1]).T
@@ -120,16 +130,25 @@ def variable_batch(caller: str, features: Sequence[Table], sizes: np.ndarray, me
         for n, table in enumerate(features)
         for rank in range(sizes.shape[1])
     )
-    return Lookup(caller, tuple(blocks), (int(elements.sum()),), mean)
+    return Lookup(caller, tuple(blocks), (int(elements.sum()),), pooling)
 
 
-def unpooled(caller: str, features: Sequence[Table], bounds: Sequence[int]) -> Lookup:
-    """Every index is a bag of its own; feature n has those from `bounds[n]` to `bounds[n + 1]`."""
+@functools.lru_cache(maxsize=256)
+def unpooled(caller: str, features: tuple[Table, ...], batch: int, count: int) -> Lookup:
+    """The output has a row for each of `count` indices."""
     widths = sorted({table.width for table in features})
     if len(widths) > 1:
         raise ValueError(f"{caller}: without pooling all widths must be equal, got {widths}")
+    blocks = (Block(n * batch, batch, 0, widths[0], table) for n, table in enumerate(features))
+    return Lookup(caller, tuple(blocks), (count, widths[0]), NONE)
+
+
+def single_bags(lookup: Lookup, offsets: np.ndarray) -> Lookup:
+    """An unpooled lookup as a sum over bags of one index, given valid offsets."""
+    width = lookup.shape[1]
+    spans = ((int(offsets[b.first_bag]), int(offsets[b.first_bag + b.bags])) for b in lookup.blocks)
     blocks = (
-        Block(first, end - first, first * widths[0], widths[0], table)
-        for table, (first, end) in zip(features, itertools.pairwise(bounds))
+        Block(first, end - first, first * width, width, block.table)
+        for block, (first, end) in zip(lookup.blocks, spans)
     )
-    return Lookup(caller, tuple(blocks), (bounds[-1], widths[0]))
+    return Lookup(lookup.caller, tuple(blocks), lookup.shape)

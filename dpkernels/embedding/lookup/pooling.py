@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 
 from dpkernels.core.registry import custom_op
-from dpkernels.core.schema import Array
 from dpkernels.embedding.lookup import backward, forward, layout
-from dpkernels.embedding.lookup.bags import Bags
+from dpkernels.embedding.lookup.bags import Bags, in_single_bags
 from dpkernels.embedding.lookup.layout import Table
+from dpkernels.functions.elementwise.catalogue import written_densely
 from dpkernels.runtime import arrays
+from dpkernels.runtime.geometry import Array
+from dpkernels.runtime.programs.numbers import Number
 
 
-def _expect_fit(bags: Bags, table_size: int, factors: Any, grad: Any) -> None:
+def expect_fit(bags: Bags, table_size: int, factors: Any, grad: Any) -> None:
     lookup = bags.lookup
     if table_size < lookup.elements:
         raise ValueError(
@@ -31,27 +33,50 @@ def _expect_fit(bags: Bags, table_size: int, factors: Any, grad: Any) -> None:
         )
 
 
-@custom_op("dk::_pool")
+@custom_op("dk::_pool", prepared=True)
 def pooled(weights: Array, factors: Array | None, bags: Bags, dtype: Any) -> Array:
-    _expect_fit(bags, weights.size, factors, None)
+    expect_fit(bags, weights.size, factors, None)
     return forward.pool(weights, factors, bags, np.dtype(dtype))
 
 
-@custom_op("dk::_pool_table_gradient")
+@custom_op("dk::_pool_table_gradient", prepared=True)
 def table_gradient(
     grad: Array, factors: Array | None, bags: Bags, shape: tuple, dtype: Any
 ) -> Array:
-    _expect_fit(bags, math.prod(shape), factors, grad)
+    expect_fit(bags, math.prod(shape), factors, grad)
     lookups = backward.sort_lookups(bags, factors, np.dtype(dtype))
     out = arrays.zeros(shape, dtype, arrays.device_of(grad))
     backward.apply_gradient(grad, bags, lookups, backward.Update("store"), out)
     return out
 
 
-@custom_op("dk::_pool_factor_gradient")
+@custom_op("dk::_pool_factor_gradient", prepared=True)
 def factor_gradient(grad: Array, weights: Array, bags: Bags) -> Array:
-    _expect_fit(bags, weights.size, None, grad)
+    expect_fit(bags, weights.size, None, grad)
     return backward.sample_weight_gradient(grad, weights, bags)
+
+
+@custom_op("dk::_update_rows", mutates=("weights", "momenta"), prepared=True)
+def update_rows(
+    weights: Array,
+    momenta: Array | None,
+    grad: Array,
+    factors: Array | None,
+    bags: Bags,
+    rule: str,
+    lr: float | Number,
+    eps: float | Number,
+    l2: float | Number,
+    decoupled: float | Number,
+) -> None:
+    """An optimizer's step on the rows that a batch read, once all of the batch is checked."""
+    expect_fit(bags, weights.size, factors, grad)
+    if momenta is not None and momenta.size < bags.lookup.keys:
+        raise ValueError(f"{bags.lookup.caller}: expected a momentum for each row")
+    lookups = backward.sort_lookups(bags, factors, weights.dtype)
+    update = backward.Update(rule, lr, eps, l2, decoupled)
+    with written_densely(weights) as dense:
+        backward.apply_gradient(grad, bags, lookups, update, dense, momenta)
 
 
 def gradients(grad: Any, weights: Any, factors: Any, bags: Bags, needs: Sequence[bool]) -> tuple:
@@ -84,6 +109,7 @@ def _factor_vjp(factors: Any, out: Any, grad: Any, weights: Any, bags: Bags, nee
 
 def _terms(bags: Bags) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
     """Per block: the positions that count, their factors c, and their output and table elements."""
+    bags = in_single_bags(bags)
     lookup, indices, offsets = (
         bags.lookup,
         arrays.asnumpy(bags.indices),
@@ -97,7 +123,11 @@ def _terms(bags: Bags) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.
         )
         kept = indices[positions] != np.int64(lookup.padding)
         positions, samples, columns = positions[kept], samples[kept], np.arange(block.table.width)
-        scale = 1 / np.bincount(samples)[samples] if lookup.mean else np.ones(positions.size)
+        scale = (
+            1 / np.bincount(samples)[samples]
+            if lookup.pooling == layout.MEAN
+            else np.ones(positions.size)
+        )
         rows = block.table.start + indices[positions].astype(np.int64) * block.table.width
         yield (
             positions,
@@ -140,8 +170,24 @@ def _factor_reference(grad: np.ndarray, weights: np.ndarray, bags: Bags) -> np.n
     return out
 
 
+@update_rows.register_reference
+def _update_reference(
+    weights: np.ndarray, momenta: Any, grad: np.ndarray, factors: Any, bags: Bags, *update: Any
+) -> None:
+    rule, lr, eps, l2, decoupled = update
+    sums = _scattered(grad, factors, bags, weights.shape, to_table=True)
+    touched = np.concatenate([rows[:, 0] for *_, rows in _terms(bags)])
+    for start, rows, width, first_key in {block.table for block in bags.lookup.blocks}:
+        for row in np.flatnonzero(np.isin(start + np.arange(rows) * width, touched)):
+            own, rate = slice(start + row * width, start + (row + 1) * width), lr
+            if rule == "adagrad":
+                momenta[first_key + row] += np.mean((sums[own] + l2 * weights[own]) ** 2)
+                rate = lr / (np.sqrt(momenta[first_key + row]) + eps)
+            weights[own] = (1 - rate * l2 - lr * decoupled) * weights[own] - rate * sums[own]
+
+
 def _sample(rng: np.random.Generator) -> tuple:
-    lookup = layout.fixed_batch("sample", (Table(0, 5, 8, 0), Table(40, 5, 8, 5)), 2, True)
+    lookup = layout.fixed_batch("sample", (Table(0, 5, 8, 0), Table(40, 5, 8, 5)), 2, layout.MEAN)
     bags = Bags(
         lookup, arrays.asarray(rng.integers(0, 5, 9)), arrays.asarray(np.array([0, 3, 3, 7, 9]))
     )
@@ -164,3 +210,9 @@ def _table_samples(rng: np.random.Generator) -> Any:
 def _factor_samples(rng: np.random.Generator) -> Any:
     weights, _, grad, bags = _sample(rng)
     yield grad, weights, bags
+
+
+@update_rows.register_samples
+def _update_samples(rng: np.random.Generator) -> Any:
+    weights, factors, grad, bags = _sample(rng)
+    yield weights, rng.random(10, np.float32), grad, factors, bags, "adagrad", 0.1, 1e-8, 0.01, 0.0

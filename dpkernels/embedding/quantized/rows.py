@@ -6,6 +6,7 @@ column in the low nibble, then a float16 scale and a float16 bias.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -14,15 +15,25 @@ import numpy as np
 
 from dpkernels import language as dl
 from dpkernels.core.placement import Placement
+from dpkernels.core.registry import custom_op
 from dpkernels.embedding.lookup import layout
-from dpkernels.embedding.lookup.bags import Bags, bag_span, conclude, even_offsets
+from dpkernels.embedding.lookup.bags import Bags, conclude, even_offsets, find_bag
 from dpkernels.embedding.lookup.forward import flat, rows_ahead
-from dpkernels.embedding.lookup.layout import BAGS, OUT_START, OUT_STEP, ROWS, START, Table, Tiling
+from dpkernels.embedding.lookup.layout import (
+    MEAN,
+    ROWS,
+    START,
+    Table,
+    Tiling,
+)
+from dpkernels.embedding.lookup.pooling import pooled_reference
 from dpkernels.functions.elementwise.catalogue import astype, contiguous
 from dpkernels.functions.indexing.alarm import Alarm
 from dpkernels.kernels.kernel import Kernel, serial_kernel
 from dpkernels.kernels.launch import launch
+from dpkernels.language.types import Item, Lanes, Memory
 from dpkernels.runtime import arrays
+from dpkernels.runtime.geometry import Array
 
 
 def row_bytes(width: int, bits: int) -> int:
@@ -31,7 +42,7 @@ def row_bytes(width: int, bits: int) -> int:
     return width + 8 if bits == 8 else (width + 1) // 2 + 4
 
 
-def _write_bytes(out: Any, row: int, at: int, bits: Any, count: int) -> None:
+def _write_bytes(out: Memory, row: int, at: int, bits: Lanes, count: int) -> None:
     for byte in range(count):
         out[row, at + byte] = bits >> 8 * byte & 255
 
@@ -44,7 +55,7 @@ def _range_of(x: Any, row: int) -> tuple[Any, Any]:
 
 
 @serial_kernel
-def quantize_to_bytes(item: Any, x: Any, out: Any, alarm: Any) -> None:
+def quantize_to_bytes(item: Item, x: Memory, out: Memory, alarm: Memory) -> None:
     row, width = item.get_id(0), x.shape[1]
     low, high = _range_of(x, row)
     if not math.isfinite(high - low):
@@ -57,7 +68,7 @@ def quantize_to_bytes(item: Any, x: Any, out: Any, alarm: Any) -> None:
 
 
 @serial_kernel
-def quantize_to_nibbles(item: Any, x: Any, out: Any, alarm: Any) -> None:
+def quantize_to_nibbles(item: Item, x: Memory, out: Memory, alarm: Memory) -> None:
     row, width, codes = item.get_id(0), x.shape[1], out.shape[1] - 4
     low, high = _range_of(x, row)
     bias = dl.from_half_bits(dl.to_half_bits(low))
@@ -74,25 +85,31 @@ def quantize_to_nibbles(item: Any, x: Any, out: Any, alarm: Any) -> None:
     _write_bytes(out, row, codes + 2, dl.int32(dl.to_half_bits(bias)), 2)
 
 
-def quantize_into(out: Any, x: Any, bits: int) -> None:
+def _refuse_range(bits: int) -> None:
+    limit = "finite" if bits == 8 else "finite, and within float16's range"
+    raise ValueError(f"cannot quantise to {bits} bits: every row's values must be {limit}")
+
+
+@custom_op("dk::_quantize_rows", mutates=("out",), prepared=True)
+def quantize_into(out: Array, x: Array, bits: int) -> None:
+    if out.shape != (len(x), row_bytes(x.shape[1], bits)):
+        raise ValueError(f"quantize_rows: rows of shape {out.shape} cannot hold {x.shape}")
     alarm = Alarm(arrays.device_of(x))
-    launch(
-        quantize_to_bytes if bits == 8 else quantize_to_nibbles,
-        x.shape[0],
-        contiguous(x),
-        out,
-        alarm.flag,
-    )
-    if alarm.rang():
-        limit = "finite" if bits == 8 else "finite, and within float16's range"
-        raise ValueError(f"cannot quantise to {bits} bits: every row's values must be {limit}")
+    kernel = quantize_to_bytes if bits == 8 else quantize_to_nibbles
+    launch(kernel, len(x), contiguous(x), out, alarm.flag)
+    alarm.check(functools.partial(_refuse_range, bits), relied_on=True)
 
 
-def _read_short(rows: Any, at: int) -> Any:
+quantize_into.register_samples(
+    lambda rng: [(np.zeros((3, 16), np.uint8), rng.standard_normal((3, 8), np.float32), 8)]
+)
+
+
+def _read_short(rows: Memory, at: int) -> Lanes:
     return dl.int32(dl.load(rows, at, 1)) | dl.int32(dl.load(rows, at + 1, 1)) << 8
 
 
-def _read_float(rows: Any, at: int) -> float:
+def _read_float(rows: Memory, at: int) -> float:
     return dl.bitcast(dl.int32(_read_short(rows, at) | _read_short(rows, at + 2) << 16), dl.float32)
 
 
@@ -108,22 +125,22 @@ def _pool_kernel(width: int, bits: int, weighted: bool, tuning: str) -> Kernel:
 
     @serial_kernel
     def pool_codes(
-        item: Any,
-        table: Any,
-        indices: Any,
-        offsets: Any,
-        factors: Any,
-        blocks: Any,
-        mean: bool,
-        out: Any,
-        alarm: Any,
+        item: Item,
+        table: Memory,
+        indices: Memory,
+        offsets: Memory,
+        factors: Memory,
+        blocks: Memory,
+        pooling: int,
+        out: Memory,
+        alarm: Memory,
     ) -> None:
-        block, sample, member = item.get_id(0), item.get_id(1) // team, item.get_id(1) % team
-        if sample >= blocks[block, BAGS]:
+        block, bag, member, first, end, target = find_bag(
+            item, team, blocks, offsets, indices.size, pooling
+        )
+        if bag < 0:
             return
-        first, end = bag_span(blocks, block, sample, offsets, indices.size)
         rows, start, bad = dl.uint64(blocks[block, ROWS]), blocks[block, START], False
-        target = blocks[block, OUT_START] + sample * blocks[block, OUT_STEP]
         for byte in range(member * lanes, codes, team * lanes):
             count = lanes if exact else codes - byte
             even = odd = dl.full(lanes, 0.0)
@@ -154,7 +171,7 @@ def _pool_kernel(width: int, bits: int, weighted: bool, tuning: str) -> Kernel:
                     odd = dl.fma(dl.float32(values >> 4), scale, odd)
                 else:
                     even = dl.fma(dl.float32(values), scale, even)
-            length = max(end - first, 1) if mean else 1
+            length = max(end - first, 1) if pooling == MEAN else 1
             if nibbles:
                 dl.store(out, target + 2 * byte, (even + offset) / length, 2, count)
                 dl.store(out, target + 2 * byte + 1, (odd + offset) / length, 2, width // 2 - byte)
@@ -166,8 +183,12 @@ def _pool_kernel(width: int, bits: int, weighted: bool, tuning: str) -> Kernel:
     return pool_codes
 
 
-def pool(rows: Any, bits: int, factors: Any, bags: Bags) -> Any:
+@custom_op("dk::_pool_quantized", prepared=True)
+def pool(rows: Array, bits: int, factors: Array | None, bags: Bags) -> Array:
     lookup, device = bags.lookup, arrays.device_of(rows)
+    needed = max(t.start + t.rows * row_bytes(t.width, bits) for *_, t in lookup.blocks)
+    if rows.size < needed or (factors is not None and factors.shape != bags.indices.shape):
+        raise ValueError(f"{lookup.caller}: the rows or the sample weights do not fit the batch")
     out, alarm = arrays.empty(lookup.shape, np.float32, device), Alarm(device)
     inputs = (
         flat(rows),
@@ -175,12 +196,37 @@ def pool(rows: Any, bits: int, factors: Any, bags: Bags) -> Any:
         bags.offsets,
         None if factors is None else contiguous(factors),
     )
-    for width, (blocks, most) in lookup.by_width(device).items():
-        kernel = _pool_kernel(width, bits, factors is not None, device.tuning)
-        extent = (blocks.shape[0], most * _tiling(width, bits, device.tuning).team)
-        launch(kernel, extent, *inputs, blocks, lookup.mean, flat(out), alarm.flag)
+    for plan in layout.plans(lookup, device):
+        kernel = _pool_kernel(plan.width, bits, factors is not None, device.tuning)
+        extent = plan.range(_tiling(plan.width, bits, device.tuning).team)
+        launch(kernel, extent, *inputs, plan.blocks, lookup.pooling, flat(out), alarm.flag)
     conclude(bags, alarm)
     return out
+
+
+@pool.register_reference
+def _pool_reference(
+    rows: np.ndarray, bits: int, factors: np.ndarray | None, bags: Bags
+) -> np.ndarray:
+    weights = np.zeros(bags.lookup.elements * 2)
+    blocks = []
+    for block in bags.lookup.blocks:
+        start, count, width, _ = block.table
+        stored = rows.ravel()[start : start + count * row_bytes(width, bits)].reshape(count, -1)
+        codes, (scale, bias) = stored[:, :-bits], stored[:, -bits:].copy().view(f"f{bits // 2}").T
+        codes = codes if bits == 8 else np.dstack([codes & 15, codes >> 4]).reshape(count, -1)
+        values = codes[:, :width] * scale[:, None].astype(float) + bias[:, None]
+        weights[2 * start : 2 * start + values.size] = values.ravel()
+        blocks.append(block._replace(table=block.table._replace(start=2 * start)))
+    lookup = dataclasses.replace(bags.lookup, blocks=tuple(blocks))
+    return pooled_reference(weights, factors, bags._replace(lookup=lookup))
+
+
+@pool.register_samples
+def _pool_samples(rng: np.random.Generator) -> list[tuple]:
+    lookup = layout.fixed_batch("sample", (Table(0, 5, 8, 0),), 3, layout.SUM)
+    batch = map(arrays.asarray, (rng.integers(0, 5, 9), np.array([0, 3, 3, 9])))
+    return [(quantize_rows(rng.standard_normal((5, 8), np.float32)), 8, None, Bags(lookup, *batch))]
 
 
 def quantize_rows(x: Any, bits: int = 8) -> Any:
@@ -211,8 +257,8 @@ def dequantize_rows(rows: Any, bits: int = 8, width: int | None = None) -> Any:
             f"dequantize_rows: shape {rows.shape} is not that of {bits}-bit rows of width {width}"
         )
     count = rows.shape[0]
-    lookup = layout.unpooled("dequantize_rows", [Table(0, count, width, 0)], [0, count])
-    offsets = even_offsets(rows, count, 1)
+    lookup = layout.fixed_batch("dequantize_rows", (Table(0, count, width, 0),), count, layout.SUM)
+    offsets = even_offsets(count, 1, call.device)
     return call.result(
         pool(rows, bits, None, Bags(lookup, arrays.view(offsets, (count,)), offsets))
     )

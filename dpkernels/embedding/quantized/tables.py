@@ -17,7 +17,7 @@ from dpkernels.embedding.spec import Spec, packed
 from dpkernels.plumbing.files import user_path
 from dpkernels.plumbing.tensor_files import open_tensors, save_tensors
 from dpkernels.runtime import arrays, devices
-from dpkernels.runtime.interface import Device
+from dpkernels.runtime.backend import Device
 
 _NAME = "QuantizedEmbedding"
 _KIND, _VERSION = "dpkernels.embedding.quantized", 1

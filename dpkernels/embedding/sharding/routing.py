@@ -11,15 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dpkernels import language as dl
-from dpkernels.embedding.lookup.bags import Bags, conclude
+from dpkernels.core.registry import custom_op
+from dpkernels.embedding.lookup.bags import Bags, conclude, in_single_bags
 from dpkernels.embedding.lookup.forward import flat
-from dpkernels.embedding.lookup.layout import Block, Lookup, Table
+from dpkernels.embedding.lookup.layout import MEAN, Block, Lookup, Table, fixed_batch
 from dpkernels.embedding.sharding.planner import ShardingPlan
 from dpkernels.embedding.storage import Shard
 from dpkernels.functions.indexing.alarm import Alarm
 from dpkernels.kernels.kernel import Kernel, serial_kernel
 from dpkernels.kernels.launch import launch
+from dpkernels.language.types import Item, Memory
 from dpkernels.runtime import arrays
+from dpkernels.runtime.geometry import Array
 
 # A *leg* is one block of the caller's bags on one route. These are the columns of their matrix.
 _FIRST_BAG, _BAGS, _OUT_START, _OUT_STEP, _WIDTH, _ROWS, _FIRST_ROW, _END_ROW, _SLOT, _PARTIAL = (
@@ -47,7 +50,9 @@ def routes_of(plan: ShardingPlan, feature_table_map: Sequence[int]) -> list[Rout
 
 
 @serial_kernel
-def count_held(item: Any, indices: Any, offsets: Any, legs: Any, lengths: Any, alarm: Any) -> None:
+def count_held(
+    item: Item, indices: Memory, offsets: Memory, legs: Memory, lengths: Memory, alarm: Memory
+) -> None:
     leg, sample = item.get_id(0), item.get_id(1)
     if sample < legs[leg, _BAGS]:
         bag, held = legs[leg, _FIRST_BAG] + sample, 0
@@ -61,7 +66,13 @@ def count_held(item: Any, indices: Any, offsets: Any, legs: Any, lengths: Any, a
 
 @serial_kernel
 def bucket_held(
-    item: Any, indices: Any, offsets: Any, legs: Any, starts: Any, rows: Any, origins: Any
+    item: Item,
+    indices: Memory,
+    offsets: Memory,
+    legs: Memory,
+    starts: Memory,
+    rows: Memory,
+    origins: Memory,
 ) -> None:
     leg, sample = item.get_id(0), item.get_id(1)
     if sample < legs[leg, _BAGS]:
@@ -79,7 +90,13 @@ def _partial_kernel(collects: bool, lanes: int) -> Kernel:
 
     @serial_kernel
     def move_partials(
-        item: Any, offsets: Any, legs: Any, bounds: Any, mean: bool, partials: Any, whole: Any
+        item: Item,
+        offsets: Memory,
+        legs: Memory,
+        bounds: Memory,
+        mean: bool,
+        partials: Memory,
+        whole: Memory,
     ) -> None:
         block, sample, column = item.get_id(0), item.get_id(1), item.get_id(2) * lanes
         first = bounds[block]
@@ -105,13 +122,63 @@ def _partial_kernel(collects: bool, lanes: int) -> Kernel:
     return move_partials
 
 
+@custom_op("dk::_bucket_indices")
+def _bucket(legs: Array, bags: Bags, slots: int, dtype: type) -> tuple[Array, ...]:
+    """Each slot's count of held indices, those rows within their shard, and their positions."""
+    device, count = arrays.device_of(legs), bags.indices.size
+    extent = (len(legs), max(block.bags for block in bags.lookup.blocks))
+    lengths, alarm = arrays.empty(slots, np.int32, device), Alarm(device)
+    launch(count_held, extent, bags.indices, bags.offsets, legs, lengths, alarm.flag)
+    conclude(bags, alarm, relied_on=True)
+    starts = arrays.upload(running_total(arrays.asnumpy(lengths)), device)
+    rows, origins = (arrays.empty(count, each, device) for each in (dtype, np.int64))
+    launch(bucket_held, extent, bags.indices, bags.offsets, legs, starts, rows, origins)
+    return lengths, rows, origins
+
+
+@custom_op("dk::_move_partials")
+def _move(source: Array, legs: tuple, bags: Bags, partials: int, collects: bool) -> Array:
+    """Add up that many elements of partial sums, or spread a gradient over them."""
+    lookup, device = bags.lookup, arrays.device_of(source)
+    lanes, widest = _LANES[device.tuning], max(block.table.width for block in lookup.blocks)
+    extent = (len(lookup.blocks), max(block.bags for block in lookup.blocks), -(-widest // lanes))
+    given, made = ((partials,), lookup.shape) if collects else (lookup.shape, (partials,))
+    if source.shape != given:
+        raise ValueError(f"{lookup.caller}: expected an array of shape {given}, got {source.shape}")
+    out = arrays.empty(made, np.float32, device)
+    ends = map(flat, (source, out) if collects else (out, source))
+    launch(
+        _partial_kernel(collects, lanes), extent, bags.offsets, *legs, lookup.pooling == MEAN, *ends
+    )
+    return out
+
+
+def _sample(rng: np.random.Generator) -> "Outgoing":
+    lookup = fixed_batch("sample", (Table(0, 6, 8, 0),), 3, MEAN)
+    bags = Bags(lookup, *map(arrays.asarray, (rng.integers(0, 6, 9), np.array([0, 3, 3, 9]))))
+    return Outgoing(bags, routes_of(ShardingPlan([(6, 8)], 2, ["row"]), [0]), 1, 2, np.int32)
+
+
+@_bucket.register_samples
+def _bucket_samples(rng: np.random.Generator) -> list[tuple]:
+    outgoing = _sample(rng)
+    return [(outgoing.legs[0], outgoing.bags, 6, np.int32)]
+
+
+@_move.register_samples
+def _move_samples(rng: np.random.Generator) -> list[tuple]:
+    outgoing = _sample(rng)
+    return [(rng.standard_normal(48, np.float32), outgoing.legs, outgoing.bags, 48, True)]
+
+
 class Outgoing:
     """One rank's batch, checked and bucketed by destination."""
 
     def __init__(
         self, bags: Bags, routes: Sequence[Route], features: int, ranks: int, index_type: Any
     ) -> None:
-        self.bags, self._device = bags, arrays.device_of(bags.indices)
+        self.bags = bags = in_single_bags(bags)
+        device = arrays.device_of(bags.indices)
         blocks = bags.lookup.blocks
         each = len(blocks) // features
         self.batch_sizes = [
@@ -137,60 +204,20 @@ class Outgoing:
                 slot, partial = slot + block.bags, partial + block.bags * table.width
                 self.bag_counts[rank] += block.bags
                 self.partial_counts[rank] += block.bags * table.width
-        self._legs = arrays.upload(
-            np.array([leg for listed in legs for leg in listed], np.int64), self._device
+        matrix = np.array([leg for listed in legs for leg in listed], np.int64)
+        self.legs = tuple(
+            arrays.upload(each, device) for each in (matrix, np.cumsum([0, *map(len, legs)]))
         )
-        self._bounds = arrays.upload(np.cumsum([0, *map(len, legs)]), self._device)
-        self._most = max(block.bags for block in blocks)
-        self._bucket(slot, index_type)
-
-    def _bucket(self, slots: int, index_type: Any) -> None:
-        bags, device, extent = self.bags, self._device, (self._legs.shape[0], self._most)
-        lengths, alarm = arrays.empty(slots, np.int32, device), Alarm(device)
-        launch(count_held, extent, bags.indices, bags.offsets, self._legs, lengths, alarm.flag)
-        conclude(bags, alarm)
+        lengths, self.rows, self.origins = _bucket(self.legs[0], bags, slot, index_type)
         self.lengths = arrays.asnumpy(lengths)
-        starts = running_total(self.lengths)
-        self.index_counts = np.diff(starts[running_total(self.bag_counts)])
-        self.rows = arrays.empty(bags.indices.size, index_type, device)
-        self.origins = arrays.empty(bags.indices.size, np.int64, device)
-        launch(
-            bucket_held,
-            extent,
-            *bags[1:],
-            self._legs,
-            arrays.upload(starts, device),
-            self.rows,
-            self.origins,
-        )
+        self.index_counts = np.diff(running_total(self.lengths)[running_total(self.bag_counts)])
 
-    def _move(self, collects: bool, partials: Any, whole: Any) -> None:
-        lookup, lanes = self.bags.lookup, _LANES[self._device.tuning]
-        extent = (
-            len(lookup.blocks),
-            self._most,
-            -(-max(b.table.width for b in lookup.blocks) // lanes),
-        )
-        launch(
-            _partial_kernel(collects, lanes),
-            extent,
-            self.bags.offsets,
-            self._legs,
-            self._bounds,
-            lookup.mean,
-            partials,
-            flat(whole),
-        )
+    def collect(self, partials: np.ndarray) -> Array:
+        received = arrays.upload(partials, arrays.device_of(self.rows))
+        return _move(received, self.legs, self.bags, int(self.partial_counts.sum()), True)
 
-    def collect(self, partials: np.ndarray) -> Any:
-        out = arrays.empty(self.bags.lookup.shape, np.float32, self._device)
-        self._move(True, arrays.upload(partials, self._device), out)
-        return out
-
-    def spread(self, grad: Any) -> Any:
-        partials = arrays.empty(int(self.partial_counts.sum()), np.float32, self._device)
-        self._move(False, partials, grad)
-        return partials
+    def spread(self, grad: Array) -> Array:
+        return _move(grad, self.legs, self.bags, int(self.partial_counts.sum()), False)
 
 
 def running_total(counts: np.ndarray) -> np.ndarray:

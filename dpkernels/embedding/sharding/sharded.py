@@ -30,7 +30,7 @@ from dpkernels.functions.indexing.segments import segment_sum, take
 from dpkernels.plumbing.choices import choice
 from dpkernels.plumbing.files import saving, user_path
 from dpkernels.runtime import arrays, devices
-from dpkernels.runtime.interface import Device
+from dpkernels.runtime.backend import Device
 from dpkernels.transforms.reverse import stop_gradient
 
 _NAME = "ShardedEmbedding"

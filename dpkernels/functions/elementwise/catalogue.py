@@ -1,18 +1,24 @@
 """The built-in elementwise ops and activations. Each takes `out=`, and inlines into `fuse`."""
 
+import contextlib
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from dpkernels.core.registry import custom_op, ops
-from dpkernels.core.schema import Array
+from dpkernels.core.registry import custom_op
+from dpkernels.core.tasks import Named
 from dpkernels.functions.elementwise import evaluation
 from dpkernels.functions.elementwise.fuse import ElementwiseOp, builtin
 from dpkernels.language.expression import Expression, Symbol, apply
 from dpkernels.language.primitives import PRIMITIVES
-from dpkernels.runtime import arrays
+from dpkernels.runtime import arrays, devices
+from dpkernels.runtime.backend import Device
+from dpkernels.runtime.geometry import Array
+from dpkernels.runtime.programs.numbers import Number, derive
 
 _POSITIVE, _UNIT = (0.5, 2), (-0.9, 0.9)
 _DOMAINS: dict[str, Any] = {
@@ -101,16 +107,16 @@ def softplus(x: Any) -> Any:
 
 
 @functools.cache
-def _cast_to(dtype: np.dtype) -> Expression:
-    return Expression.trace(lambda x: x.astype(dtype), 1)
+def _cast_to(dtype: np.dtype) -> Named:
+    return Named("astype", ("x",), Expression.trace(lambda x: x.astype(dtype), 1))
 
 
-@custom_op("dk::astype")
+@custom_op("dk::astype", prepared=True)
 def _astype(x: Array, dtype: Any) -> Array:
     dtype = arrays.checked_dtype(dtype)
     if x.dtype.kind == "c" and dtype.kind != "c":
         raise TypeError(f"astype: {dtype} would drop the imaginary part of {x.dtype}")
-    return evaluation.evaluate("astype", _cast_to(dtype), [x], [None])[0]
+    return evaluation.evaluate(_cast_to(dtype), [x], [None])[0]
 
 
 _astype.register_reference(
@@ -120,11 +126,25 @@ _astype.register_vjp(lambda grad, out, x, dtype: (grad, None))
 _astype.register_samples(lambda rng: [(rng.standard_normal((3, 21), np.float32), np.float64)])
 
 
+@custom_op("dk::_full", prepared=True)
+def full(
+    shape: tuple, value: int | float | np.generic | Number, dtype: DTypeLike, device: Device
+) -> Array:
+    dtype = arrays.checked_dtype(dtype)
+    out = arrays.allocate(shape, dtype, device)
+    evaluation.assign(out, derive(dtype.type, value))
+    return out
+
+
+full.register_reference(lambda shape, value, dtype, device: np.full(shape, value, dtype))
+full.register_samples(lambda: [((3, 21), 0.5, np.float32, devices.default_device())])
+
+
 def astype(x: Any, dtype: Any) -> Any:
     """`x` in another type; `x` itself if it already has it."""
     if type(x) is Symbol:
         return x.astype(dtype)
-    return x if x.dtype == dtype else ops.dk.astype(x, dtype)
+    return x if x.dtype == dtype else _astype(x, dtype)
 
 
 @builtin
@@ -136,3 +156,11 @@ def copy(x: Any) -> Any:
 def contiguous(x: Any) -> Any:
     """An untraced device array in C order, copied only if it is not."""
     return x if x.flags.c_contiguous else copy(x)
+
+
+@contextlib.contextmanager
+def written_densely(x: Array) -> Iterator[Array]:
+    """`x`, or if it is not in C order, a copy that is then written back."""
+    yield (dense := contiguous(x))
+    if dense is not x:
+        evaluation.assign(x, dense)

@@ -4,36 +4,27 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from dpkernels.core.tasks import ElementwiseTask, Named
 from dpkernels.functions.elementwise import generator
+from dpkernels.functions.elementwise.statements import Operand, infer
 from dpkernels.kernels.launch import Integers, launch
 from dpkernels.language import promotion
 from dpkernels.language.expression import Expression
 from dpkernels.language.primitives import PYTHON_NUMBERS
-from dpkernels.runtime import arrays, devices
-from dpkernels.runtime.interface import Shape, Strided, c_strides
+from dpkernels.runtime import arrays, devices, modes
+from dpkernels.runtime.backend import Device
+from dpkernels.runtime.geometry import Array, Shape, Strided
+from dpkernels.runtime.programs.numbers import derive, example
 
 _USUAL_RANK = 3
 _SHORT_ROW = 8
 STREAM_BYTES = 16 << 20  # an output this large will not stay in a CPU's cache anyway
 
-IDENTITY = Expression.trace(lambda x: x, 1)
-
-
-class _Launch(NamedTuple):
-    generated: generator.Generated
-    outputs: list[int]
-    items: int
-    leading: tuple[Any, ...]
-    spans: list[tuple[int, int, Integers]]  # each array's lowest and highest offset, and its walk
-
-
-class _Plan(NamedTuple):
-    results: list[tuple[Shape, np.dtype]]
-    launches: list[_Launch]
+_COPY = Named("copy", ("x",), Expression.trace(lambda x: x, 1))
 
 
 def _collapsed(shape: Shape, strides: list[Shape], rank: int) -> tuple[Shape, list[Shape]]:
@@ -51,66 +42,58 @@ def _collapsed(shape: Shape, strides: list[Shape], rank: int) -> tuple[Shape, li
 
 
 def _broadcast_shape(name: str, shapes: Sequence[Shape]) -> Shape:
+    if len(set(shapes)) == 1:
+        return shapes[0]
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError:
         raise ValueError(f"{name}: the shapes {list(shapes)} do not broadcast together") from None
 
 
+def _kinds(operands: Sequence[Any]) -> tuple[Operand, ...]:
+    kinds = map(promotion.type_of, operands)
+    return tuple((k, type(x) is Strided, promotion.is_weak(k)) for k, x in zip(kinds, operands))
+
+
+def _expect_natural(name: str, exponent: object) -> None:
+    if isinstance(exponent, (int, np.integer)) and exponent < 0:
+        raise ValueError(f"{name}: integers cannot be raised to the negative power {exponent}")
+
+
+def launch_task(task: ElementwiseTask) -> None:
+    function, operands, targets = task
+    shape, rank = targets[0].shape, max(len(targets[0].shape), _USUAL_RANK)
+    dtypes, tuning = tuple(target.dtype for target in targets), targets[0].device.tuning
+    generated = generator.generate(function, _kinds(operands), dtypes, rank, tuning)
+    for index in generated.exponents:
+        kind, detail, *_ = function.expression.steps[index]
+        exponent = operands[index] if kind == "input" else getattr(detail, "value", None)
+        derive(_expect_natural, function.name, exponent)
+    walked: list[Any] = [*(operands[n] for n in generated.arrays), *targets]
+    sizes, walks = _collapsed(shape, [each.broadcast(shape).strides for each in walked], rank)
+    arguments: list[object] = []
+    for array, walk in zip(walked, walks):
+        ends = [(size - 1) * step for size, step in zip(sizes, walk)]
+        low, high = sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends) + 1
+        arguments += (array.flat(low, high), Integers((-low, *walk)))
+    arguments += [derive(convert, operands[n], dtype) for n, dtype, convert in generated.scalars]
+    parts, stream = -(-sizes[-1] // generated.span), targets[0].nbytes >= STREAM_BYTES
+    items = parts * math.prod(sizes[:-1])
+    launch(generated.kernel, items, Integers(sizes[1:]), parts, stream, *arguments)
+
+
 @functools.lru_cache(maxsize=4096)
-def _plan(name: str, expression: Expression, inputs: tuple, outs: tuple, tuning: str) -> _Plan:
-    """An input is (type, weak) or (dtype, shape, strides); an output the latter, or None."""
-    operands = tuple((each[0], len(each) == 3, promotion.is_weak(each[0])) for each in inputs)
-    try:
-        kinds = generator.infer(expression, operands).kinds
-    except TypeError as error:
-        raise TypeError(f"{name}: {error}") from None
-    geometry = []
-    for index, out in zip(expression.results, outs):
-        read = [n for n in expression.ancestors([index]) if n < expression.inputs]
-        shape = _broadcast_shape(name, [inputs[n][1] for n in read if operands[n][1]])
-        dtype = promotion.strong(kinds[index])
-        if out is not None:
-            if _broadcast_shape(name, [shape, out[1]]) != out[1]:
-                raise ValueError(f"{name}: out has shape {out[1]}, and the result {shape}")
-            if not np.can_cast(dtype, out[0], "same_kind"):
-                raise TypeError(
-                    f"{name}: out has type {out[0]}, which cannot hold a {dtype} result"
-                )
-        geometry.append(out or (dtype, shape, c_strides(shape)))
-    launches = []
-    for shape in dict.fromkeys(shape for _, shape, _ in geometry):
-        members = [number for number, each in enumerate(geometry) if each[1] == shape]
-        rank = max(len(shape), _USUAL_RANK)
-        stored = tuple((expression.results[n], geometry[n][0]) for n in members)
-        generated = generator.generate(expression, operands, stored, rank, tuning)
-        walked = [inputs[n] for n in generated.arrays] + [geometry[n] for n in members]
-        strides = [
-            (0,) * (len(shape) - len(sizes))
-            + tuple(0 if n == 1 else s for n, s in zip(sizes, steps))
-            for _, sizes, steps in walked
-        ]
-        sizes, walks = _collapsed(shape, strides, rank)
-        spans = []
-        for walk in walks:
-            ends = [(size - 1) * step for size, step in zip(sizes, walk)]
-            low, high = sum(min(end, 0) for end in ends), sum(max(end, 0) for end in ends) + 1
-            spans.append((low, high, Integers((-low, *walk))))
-        parts = -(-sizes[-1] // generated.span)
-        stream = math.prod(shape) * stored[0][1].itemsize >= STREAM_BYTES
-        items = parts * math.prod(sizes[:-1])
-        launches.append(
-            _Launch(generated, members, items, (Integers(sizes[1:]), parts, stream), spans)
-        )
-    return _Plan([(shape, dtype) for dtype, shape, _ in geometry], launches)
+def _separated(function: Named, weak: tuple[bool, ...]) -> tuple[Expression, Named]:
+    on_host, rest = function.expression.separated(weak)
+    return on_host, Named(function.name, function.inputs + ("number",) * len(on_host.results), rest)
 
 
-_separated = functools.lru_cache(maxsize=4096)(Expression.separated)
-
-
-def _same_elements(first: Strided, second: Strided) -> bool:
-    geometry = (first.pointer, first.shape, first.strides, first.dtype)
-    return geometry == (second.pointer, second.shape, second.strides, second.dtype)
+@functools.lru_cache(maxsize=4096)
+def _inputs_read(expression: Expression) -> list[list[int]]:
+    return [
+        [n for n in expression.ancestors([index]) if n < expression.inputs]
+        for index in expression.results
+    ]
 
 
 def _without_overlap(name: str, operands: Sequence[Any], outs: list[Strided | None]) -> list[Any]:
@@ -124,69 +107,66 @@ def _without_overlap(name: str, operands: Sequence[Any], outs: list[Strided | No
 
     def endangered(source: Strided) -> bool:
         return any(
-            source.overlaps(target) and not (one_launch and _same_elements(source, target))
+            source.overlaps(target) and not (one_launch and source.same_elements(target))
             for target in targets
         )
 
     return [
-        evaluate(name, IDENTITY, [operand], [None])[0]
-        if arrays.is_device_array(operand) and endangered(arrays.describe(operand))
+        arrays.describe(evaluate(_COPY, [operand], [None])[0])
+        if type(operand) is Strided and endangered(operand)
         else operand
         for operand in operands
     ]
 
 
-def evaluate(
-    name: str, expression: Expression, operands: Sequence[Any], outs: Sequence[Any]
-) -> list[Any]:
+def _device(operands: Sequence[object], targets: Sequence[Strided | None]) -> Device:
+    for group in (operands, targets):
+        if places := [each.device for each in group if type(each) is Strided]:
+            return functools.reduce(lambda a, b: a if a is b else a.beside(b), places)
+    return devices.default_device()
+
+
+def _expect_room(name: str, out: Strided, shape: Shape, dtype: np.dtype) -> None:
+    if _broadcast_shape(name, [shape, out.shape]) != out.shape:
+        raise ValueError(f"{name}: out has shape {out.shape}, and the result {shape}")
+    if not np.can_cast(dtype, out.dtype, "same_kind"):
+        raise TypeError(f"{name}: out has type {out.dtype}, which cannot hold a {dtype} result")
+
+
+def evaluate(function: Named, operands: Sequence[Any], outs: Sequence[Array | None]) -> list[Any]:
     """The results, in the `outs` that are not None. All arrays are on one device."""
-    targets = [None if out is None else arrays.describe(out) for out in outs]
-    if any(targets):
-        operands = _without_overlap(name, operands, targets)
-    weak = tuple([type(operand) in PYTHON_NUMBERS for operand in operands])
-    if any(weak):
-        on_host, expression = _separated(expression, weak)
+    operands = [arrays.describe(x) if arrays.is_device_array(x) else x for x in operands]
+    name, given = function.name, [None if out is None else arrays.describe(out) for out in outs]
+    if any(given):
+        operands = _without_overlap(name, operands, given)
+    if any(weak := tuple([type(example(operand)) in PYTHON_NUMBERS for operand in operands])):
+        on_host, function = _separated(function, weak)
         operands = [*operands, *on_host(*operands)]
-    found, inputs, device = [], [], None
-    for operand in operands:
-        describe = arrays.describer(type(operand))
-        array = describe(operand) if describe else None
-        found.append(array)
-        if array is None:
-            kind = promotion.type_of(operand)
-            inputs.append((kind, promotion.is_weak(kind)))
-        else:
-            inputs.append((array.dtype, array.shape, array.strides))  # type: ignore[arg-type]
-            device = (
-                array.device
-                if device is None or device is array.device
-                else device._beside(array.device)
-            )
-    given = tuple([t and (t.dtype, t.shape, t.strides) for t in targets])
-    device = device or next((t.device for t in targets if t), None) or devices.default_device()
-    plan = _plan(name, expression, tuple(inputs), given, device.tuning)
+    expression, device = function.expression, _device(operands, given)
+    try:
+        kinds = infer(expression, _kinds(operands)).kinds
+    except TypeError as error:
+        raise TypeError(f"{name}: {error}") from None
     results = list(outs)
-    for number, target in enumerate(targets):
-        if target is None:
-            results[number] = arrays.allocate(*plan.results[number], device)
-            targets[number] = arrays.describe(results[number])
-    for generated, members, items, leading, spans in plan.launches:
-        for index in generated.exponents:
-            step = expression.steps[index]
-            exponent = operands[index] if step[0] == "input" else getattr(step[1], "value", None)
-            if isinstance(exponent, (int, np.integer)) and exponent < 0:
-                raise ValueError(
-                    f"{name}: integers cannot be raised to the negative power {exponent}"
-                )
-        arguments: list[Any] = []
-        walked: list[Any] = [found[n] for n in generated.arrays] + [targets[n] for n in members]
-        for array, (low, high, walk) in zip(walked, spans):
-            arguments += (array.flat(low, high), walk)
-        arguments += [convert(operands[n], dtype) for n, dtype, convert in generated.scalars]
-        launch(generated.kernel, items, *leading, *arguments)
+    by_shape: dict[Shape, list[tuple[int, Strided]]] = {}
+    for number, (index, read) in enumerate(zip(expression.results, _inputs_read(expression))):
+        shapes = [operands[n].shape for n in read if type(operands[n]) is Strided]
+        shape, dtype = _broadcast_shape(name, shapes), promotion.strong(kinds[index])
+        if (target := given[number]) is None:
+            results[number] = arrays.allocate(shape, dtype, device)
+            target = arrays.describe(results[number])
+        else:
+            _expect_room(name, target, shape, dtype)
+        by_shape.setdefault(target.shape, []).append((index, target))
+    recording = modes.current().recording
+    for indices, targets in (zip(*members) for members in by_shape.values()):
+        part = function._replace(expression=expression._replace(results=indices))
+        task = ElementwiseTask(part, operands, targets)
+        if recording is None or not recording.defer(task):
+            launch_task(task)
     return results
 
 
-def assign(destination: Any, source: Any) -> None:
+def assign(destination: Array, source: object) -> None:
     """`destination[...] = source`, for a device array or a number."""
-    evaluate("assign", IDENTITY, [source], [destination])
+    evaluate(_COPY, [source], [destination])

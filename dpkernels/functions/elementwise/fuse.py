@@ -2,26 +2,34 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dpkernels.core.registry import Op, ops, register
+from dpkernels.core.op import Op, OpFamily
+from dpkernels.core.registry import ops, register
 from dpkernels.core.schema import Kind, Parameter
+from dpkernels.core.tasks import Named
 from dpkernels.functions.elementwise import evaluation
+from dpkernels.functions.elementwise.surroundings import Surroundings
 from dpkernels.language import promotion
 from dpkernels.language.expression import NUMBERS, Expression, Symbol
 from dpkernels.language.primitives import PYTHON_NUMBERS
-from dpkernels.plumbing.pickling import Immutable, reduce_decorated
+from dpkernels.plumbing.pickling import reduce_decorated
+from dpkernels.runtime.programs.numbers import Number, derive, example
+
+_FLAGS = (bool, str, type(None))
+_MOST_TRACES = 64  # of one function, with different flags
 
 
 def _as_numpy_takes_them(operands: Sequence[Any]) -> list[Any]:
     """For a built-in op, which is NumPy's function and not Python's operator."""
-    if all(type(operand) in PYTHON_NUMBERS for operand in operands):
-        dtype = promotion.promote(list(map(type, operands)))
-        return [promotion.converted(operand, dtype) for operand in operands]
-    return [np.bool_(operand) if type(operand) is bool else operand for operand in operands]
+    kinds = [type(example(operand)) for operand in operands]
+    if all(kind in PYTHON_NUMBERS for kind in kinds):
+        return [derive(promotion.converted, each, promotion.promote(kinds)) for each in operands]
+    return [derive(np.bool_, each) if kind is bool else each for each, kind in zip(operands, kinds)]
 
 
 class ElementwiseOp(Op):
@@ -29,7 +37,7 @@ class ElementwiseOp(Op):
 
     def __init__(self, name: str, expression: Expression, inputs: Sequence[str]) -> None:
         self.expression = expression
-        count = len(expression.results)
+        count, named = len(expression.results), Named(name, tuple(inputs), expression)
 
         def function(*values: Any) -> Any:
             out = values[-1]
@@ -37,7 +45,7 @@ class ElementwiseOp(Op):
             if len(outs) != count:
                 raise ValueError(f"{name}: out must hold {count} arrays, got {len(outs)}")
             operands = _as_numpy_takes_them(values[:-1]) if "::" in name else values[:-1]
-            results = evaluation.evaluate(name, expression, operands, outs)
+            results = evaluation.evaluate(named, operands, outs)
             return tuple(results) if expression.returns_tuple else results[0]
 
         style = inspect.Parameter.POSITIONAL_OR_KEYWORD
@@ -49,31 +57,30 @@ class ElementwiseOp(Op):
         out = Parameter(
             "out", Kind.ARRAYS if expression.returns_tuple else Kind.ARRAY, optional=True
         )
-        super().__init__(
-            name, function, [*(Parameter(each, Kind.OPERAND) for each in inputs), out], ["out"]
-        )
+        parameters = [*(Parameter(each, Kind.OPERAND) for each in inputs), out]
+        super().__init__(name, function, parameters, ["out"], prepared=True)
+        self.inputs = named.inputs
         self.register_reference(self._with_numpy)
         self.register_vjp(self._gradients)
-        self._takes_absent_cotangents = True
+        self.rules.takes_absent_cotangents = True
 
     def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
         if "::" in self.name:
             return super().__reduce__()
-        inputs = tuple(each.name for each in self._parameters[:-1])
-        return anonymous, (self.name, self.expression, inputs)
+        return anonymous, (self.name, self.expression, self.inputs)
 
-    def __call__(self, *given: Any, **keywords: Any) -> Any:
+    def call_slowly(self, given: tuple, keywords: dict[str, Any]) -> Any:
         count = self.expression.inputs
         for operand in (*given[:count], *keywords.values()):
             if type(operand) is Symbol:
-                *operands, out = self._bind(given, keywords)
+                *operands, out = self.schema.bind(given, keywords)
                 if out is not None:
                     raise TypeError(f"{self.name}: out= is not available inside a fused function")
                 return self.expression(*operands)
             if type(operand) in (list, tuple) and operand is not keywords.get("out"):
                 listed = [np.asarray(x) if type(x) in (list, tuple) else x for x in given[:count]]
-                return super().__call__(*listed, *given[count:], **keywords)
-        return super().__call__(*given, **keywords)
+                return super().call_slowly((*listed, *given[count:]), keywords)
+        return super().call_slowly(given, keywords)
 
     def _with_numpy(self, *values: Any) -> Any:
         result, out = self.expression(*values[:-1]), values[-1]
@@ -117,7 +124,17 @@ def _backward(
     computed = [number for number, step in steps.items() if step[0] not in ("input", "constant")]
     if not computed:
         return None, computed, passed
-    return anonymous(f"{op.name}'", op.expression.pullback(results, computed)), computed, passed
+    inputs = list(op.inputs)
+    for _ in results:
+        inputs.append(
+            next(n for n in (f"grad{k or ''}" for k in itertools.count()) if n not in inputs)
+        )
+    name = f"{op.name.rpartition('::')[2]}_gradient"
+    return (
+        anonymous(name, op.expression.pullback(results, computed), tuple(inputs)),
+        computed,
+        passed,
+    )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -149,47 +166,70 @@ def builtin(function: Callable[..., Any], name: str = "", domain: Any = (-2, 2))
     return op
 
 
-class Fused(Immutable):
-    """It is traced at every call, in microseconds, so a changed constant is never missed."""
+class _Trace(NamedTuple):
+    op: Op
+    inputs: list[int]  # the positions of the arguments that are no flags
+    surroundings: Surroundings
+
+
+class Fused(OpFamily):
+    """Flags, strings and None stay Python values; every other argument becomes an input."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function)
         self._function, self._name = function, getattr(function, "__name__", "fused").strip("<>")
+        self._traces: dict[Hashable, _Trace] = {}
 
     def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
         return reduce_decorated(self, self._function, Fused)
 
-    def _specialised(self, given: tuple, keywords: dict[str, Any]) -> tuple[Op, tuple, dict]:
-        """Flags, strings and None stay Python values; everything else becomes an input."""
-        keywords = dict(keywords)
-        out = keywords.pop("out", None)
-        values = [*given, *keywords.values()]
-        traced = [
-            n for n, value in enumerate(values) if not isinstance(value, (bool, str, type(None)))
-        ]
+    def _trace(self, values: tuple, keywords: Sequence[str]) -> _Trace:
+        count, surroundings = len(values) - len(keywords), Surroundings(self._function, _own_code)
+        # Here a flag must have its value, even under jit.
+        values = tuple(bool(each) if type(example(each)) is bool else each for each in values)
+        traced = [n for n, value in enumerate(values) if not isinstance(value, _FLAGS)]
 
         def body(*symbols: Symbol) -> Any:
             merged = list(values)
             for position, symbol in zip(traced, symbols):
                 merged[position] = symbol
-            return self._function(
-                *merged[: len(given)], **dict(zip(keywords, merged[len(given) :]))
-            )
+            return self._function(*merged[:count], **dict(zip(keywords, merged[count:])))
 
         code = getattr(self._function, "__code__", None)
-        known = code.co_varnames[: min(code.co_argcount, len(given))] if code else ()
-        names = [*known, *(f"argument{n}" for n in range(len(known), len(given))), *keywords]
+        known = code.co_varnames[: min(code.co_argcount, count)] if code else ()
+        names = [*known, *(f"argument{n}" for n in range(len(known), count)), *keywords]
         names = [f"{name}_" if name == "out" else name for name in names]
-        numbers = [n for n, position in enumerate(traced) if isinstance(values[position], NUMBERS)]
+        numbers = [n for n, at in enumerate(traced) if isinstance(example(values[at]), NUMBERS)]
         expression = Expression.trace(body, len(traced), numbers)
         op = anonymous(self._name, expression, tuple(names[n] for n in traced))
-        return op, (*(values[position] for position in traced), out), {}
+        return _Trace(op, traced, surroundings)
+
+    def specialised(self, given: tuple, keywords: dict[str, Any]) -> tuple[Op, tuple]:
+        out, names = None, []
+        if keywords:
+            out, names = keywords.get("out"), [name for name in keywords if name != "out"]
+            given += tuple(keywords[name] for name in names)
+        kinds = [each if isinstance(each, _FLAGS) else type(each) for each in given]
+        trace = self._traces.get(key := (*kinds, len(names), *names))
+        if trace is None or Number in kinds or not trace.surroundings.unchanged():
+            if len(self._traces) >= _MOST_TRACES:
+                self._traces.clear()
+            trace = self._traces[key] = self._trace(given, names)
+        operands = given if len(trace.inputs) == len(given) else [given[n] for n in trace.inputs]
+        return trace.op, (*operands, out)
 
     def __call__(self, *given: Any, **keywords: Any) -> Any:
-        if any(type(value) is Symbol for value in (*given, *keywords.values())):
+        if Symbol in map(type, (*given, *keywords.values())):
             return self._function(*given, **keywords)
-        op, operands, _ = self._specialised(given, keywords)
+        op, operands = self.specialised(given, keywords)
         return op(*operands)
+
+
+def _own_code(value: object) -> object:
+    """What a call of one of our functions runs: None if that never changes."""
+    return (
+        value._function if type(value) is Fused else None if type(value) is ElementwiseOp else value
+    )
 
 
 def fuse(function: Callable[..., Any]) -> Fused:

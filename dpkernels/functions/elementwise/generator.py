@@ -5,65 +5,18 @@ strides are run-time values, so one kernel serves every broadcast and view, and 
 """
 
 import functools
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from dpkernels import language as dl
-from dpkernels.kernels.kernel import Kernel, generated_kernel
-from dpkernels.language import promotion
-from dpkernels.language.expression import Expression, operands_of
-from dpkernels.language.primitives import EXACT_EXPRESSIONS, PRIMITIVES, Rule
+from dpkernels.core.tasks import Named
+from dpkernels.functions.elementwise.statements import Conversion, Operand, Statements
+from dpkernels.kernels.kernel import Kernel
+from dpkernels.kernels.source import Source
 
 _LANES = {"cpu": 16, "gpu": 4}
 _CPU_SPAN = 4096
-_SCALAR_ONLY = ("floor_divide", "remainder", "power")  # on integers
-
-
-# An input's dtype or Python class, whether it is an array, and whether it is weak. The last keeps
-# caches from taking `float` for float64, which NumPy calls equal.
-Operand = tuple[Any, bool, bool]
-Conversion = Callable[[Any, np.dtype], np.generic]
-
-
-class Typed(NamedTuple):
-    """Each live step's type, and those that its operands are cast to."""
-
-    kinds: dict[int, Any]
-    casts: dict[int, list[np.dtype]]
-
-
-@functools.lru_cache(maxsize=4096)
-def infer(expression: Expression, operands: tuple[Operand, ...]) -> Typed:
-    kinds: dict[int, Any] = {}
-    casts = {}
-    for index in expression.ancestors(expression.results):
-        step = expression.steps[index]
-        given = [kinds[operand] for operand in operands_of(step)]
-        if step[0] == "input":
-            kinds[index] = operands[step[1]][0]
-        elif step[0] == "constant":
-            kinds[index] = promotion.type_of(step[1].value)
-        elif step[0] == "cast":
-            casts[index], kinds[index] = [step[2]], step[2]
-        else:
-            casts[index], kinds[index] = promotion.signature(step[0], given)
-    return Typed(kinds, casts)
-
-
-def integer_power(base: int, exponent: int) -> Any:
-    """A negative exponent, which only an array can bring here, truncates the result."""
-    if exponent < 0 and abs(base) != 1:
-        return 0
-    result, factor, left = dl.int64(1), dl.int64(base), dl.uint64(exponent)
-    while left:
-        if left & dl.uint64(1):
-            result *= factor
-        factor *= factor
-        left >>= dl.uint64(1)
-    return result
+_OWN_NAMES = ("shape", "parts", "part", "stream", "first", "at", "count")
 
 
 class Generated(NamedTuple):
@@ -74,155 +27,76 @@ class Generated(NamedTuple):
     exponents: list[int]  # the steps that are exponents of integers
 
 
-def _dtype_name(dtype: np.dtype) -> str:
-    return "np.bool_" if dtype.kind == "b" else f"np.{promotion.working(dtype).name}"
+class _Walked(NamedTuple):
+    array: str
+    walk: str
+    row: str
+
+    @staticmethod
+    def named(source: Source, stem: str) -> "_Walked":
+        return _Walked(*(source.name(f"{stem}_{field}") for field in _Walked._fields))
+
+    @property
+    def place(self) -> str:
+        return f"{self.array}, {self.row} + at * {self.walk}[-1]"
 
 
-class _Body:
-    """The statements that compute the results from loaded vectors."""
-
-    def __init__(self, expression: Expression, operands: tuple, results: Sequence[int]) -> None:
-        self.steps, self.typed = expression.steps, infer(expression, operands)
-        self.arrays: list[int] = []
-        self.scalars: list[tuple[int, np.dtype, Conversion]] = []
-        self.assigned: set[int] = set()
-        self.constants: dict[str, Any] = {}
-        self.lines: list[str] = []
-        self.used: set[np.dtype] = set()
-        self.needs_scalars = False
-        self.exponents: list[int] = []
-        for index in expression.ancestors(results):
-            step = self.steps[index]
-            if step[0] == "input" and operands[step[1]][1]:
-                name = f"a{len(self.arrays)}"
-                self.arrays.append(step[1])
-                self._assign(
-                    index, f"dl.load({name}, {_address(name)}, LANES, {name}_walk[-1], count)"
-                )
-            elif index in self.typed.casts:
-                self._compute(index)
-
-    def _assign(self, index: int, text: str) -> None:
-        self.used.add(self.typed.kinds[index])
-        self.assigned.add(index)
-        self.lines.append(f"v{index} = {text}")
-
-    def _compare_with_python_integer(self, index: int) -> None:
-        """It may lie outside the array's type. Clipped into it, it differs from the truth only
-        for elements that it equals, and those compare as 0 does with the excess."""
-        (name, *operands), dtype = self.steps[index], self.typed.casts[index][0]
-        template = PRIMITIVES[name].expression
-        pair = [self.value(operand, dtype, promotion.clipped) for operand in operands]
-        ties = [
-            self.value(operand, dtype, promotion.excess) if self.typed.kinds[operand] is int else 0
-            for operand in operands
-        ]
-        choices = ", ".join(template.format(*each) for each in (ties, pair))
-        self._assign(index, f"dl.where({pair[0]} == {pair[1]}, {choices})")
-
-    def _compute(self, index: int) -> None:
-        name, dtypes = self.steps[index][0], self.typed.casts[index]
-        given = [self.typed.kinds[operand] for operand in operands_of(self.steps[index])]
-        compares = name != "cast" and PRIMITIVES[name].rule is Rule.COMPARE
-        if compares and dtypes[0].kind in "iu" and any(kind is int for kind in given):
-            self._compare_with_python_integer(index)
-            return
-        texts = [self.value(*pair) for pair in zip(operands_of(self.steps[index]), dtypes)]
-        if name == "cast":
-            narrows = dtypes[0] == np.float16
-            self._assign(
-                index, f"dl.from_half_bits(dl.to_half_bits({texts[0]}))" if narrows else texts[0]
-            )
-            return
-        kind, result = dtypes[-1].kind, self.typed.kinds[index]
-        self.needs_scalars |= kind in "iu" and name in _SCALAR_ONLY
-        if name == "power" and kind == "i":
-            self.exponents.append(self.steps[index][2])
-        template = EXACT_EXPRESSIONS.get((name, kind), PRIMITIVES[name].expression)
-        text = template.format(*texts, dtype=_dtype_name(result))
-        # numba widens scalar integers, where NumPy wraps them.
-        self._assign(
-            index, f"dl.cast({text}, {_dtype_name(result)})" if result.kind in "iu" else text
-        )
-
-    def value(self, index: int, dtype: np.dtype, convert: Conversion = promotion.converted) -> str:
-        self.used.add(dtype)
-        step = self.steps[index]
-        if index in self.assigned:
-            same = promotion.working(self.typed.kinds[index]) == promotion.working(dtype)
-            return f"v{index}" if same else f"dl.cast(v{index}, {_dtype_name(dtype)})"
-        if step[0] == "constant":
-            name = f"c{len(self.constants)}"
-            self.constants[name] = convert(step[1].value, dtype)
-        else:
-            if (index, dtype, convert) not in self.scalars:
-                self.scalars.append((index, dtype, convert))
-            name = f"s{self.scalars.index((index, dtype, convert))}"
-        return f"dl.full(LANES, {name})"
-
-
-def _address(name: str) -> str:
-    return f"{name}_row + at * {name}_walk[-1]"
+def _find_row(source: Source, walked: list[_Walked], axes: list[str]) -> None:
+    source.line("part = item.get_id(0)")
+    source.line(" = ".join([*axes, "0"]))
+    with source.block("if part >= parts"):
+        source.line(f"{axes[0]} = part // parts")
+        source.line(f"part -= {axes[0]} * parts")
+        for number in range(len(axes) - 1, 0, -1):
+            size = f"shape[{number - 1}]"
+            source.line(f"{axes[number]}, {axes[0]} = {axes[0]} % {size}, {axes[0]} // {size}")
+    for _, walk, row in walked:
+        steps = (f"{axis} * {walk}[{number}]" for number, axis in enumerate(axes, 1))
+        source.line(f"{row} = {walk}[0] + {' + '.join(steps)}")
 
 
 @functools.lru_cache(maxsize=4096)
 def generate(
-    expression: Expression,
-    operands: tuple,
-    outputs: tuple[tuple[int, np.dtype], ...],
+    function: Named,
+    operands: tuple[Operand, ...],
+    dtypes: tuple[np.dtype, ...],
     rank: int,
     tuning: str,
 ) -> Generated:
-    """`outputs` pairs a step with the type to store it as. `rank` counts the axes of a walk."""
-    body = _Body(expression, operands, [index for index, _ in outputs])
-    values = [body.value(index, dtype) for index, dtype in outputs]
+    """The results are stored as `dtypes`. `rank` counts the axes of a walk."""
+    source = Source(*_OWN_NAMES)
+    axes = [source.name(f"i{axis}") for axis in range(rank - 1)]
+    name, lanes_name = source.name(function.name.rpartition("::")[2]), source.name("LANES")
+    read: dict[int, _Walked] = {}
+
+    def load(number: int) -> str:
+        read[number] = each = _Walked.named(source, function.inputs[number])
+        return f"dl.load({each.place}, {lanes_name}, {each.walk}[-1], count)"
+
+    body = Statements(source, function.expression, operands, function.inputs, load, lanes_name)
+    values = [body.value(*pair) for pair in zip(function.expression.results, dtypes)]
+    written = [_Walked.named(source, "out") for _ in values]
     scalar = body.needs_scalars or any(dtype.kind == "c" for dtype in body.used)
-    lanes = 1 if scalar else _LANES[tuning]
-    span = _CPU_SPAN if tuning == "cpu" else lanes
-    written = [f"out{n}" for n in range(len(outputs))]
-    names = [f"a{n}" for n in range(len(body.arrays))] + written
-    parameters = [f"{name}, {name}_walk" for name in names] + [
-        f"s{n}" for n in range(len(body.scalars))
-    ]
+    lanes, on_cpu = 1 if scalar else _LANES[tuning], tuning == "cpu"
+    source.define(lanes_name, lanes)
+    span, walked = _CPU_SPAN if on_cpu else lanes, [*read.values(), *written]
+    parameters = [*(f"{each.array}, {each.walk}" for each in walked), *body.scalars.values()]
 
-    def stores(options: str) -> list[str]:
-        return [
-            f"dl.store({name}, {_address(name)}, {value}, {name}_walk[-1], count{options})"
-            for name, value in zip(written, values)
-        ]
+    def store(options: str) -> None:
+        for each, value in zip(written, values):
+            source.line(f"dl.store({each.place}, {value}, {each.walk}[-1], count{options})")
 
-    step = ["count = shape[-1] - at", *body.lines]
-    if tuning == "cpu":
-        step += ["if stream:", *_indented(stores(", True")), "else:", *_indented(stores(""))]
-        run = [f"for at in range(first, min(first + {span}, shape[-1]), LANES):", *_indented(step)]
-    else:
-        run = ["at = first", *step, *stores("")]
-    outer = range(rank - 1)
-    lines = [
-        "part = item.get_id(0)",
-        " = ".join([*(f"i{axis}" for axis in outer), "0"]),
-        "if part >= parts:",
-        "    i0 = part // parts",
-        "    part -= i0 * parts",
-        *(
-            f"    i{axis}, i0 = i0 % shape[{axis - 1}], i0 // shape[{axis - 1}]"
-            for axis in outer[:0:-1]
-        ),
-        f"first = part * {span}",
-        *(
-            f"{name}_row = {name}_walk[0] + "
-            + " + ".join(f"i{a} * {name}_walk[{a + 1}]" for a in outer)
-            for name in names
-        ),
-        *run,
-    ]
-    header = f"def elementwise(item, shape, parts, stream, {', '.join(parameters)}):"
-    constants = {"dl": dl, "np": np, "math": math, "LANES": lanes, "integer_power": integer_power}
-    float64 = any(dtype.char in "dD" for dtype in body.used)
-    source = "\n".join([header, *_indented(lines), ""])
-    kernel = generated_kernel("elementwise", source, {**constants, **body.constants}, float64)
-    return Generated(kernel, span, body.arrays, body.scalars, body.exponents)
-
-
-def _indented(lines: Sequence[str]) -> list[str]:
-    return ["    " + line for line in lines]
+    with source.block(f"def {name}(item, shape, parts, stream, {', '.join(parameters)})"):
+        _find_row(source, walked, axes)
+        source.line(f"{'first' if on_cpu else 'at'} = part * {span}")
+        loop = f"for at in range(first, min(first + {span}, shape[-1]), {lanes_name})"
+        with source.block(loop if on_cpu else None):
+            for line in ["count = shape[-1] - at", *body.lines]:
+                source.line(line)
+            if on_cpu:
+                with source.block("if stream"):
+                    store(", True")
+            with source.block("else" if on_cpu else None):
+                store("")
+    kernel = source.kernel(name, any(dtype.char in "dD" for dtype in body.used))
+    return Generated(kernel, span, list(read), list(body.scalars), body.exponents)

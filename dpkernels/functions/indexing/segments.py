@@ -10,21 +10,18 @@ import numpy as np
 from dpkernels import language as dl
 from dpkernels.core.placement import Placement
 from dpkernels.core.registry import custom_op
-from dpkernels.core.schema import Array
-from dpkernels.functions.elementwise.catalogue import astype, contiguous, copy
-from dpkernels.functions.indexing.grouping import (
-    POSITION_BITS,
-    POSITION_MASK,
-    Groups,
-    checked_records,
-)
+from dpkernels.functions.elementwise.catalogue import astype, contiguous
+from dpkernels.functions.indexing import runs
+from dpkernels.functions.indexing.grouping import RowIndex
+from dpkernels.functions.indexing.runs import CHUNK
+from dpkernels.functions.indexing.sorting import POSITION_BITS, POSITION_MASK
 from dpkernels.functions.shapes import checked_axes, reshape, transpose
 from dpkernels.kernels.kernel import Kernel, serial_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language import promotion
+from dpkernels.language.types import Item, Lanes, Memory
 from dpkernels.runtime import arrays
-
-_CHUNK = 128
+from dpkernels.runtime.geometry import Array
 
 
 def _lanes(width: int, tuning: str) -> int:
@@ -33,28 +30,10 @@ def _lanes(width: int, tuning: str) -> int:
     return 1 if width < 16 else 16 if width < 64 else 64
 
 
-class RowIndex:
-    """Checked row numbers, kept apart from the caller's array, and grouped on first need."""
-
-    def __init__(self, caller: str, name: str, ids: Any, rows: int, wrap: bool = False) -> None:
-        self.records, self.rows, self.size = (
-            checked_records(caller, name, ids, rows, wrap),
-            rows,
-            ids.size,
-        )
-
-    @functools.cached_property
-    def groups(self) -> Groups:
-        return Groups.of(copy(self.records), self.rows)
-
-    def to_numpy(self) -> np.ndarray:
-        return arrays.asnumpy(self.records) >> POSITION_BITS
-
-
 @functools.cache
 def _take_kernel(lanes: int) -> Kernel:
     @serial_kernel
-    def take_rows(item: Any, x: Any, records: Any, out: Any) -> None:
+    def take_rows(item: Item, x: Memory, records: Memory, out: Memory) -> None:
         at, column, width = item.get_id(0), item.get_id(1) * lanes, x.shape[1]
         values = dl.load(
             x, (records[at] >> POSITION_BITS) * width + column, lanes, 1, width - column
@@ -66,37 +45,26 @@ def _take_kernel(lanes: int) -> Kernel:
 
 @functools.cache
 def _sum_kernels(lanes: int) -> tuple[Kernel, Kernel]:
-    """A chunk of the sorted positions that lies inside one segment is summed apart, in parallel."""
+    def add_row(total: Lanes, at: int, column: int, terms: tuple) -> Lanes:
+        records, x = terms
+        start = (dl.load(records, at, 1) & POSITION_MASK) * x.shape[1] + column
+        return total + dl.load(x, start, lanes, 1, x.shape[1] - column)
+
+    sum_chunk, sum_run = runs.summers(add_row, lanes, exact=False)
 
     @serial_kernel
-    def sum_whole_chunks(item: Any, x: Any, records: Any, partials: Any) -> None:
-        chunk, column, width = item.get_id(0), item.get_id(1) * lanes, x.shape[1]
-        first = chunk * _CHUNK
-        if records[first] >> POSITION_BITS == records[first + _CHUNK - 1] >> POSITION_BITS:
-            total = dl.full(lanes, 0, x.dtype)
-            for at in range(first, first + _CHUNK):
-                total += dl.load(
-                    x, (records[at] & POSITION_MASK) * width + column, lanes, 1, width - column
-                )
-            dl.store(partials, chunk * width + column, total, 1, width - column)
+    def sum_whole_chunks(item: Item, x: Memory, records: Memory, partials: Memory) -> None:
+        chunk, column = item.get_id(0), item.get_id(1) * lanes
+        if runs.is_one_run(records, chunk):
+            sum_chunk(chunk, column, x.shape[1], (records, x), partials)
 
     @serial_kernel
-    def sum_segments(item: Any, x: Any, records: Any, starts: Any, partials: Any, out: Any) -> None:
+    def sum_segments(
+        item: Item, x: Memory, records: Memory, starts: Memory, partials: Memory, out: Memory
+    ) -> None:
         segment, column, width = item.get_id(0), item.get_id(1) * lanes, x.shape[1]
-        at, end = starts[segment], starts[segment + 1]
-        total = part = dl.full(lanes, 0, x.dtype)
-        while at < end:
-            if at % _CHUNK == 0 and at + _CHUNK <= end:
-                part += dl.load(partials, at // _CHUNK * width + column, lanes, 1, width - column)
-                at += _CHUNK
-            else:
-                part += dl.load(
-                    x, (records[at] & POSITION_MASK) * width + column, lanes, 1, width - column
-                )
-                at += 1
-            if at % (_CHUNK * _CHUNK) == 0:
-                total, part = total + part, dl.full(lanes, 0, x.dtype)
-        dl.store(out, segment * width + column, total + part, 1, width - column)
+        total = sum_run(starts[segment], starts[segment + 1], column, width, (records, x), partials)
+        dl.store(out, segment * width + column, total, 1, width - column)
 
     return sum_whole_chunks, sum_segments
 
@@ -110,7 +78,7 @@ def _as_rows(name: str, x: Any, rows: int) -> tuple[Any, int, int]:
     return arrays.view(contiguous(x), (rows, width)), lanes, -(-width // lanes)
 
 
-@custom_op("dk::_take_rows")
+@custom_op("dk::_take_rows", prepared=True)
 def take_rows(x: Array, index: RowIndex) -> Array:
     matrix, lanes, vectors = _as_rows("take", x, index.rows)
     out = arrays.allocate((index.size, *x.shape[1:]), x.dtype, arrays.device_of(x))
@@ -119,18 +87,19 @@ def take_rows(x: Array, index: RowIndex) -> Array:
     return out
 
 
-@custom_op("dk::_sum_rows")
+@custom_op("dk::_sum_rows", prepared=True)
 def sum_rows(x: Array, index: RowIndex) -> Array:
     if x.dtype.kind in "biu":
         x = astype(x, np.uint64 if x.dtype.kind == "u" else np.int64)
     matrix, lanes, vectors = _as_rows("segment_sum", x, index.size)
-    device, width, chunks = arrays.device_of(x), matrix.shape[1], index.size // _CHUNK
+    device, width, chunks = arrays.device_of(x), matrix.shape[1], index.size // CHUNK
     partials = arrays.allocate((chunks * width,), promotion.working(x.dtype), device)
-    out = arrays.allocate((index.rows * width,), x.dtype, device)
-    whole_chunks, segments = _sum_kernels(lanes)
-    launch(whole_chunks, (chunks, vectors), matrix, index.groups.records, partials)
-    launch(segments, (index.rows, vectors), matrix, *index.groups, partials, out)
-    return arrays.view(out, (index.rows, *x.shape[1:]))
+    out = arrays.allocate((index.rows, *x.shape[1:]), x.dtype, device)
+    (whole_chunks, segments), groups = _sum_kernels(lanes), index.grouped()
+    launch(whole_chunks, (chunks, vectors), matrix, groups.records, partials)
+    flat = arrays.describe(out).flat(0, out.size)
+    launch(segments, (index.rows, vectors), matrix, *groups, partials, flat)
+    return out
 
 
 @sum_rows.register_reference
@@ -142,7 +111,7 @@ def _sum_rows_reference(x: np.ndarray, index: RowIndex) -> np.ndarray:
 
 def _sample(rng: np.random.Generator, length: int) -> list[tuple]:
     ids = arrays.asarray(np.minimum(rng.integers(0, 40, 300), 4))
-    return [(rng.standard_normal((length, 19), np.float32), RowIndex("sample", "ids", ids, 6))]
+    return [(rng.standard_normal((length, 19), np.float32), RowIndex.of("sample", "ids", ids, 6))]
 
 
 take_rows.register_reference(lambda x, index: x.reshape(index.rows, *x.shape[1:])[index.to_numpy()])
@@ -164,8 +133,9 @@ def segment_sum(data: Any, segment_ids: Any, num_segments: int | None = None) ->
         num_segments = max(int(arrays.asnumpy(ids).max()) + 1, 0) if ids.size else 0
     if operator.index(num_segments) < 0:
         raise ValueError(f"segment_sum: num_segments must not be negative, got {num_segments}")
-    index = RowIndex("segment_sum", "segment_ids", ids, int(num_segments))
-    return call.result(sum_rows(reshape(data, (ids.size, *data.shape[ids.ndim :])), index))
+    index = RowIndex.of("segment_sum", "segment_ids", ids, int(num_segments))
+    rows = data if ids.ndim == 1 else reshape(data, (ids.size, *data.shape[ids.ndim :]))
+    return call.result(sum_rows(rows, index))
 
 
 def take(x: Any, indices: Any, axis: int | None = None) -> Any:
@@ -173,11 +143,13 @@ def take(x: Any, indices: Any, axis: int | None = None) -> Any:
     call = Placement("take", x=x, indices=indices)
     x, indices = call.arrays
     if axis is None:
-        x, axis = reshape(x, (x.size,)), 0
+        x, axis = x if x.ndim == 1 else reshape(x, (x.size,)), 0
     (axis,) = checked_axes("take", axis, x.ndim)
     before, after = range(axis), range(axis + 1, x.ndim)
-    index = RowIndex("take", "indices", indices, x.shape[axis], wrap=True)
+    index = RowIndex.of("take", "indices", indices, x.shape[axis], wrap=True)
     taken = take_rows(transpose(x, [axis, *before, *after]) if axis else x, index)
     if axis:
         taken = transpose(taken, [*range(1, axis + 1), 0, *after])
-    return call.result(reshape(taken, x.shape[:axis] + indices.shape + x.shape[axis + 1 :]))
+    if axis or indices.ndim != 1:
+        taken = reshape(taken, x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
+    return call.result(taken)

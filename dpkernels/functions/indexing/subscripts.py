@@ -10,8 +10,9 @@ import numpy as np
 from dpkernels.core.tape import untraced
 from dpkernels.functions import shapes
 from dpkernels.functions.elementwise import catalogue
-from dpkernels.functions.indexing.grouping import POSITION_BITS, checked_records
+from dpkernels.functions.indexing.grouping import checked_records
 from dpkernels.functions.indexing.segments import take
+from dpkernels.functions.indexing.sorting import POSITION_BITS
 from dpkernels.runtime import arrays
 
 
@@ -87,7 +88,7 @@ def _flat_positions(x: Any, advanced: dict[int, Any]) -> Any:
     flat: Any = 0
     for axis, ids in advanced.items():
         ids, size = arrays.asarray(ids, device=arrays.device_of(x)), x.shape[axis]
-        records = checked_records("indexing", f"index {axis}", ids, size, wrap=True)
+        records = checked_records(ids, size, True, "indexing", f"index {axis}")
         rows = catalogue.BY_NAME["floor_divide"](
             arrays.view(records, ids.shape), 1 << POSITION_BITS
         )

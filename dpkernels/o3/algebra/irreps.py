@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 import re
@@ -113,8 +114,6 @@ def _segment(given: Any) -> MulIrrep:
 class Irreps(tuple):
     """Segments `mul x irrep`, kept as written: `Irreps("32x0e + 8x1o")`."""
 
-    __slots__ = ()
-
     def __new__(cls, irreps: Any = "") -> Irreps:
         if isinstance(irreps, Irrep):
             parts: Any = [irreps]
@@ -135,7 +134,7 @@ class Irreps(tuple):
         degrees = range(_within("an irrep's degree", lmax, MAX_IRREP_DEGREE) + 1)
         return Irreps([(1, (l, p**l)) for l in degrees])
 
-    @property
+    @functools.cached_property
     def dim(self) -> int:
         return sum(segment.dim for segment in self)
 

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dpkernels.core.placement import Placement
-from dpkernels.functions.indexing.segments import RowIndex
+from dpkernels.functions.indexing.grouping import RowIndex
 from dpkernels.functions.shapes import reshape
 from dpkernels.language.formula import Formula
 from dpkernels.o3.algebra.irreps import Irrep, Irreps
 from dpkernels.o3.algebra.wigner import checked_degree, nonzeros, sign_convention
 from dpkernels.o3.checks import expect_one_precision
-from dpkernels.o3.layers.polynomial_map import PolynomialMap, Slot, apply_map
+from dpkernels.o3.layers.channel_map import ChannelMap, Part, Slot, apply_map
 from dpkernels.o3.product.form import Segment, segments_of
 
 _NAME = "SymmetricContraction"
@@ -138,14 +138,19 @@ def _evaluated(polynomial: dict, component: int, x: list) -> Any:
 @functools.cache
 def _mapping(
     irreps_in: Irreps, irreps_out: Irreps, correlation: int, cg_signs: str, paths: int
-) -> PolynomialMap:
+) -> ChannelMap:
     channels = irreps_in[0].mul
     size = irreps_in.dim // channels
-    x = Slot((Segment(0, channels, size, size, 1),))
-    w = Slot((Segment(0, channels, paths, 1, channels),), indexed=True)
+    reads = (
+        (0, Segment(0, channels, size, size, 1)),
+        (1, Segment(0, channels, paths, 1, channels)),
+    )
+    writes = tuple((0, segment) for segment in segments_of(irreps_out, "mul_ir"))
+    inputs = (Slot("x", irreps_in.dim), Slot("w", channels * paths, indexed=True))
     irs, outs = (tuple(ir for _, ir in each) for each in (irreps_in, irreps_out))
     formula = _formula(irs, outs, correlation, cg_signs, paths)
-    return PolynomialMap(formula, (x, w), (Slot(tuple(segments_of(irreps_out, "mul_ir"))),))
+    part = Part(formula.expression, reads, writes)
+    return ChannelMap("symmetric_contraction", (part,), inputs, (Slot("z", irreps_out.dim),))
 
 
 class SymmetricContraction:
@@ -223,7 +228,7 @@ class SymmetricContraction:
                 f"{_NAME}: species needs a number for each of {x.shape[0]} nodes, "
                 f"got shape {species.shape}"
             )
-        index = RowIndex(_NAME, "species", species, self.num_elements)
+        index = RowIndex.of(_NAME, "species", species, self.num_elements)
         rows = [reshape(each, (each.shape[0], math.prod(each.shape[1:]))) for each in (x, w)]
         options = (self.correlation, self._cg_signs, self.weight_shape[1])
         mapping = _mapping(self.irreps_in, self.irreps_out, *options)

@@ -1,6 +1,8 @@
 """The gated nonlinearity: activations on scalars, and activated scalars that scale the rest."""
 
+import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,11 +10,12 @@ import numpy as np
 
 from dpkernels.core.placement import Placement
 from dpkernels.functions.elementwise import catalogue
-from dpkernels.functions.elementwise.fuse import anonymous
-from dpkernels.functions.shapes import concatenate, reshape, split
-from dpkernels.language.expression import Expression
+from dpkernels.functions.shapes import reshape
+from dpkernels.language.expression import Expression, Symbol
 from dpkernels.o3.algebra.irreps import Irreps, checked_layout
 from dpkernels.o3.checks import expect_features, expect_one_precision
+from dpkernels.o3.layers.channel_map import ChannelMap, Part, Slot, apply_map
+from dpkernels.o3.product.form import segments_of
 
 _NAME = "Gate"
 # e3nn estimates these by sampling, so weights trained with it need its figures, not the exact ones.
@@ -39,8 +42,12 @@ class Activation:
         # Rounded, as it enters a kernel's key and exp differs in its last bit between machines.
         self.gain = gain = known.get(plain) or round(float(moment) ** -0.5, 9)
         self.is_even, self.is_odd = (np.allclose(values, sign * values[::-1]) for sign in (1, -1))
-        self.apply = anonymous("activation", Expression.trace(lambda x: plain(x) * gain, 1))
-        self.gate = anonymous("gate", Expression.trace(lambda x, gated: plain(x) * gain * gated, 2))
+        self.scaled = Expression.trace(lambda x: plain(x) * gain, 1)
+
+    def gating(self, components: int) -> Expression:
+        return Expression.trace(
+            lambda x, *gated: [self.scaled(x) * y for y in gated], 1 + components
+        )
 
     def parity(self, given: int) -> int:
         if given == -1 and not (self.is_even or self.is_odd):
@@ -48,6 +55,11 @@ class Activation:
                 f"{_NAME}: an odd scalar needs an even or odd activation, such as dk.tanh or dk.abs"
             )
         return 1 if self.is_even else given
+
+
+@functools.cache
+def _mapping(parts: tuple[Part, ...], inputs: int, outputs: int) -> ChannelMap:
+    return ChannelMap("gate", parts, (Slot("x", inputs),), (Slot("z", outputs),))
 
 
 class Gate:
@@ -80,8 +92,8 @@ class Gate:
                 f"{_NAME}: {gates} has {gates.num_irreps} gates for the {gated.num_irreps} "
                 f"irreps of {gated}"
             )
-        self._by_channel = checked_layout(_NAME, layout) == "mul_ir"
-        self._scalars = [Activation(each) for each in act_scalars]
+        layout = checked_layout(_NAME, layout)
+        of_scalars = [Activation(each) for each in act_scalars]
         activations = [Activation(each) for each in act_gates]
         # Cut gates and gated irreps alike, into runs with one segment of each.
         ends = [list(itertools.accumulate(mul for mul, _ in each)) for each in (gates, gated)]
@@ -89,27 +101,37 @@ class Gate:
             (high - low, *(int(np.searchsorted(each, high)) for each in ends))
             for low, high in itertools.pairwise(sorted({0, *ends[0], *ends[1]}))
         ]
-        self._gates = [activations[gate] for _, gate, _ in runs]
-        self._pieces = (
+        pieces = (
             scalars
             + [(mul, gates[n].ir) for mul, n, _ in runs]
             + [(mul, gated[n].ir) for mul, _, n in runs]
         )
-        self._order = self._pieces.sort()
-        self.irreps_in = self._order.irreps.simplify()
-        if not self._by_channel and sum(ir.l > 0 for _, ir in self.irreps_in) != sum(
-            ir.l > 0 for _, ir in self._pieces
-        ):
+        order = pieces.sort()
+        self.irreps_in = order.irreps.simplify()
+        merged = sum(ir.l > 0 for _, ir in self.irreps_in) != sum(ir.l > 0 for _, ir in pieces)
+        if layout == "ir_mul" and merged:
             raise ValueError(
                 f"{_NAME}: in the ir_mul layout, "
                 "each gated irrep must be one segment with one segment of gates"
             )
         self.irreps_out = Irreps(
-            [(mul, (0, act.parity(ir.p))) for (mul, ir), act in zip(scalars, self._scalars)]
+            [(mul, (0, act.parity(ir.p))) for (mul, ir), act in zip(scalars, of_scalars)]
         ) + [
             (mul, (gated[n].ir.l, gated[n].ir.p * activations[gate].parity(gates[gate].ir.p)))
             for mul, gate, n in runs
         ]
+        stored, count = segments_of(order.irreps, layout), len(scalars)
+        given = [(0, stored[place]) for place in order.p]
+        made = [((0, segment),) for segment in segments_of(self.irreps_out, layout)]
+        parts = [
+            Part(each.scaled._replace(returns_tuple=True), (given[n],), made[n], Symbol)
+            for n, each in enumerate(of_scalars)
+        ]
+        for n, (_, gate, _) in enumerate(runs, count):
+            reads = (given[n], given[n + len(runs)])
+            parts.append(Part(activations[gate].gating(reads[1][1].dim), reads, made[n], Symbol))
+        kept = tuple(part for part in parts if part.channels)
+        self._map = _mapping(kept, self.irreps_in.dim, self.irreps_out.dim)
 
     def __repr__(self) -> str:
         return f"{_NAME}({self.irreps_in} -> {self.irreps_out})"
@@ -119,19 +141,7 @@ class Gate:
         (x,) = call.arrays
         expect_one_precision(_NAME, x=x)
         expect_features(_NAME, "x", x, self.irreps_in)
-        cut = split(x, [part.start for part in self._order.irreps.slices()[1:]], -1)
-        pieces, leading, count = (
-            [cut[place] for place in self._order.p],
-            x.shape[:-1],
-            len(self._scalars),
-        )
-        out = [activation.apply(piece) for activation, piece in zip(self._scalars, pieces)]
-        for number, activation in enumerate(self._gates, count):
-            mul, ir = self._pieces[number + len(self._gates)]
-            shapes = [(mul, 1), (mul, ir.dim)] if self._by_channel else [(1, mul), (ir.dim, mul)]
-            pair = (
-                reshape(piece, leading + shape)
-                for piece, shape in zip(pieces[number :: len(self._gates)], shapes)
-            )
-            out.append(reshape(activation.gate(*pair), (*leading, mul * ir.dim)))
-        return call.result(concatenate(out, -1))
+        leading = x.shape[:-1]
+        rows = x if x.ndim == 2 else reshape(x, (math.prod(leading), x.shape[-1]))
+        (z,) = apply_map([rows], self._map, None)
+        return call.result(z if x.ndim == 2 else reshape(z, (*leading, z.shape[1])))

@@ -6,7 +6,7 @@ import numpy as np
 
 from dpkernels.core.placement import Placement
 from dpkernels.functions.indexing.alarm import expect_integers
-from dpkernels.functions.matmul import matmul
+from dpkernels.functions.products.matmul import matmul
 from dpkernels.functions.shapes import concatenate, reshape, split, stack, transpose
 from dpkernels.o3.checks import expect_one_precision
 from dpkernels.runtime import arrays
@@ -21,7 +21,7 @@ def grouped_matmul(a: Any, b: Any, counts: Any, ragged_inner: int = 0) -> Any:
     With 1, `a` is (rows, F, M) and out[g, f] sums outer(a[r, f], b[r, f]) over the rows of g.
     """
     call = Placement(_NAME, a=a, b=b)
-    (a, b), counts = call.arrays, arrays.asnumpy(counts)
+    (a, b), counts = call.arrays, arrays.description(counts)
     expect_one_precision(_NAME, a=a, b=b)
     expect_integers(_NAME, "counts", counts)
     if ragged_inner not in (0, 1):

@@ -16,7 +16,7 @@ from dpkernels.language.formula import Formula
 from dpkernels.o3.algebra.irreps import Irreps
 from dpkernels.o3.algebra.wigner import checked_degree
 from dpkernels.o3.checks import expect_one_precision
-from dpkernels.o3.layers.polynomial_map import PolynomialMap, Slot, apply_map
+from dpkernels.o3.layers.channel_map import ChannelMap, Part, Slot, apply_map
 from dpkernels.o3.product.form import Segment
 from dpkernels.plumbing.choices import choice
 
@@ -35,11 +35,11 @@ def _to_unit(x: Any, length2: Any) -> Any:
     return x * where(long_enough, rsqrt(where(long_enough, length2, 1)), 1 / _SHORTEST)
 
 
-_normalised = fixed(_to_unit, _NAME)
+_normalised = fixed(_to_unit, "unit_vector")
 
 
 @functools.cache
-def _mapping(degrees: tuple[int, ...], normalization: str) -> PolynomialMap:
+def _mapping(degrees: tuple[int, ...], normalization: str) -> ChannelMap:
     def harmonics(vector: list) -> list:
         """Y[l, ±n] = P[l, n] times the real or imaginary part of (z + ix)^n, where
         P[l, n] = sqrt((l - n)! / (l + n)!) r^(l - n) (d/dt)^n Legendre_l(t) at t = y / r."""
@@ -62,8 +62,9 @@ def _mapping(degrees: tuple[int, ...], normalization: str) -> PolynomialMap:
         return [found[l, m] for l in degrees for m in range(-l, l + 1)]
 
     width = sum(2 * l + 1 for l in degrees)
-    slots = [(Slot((Segment(0, 1, size, 1, 1),)),) for size in (3, width)]
-    return PolynomialMap(Formula.trace(harmonics, 3), *slots)
+    reads, writes = (((0, Segment(0, 1, size, 1, 1)),) for size in (3, width))
+    part = Part(Formula.trace(harmonics, 3).expression, reads, writes)
+    return ChannelMap(_NAME, (part,), (Slot("x", 3),), (Slot("y", width),))
 
 
 def spherical_harmonics(l: Any, x: Any, normalize: bool, normalization: str = "integral") -> Any:

@@ -3,14 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from dpkernels.core.placement import Placement
-from dpkernels.functions.elementwise.catalogue import add
-from dpkernels.functions.indexing.segments import take
-from dpkernels.functions.shapes import concatenate
+from dpkernels.functions.shapes import broadcast_to
 from dpkernels.o3.algebra.irreps import Irrep, Irreps
-from dpkernels.o3.checks import expect_one_precision
+from dpkernels.o3.checks import expect_features, expect_one_precision, leading_axes
+from dpkernels.o3.layers.mixing import mix
 from dpkernels.o3.product.instructions import within_limit
 from dpkernels.o3.product.tensor_product import TensorProduct
 from dpkernels.plumbing.choices import choice
@@ -53,12 +50,12 @@ class Linear:
             layout=layout,
         )
         self.weight_numel, self.shared_weights = self._product.weight_numel, bool(shared_weights)
-        biased = np.repeat(
-            [ir == Irrep("0e") and bool(biases) for _, ir in self.irreps_out],
-            [s.dim for s in self.irreps_out],
+        self._biased = tuple(
+            (part.start, part.stop)
+            for (mul, ir), part in zip(self.irreps_out, self.irreps_out.slices())
+            if biases and mul and ir == Irrep("0e")
         )
-        self.bias_numel = int(np.sum(biased))
-        self._bias_places = (np.cumsum(biased) * biased).astype(np.int64)  # into (0, *b)
+        self.bias_numel = sum(stop - start for start, stop in self._biased)
 
     def __repr__(self) -> str:
         return f"{_NAME}({self.irreps_in} -> {self.irreps_out} | {self.weight_numel} weights)"
@@ -71,10 +68,14 @@ class Linear:
                 f"{_NAME}: the layer has {self.bias_numel} biases, "
                 f"got {None if b is None else b.shape}"
             )
-        expect_one_precision(_NAME, x=x, b=b if self.bias_numel else None)
-        ones = arrays.upload(np.ones((*x.shape[:-1], 1), x.dtype), call.device)
-        z = self._product._on_samples(_NAME, x, ones, w)
-        if self.bias_numel:
-            padded = concatenate([arrays.zeros((*b.shape[:-1], 1), b.dtype, call.device), b], -1)
-            z = add(z, take(padded, self._bias_places, -1))
-        return call.result(z)
+        b = b if self.bias_numel else None
+        expect_features(_NAME, "x", x, self.irreps_in)
+        w = self._product._checked_weights(_NAME, w)
+        expect_one_precision(_NAME, x=x, w=w, b=b)
+        if self.shared_weights and w is not None and (b is None or b.ndim == 1):
+            return call.result(mix(x, w, None, b, self._product._form, self._biased))
+        leading = leading_axes(_NAME, x, *(each for each in (w, b) if each is not None))
+        shape = (*(() if self.shared_weights else leading), self.weight_numel)
+        w = arrays.zeros(shape, x.dtype, call.device) if w is None else broadcast_to(w, shape)
+        x = broadcast_to(x, (*leading, x.shape[-1]))
+        return call.result(mix(x, w, None, b, self._product._form, self._biased))

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from dpkernels.functions.matmul import matmul
+from dpkernels.functions.products.matmul import matmul
 from dpkernels.functions.shapes import concatenate, reshape, split, transpose
 from dpkernels.o3.product.form import Form, Path, Segment, X, Y, Z, form_of
 from dpkernels.o3.product.graph import Edges

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from dpkernels.o3.algebra.irreps import Irreps
 from dpkernels.o3.algebra.wigner import nonzeros
+from dpkernels.plumbing.pickling import Immutable
 
 X, Y, W, Z = range(4)
 SLOT_NAMES = "xywz"
@@ -51,13 +52,17 @@ class Path(NamedTuple):
     mode: str
     coefficient: float
 
+    def __str__(self) -> str:
+        x, y, z = (f"{each.mul}x(l={each.dim // 2})" for each in (self.x, self.y, self.z))
+        return f"{x} times {y} to {z}"
+
     def terms(self) -> list[tuple[int, int, int, float]]:
         entries = nonzeros(self.x.dim // 2, self.y.dim // 2, self.z.dim // 2)
         return [(i, j, k, self.coefficient * value) for i, j, k, value in entries]
 
 
 @dataclass(frozen=True, eq=False)
-class Form:
+class Form(Immutable):
     """Make one with `form_of`: equal forms are then one object, and share their kernels."""
 
     paths: tuple[Path, ...]

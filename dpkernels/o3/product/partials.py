@@ -9,14 +9,14 @@ import numpy as np
 
 from dpkernels import language as dl
 from dpkernels.core.registry import custom_op
-from dpkernels.core.schema import Array
 from dpkernels.functions import reductions
 from dpkernels.functions.elementwise.catalogue import add, contiguous
 from dpkernels.functions.indexing.segments import sum_rows
 from dpkernels.kernels.kernel import kernel
 from dpkernels.kernels.launch import launch
+from dpkernels.language.types import Item, Memory
 from dpkernels.o3.product.form import Form, Path, Segment, W, X, Y, Z, form_of
-from dpkernels.o3.product.graph import Edges
+from dpkernels.o3.product.graph import Edges, edges_of
 from dpkernels.o3.product.kernels import (
     channelwise,
     channelwise_backward,
@@ -24,13 +24,14 @@ from dpkernels.o3.product.kernels import (
     general,
 )
 from dpkernels.runtime import arrays
-from dpkernels.runtime.interface import Device, Shape
+from dpkernels.runtime.backend import Device
+from dpkernels.runtime.geometry import Array, Shape
 
 _SHARED_ROWS = {"cpu": 32, "gpu": 1024}  # partial sums of a shared weight's gradient
 
 
 @kernel
-def permute_columns(item: Any, x: Any, order: Any, out: Any) -> None:
+def permute_columns(item: Item, x: Memory, order: Memory, out: Memory) -> None:
     row, column = item.get_id(0), item.get_id(1)
     out[row, column] = x[row, dl.uint32(order[column])]
 
@@ -45,14 +46,12 @@ def _transposition(form: Form, back: bool, context: Any, device: Device) -> Any:
         ).ravel()
     if (np.diff(order) == 1).all():
         return None
-    uploaded = arrays.upload(np.argsort(order).astype(np.int32) if back else order, device)
-    device._synchronize()  # later calls may come on other streams
-    return uploaded
+    return arrays.constant(np.argsort(order).astype(np.int32) if back else order, device)
 
 
 def _transposed(form: Form, x: Any, back: bool) -> Any:
     device = arrays.device_of(x)
-    order = _transposition(form, back, device._context, device)
+    order = _transposition(form, back, device.context, device)
     if order is None:
         return x
     out = arrays.allocate(x.shape, x.dtype, device)
@@ -66,7 +65,7 @@ class _Call:
         self.slots = [None if each is None else contiguous(each) for each in slots]
         self.dtype, self.device = slots[X].dtype, arrays.device_of(slots[X])
         self.tuning = self.device.tuning
-        self.count = slots[Y].shape[0] if edges is None else edges.count
+        self.count = slots[Y].shape[0] if edges is None else edges.size
         for slot, array in enumerate(self.slots):
             if array is not None and (array.shape, array.dtype) != (self.shape(slot), self.dtype):
                 raise ValueError(
@@ -93,7 +92,7 @@ class _Call:
         form, edges, found = self.form, self.edges, {}
         x, y, w, z = self.slots
         x = x if edges is None else _transposed(form, x, back=False)
-        graph = (None, None) if edges is None else (edges.links, edges.receivers.groups.starts)
+        graph = (None, None) if edges is None else (edges.links, edges.receivers.grouped().starts)
         options = (edges is not None, self.tuning, self.dtype.itemsize)
         if Z in wanted:
             found[Z] = self.new(self.shape(Z), not form.covers(Z))
@@ -143,7 +142,7 @@ class _Call:
         if edges is not None:
             graph[:2] = edges.senders.records, edges.receivers.records
             if slot in (X, Z):
-                graph[2:] = (edges.senders if slot == X else edges.receivers).groups
+                graph[2:] = (edges.senders if slot == X else edges.receivers).grouped()
         out, inputs = (
             self.new(shape, True),
             [None if n == slot else each for n, each in enumerate(self.slots)],
@@ -155,7 +154,7 @@ class _Call:
         return reductions.sum(out, 0) if summed else out
 
 
-@custom_op("dk::_tensor_product")
+@custom_op("dk::_tensor_product", prepared=True)
 def partials(
     x: Array,
     y: Array,
@@ -175,7 +174,7 @@ def partials(
     return tuple(found[slot] if slot in found else call.by_path(slot) for slot in wanted)
 
 
-partials._takes_absent_cotangents = True
+partials.rules.takes_absent_cotangents = True
 
 
 @partials.register_vjp
@@ -246,7 +245,7 @@ def _samples(rng: np.random.Generator) -> Any:
     x, y, z = Segment(0, 2, 3, 3, 1), Segment(0, 1, 3, 3, 1), Segment(0, 2, 3, 3, 1)
     form = form_of((Path(x, y, Segment(0, 2, 1, 1, 1), z, "uvu", 1.0),), (6, 3, 2, 6), False)
     rows, cols = map(arrays.asarray, rng.integers(0, 3, (2, 7)))
-    edges = Edges(rows, cols, 3, 3)
+    edges = edges_of(rows, cols, 3, 3)
     yield (
         *(rng.standard_normal(shape, np.float32) for shape in ((3, 6), (7, 3), (7, 2))),
         None,

@@ -4,14 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from dpkernels.core.placement import Placement
 from dpkernels.functions.elementwise.catalogue import add
 from dpkernels.functions.shapes import broadcast_to, reshape
 from dpkernels.o3.algebra.irreps import Irreps, checked_layout
 from dpkernels.o3.algebra.wigner import sign_convention
-from dpkernels.o3.checks import expect_features, expect_one_precision
+from dpkernels.o3.checks import expect_features, expect_one_precision, leading_axes
 from dpkernels.o3.product.dense import DenseMixing
 from dpkernels.o3.product.form import Path, Segment, Z, form_of, segments_of
 from dpkernels.o3.product.graph import Edges, Graph
@@ -84,6 +82,11 @@ class TensorProduct:
         """Returns the weights, or None if the product has none."""
         expect_features(caller, "x", x, self.irreps_in1)
         expect_features(caller, "y", y, self.irreps_in2)
+        w = self._checked_weights(caller, w)
+        expect_one_precision(caller, x=x, y=y, w=w)
+        return w
+
+    def _checked_weights(self, caller: str, w: Any) -> Any:
         if not self.weight_numel and (w is None or not w.size):
             w = None
         elif (
@@ -99,7 +102,6 @@ class TensorProduct:
                 f"shared_weights={self.shared_weights}, "
                 f"w must have shape {wanted}; got {None if w is None else w.shape}"
             )
-        expect_one_precision(caller, x=x, y=y, w=w)
         return w
 
     def _apply(self, x: Any, y: Any, w: Any, edges: Edges | None) -> Any:
@@ -116,13 +118,7 @@ class TensorProduct:
     def _on_samples(self, caller: str, x: Any, y: Any, w: Any) -> Any:
         w = self._checked(caller, x, y, w)
         batched = [x, y] if w is None or self.shared_weights else [x, y, w]
-        try:
-            leading = np.broadcast_shapes(*(each.shape[:-1] for each in batched))
-        except ValueError:
-            shapes = [each.shape for each in batched]
-            raise ValueError(
-                f"{caller}: the leading axes of the shapes {shapes} do not broadcast"
-            ) from None
+        leading = leading_axes(caller, *batched)
 
         def as_rows(each: Any) -> Any:
             each = (
@@ -208,4 +204,4 @@ class TensorProductConv:
                     f"{name}: {label} needs a row for each of {count} {what}s, "
                     f"got shape {array.shape}"
                 )
-        return call.result(self.tp._apply(x, y, w, graph._on(call.device)))
+        return call.result(self.tp._apply(x, y, w, graph.edges(call.device)))

@@ -3,34 +3,28 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Callable, Sequence
-from typing import Any
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from dpkernels.runtime.interface import Device, Limits, Shape, Strided, Submit
+from dpkernels.runtime.backend import Device, Launcher, Limits, Product, Run
+from dpkernels.runtime.cuda import blas, launcher
+from dpkernels.runtime.geometry import Array, Shape, Strided
 
 OLDEST_CAPABILITY = 7
 _STATIC_SHARED_BYTES = 48 << 10
 
-
-def _on_own_card(method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def switched(device: CudaDevice, *arguments: Any) -> Any:
-        if runtime.getDevice() == device._number:
-            return method(device, *arguments)
-        with cupy.cuda.Device(device._number):
-            return method(device, *arguments)
-
-    return switched
+T = TypeVar("T")
 
 
 class CudaDevice(Device):
-    _kind = "gpu"
-    _target = "ptx"
+    kind = "gpu"
+    target = "ptx"
+    pointer_of = operator.attrgetter("data.ptr")
 
     def __init__(self, number: int) -> None:
         properties = runtime.getDeviceProperties(number)
@@ -39,89 +33,89 @@ class CudaDevice(Device):
         self.vendor = "NVIDIA Corporation"
         self.driver_version = f"CUDA {version // 1000}.{version % 1000 // 10}"
         self.filter_string = f"cuda:gpu:{number}"
-        self._number = number
-        self._capability = properties["major"]
-        self._context = object()
-        self._limits = Limits(
+        self.context = object()
+        self.limits = Limits(
             properties["maxThreadsPerBlock"],
             _STATIC_SHARED_BYTES,
             properties["multiProcessorCount"],
             True,
+            blas.SCRATCH_BYTES,
         )
+        self._number, self._capability = number, properties["major"]
+        self._alone = runtime.getDeviceCount() == 1
+        self._memset = self.on_own_card(runtime.memsetAsync)
+        self._memcpy = self.on_own_card(runtime.memcpyAsync)
 
     @property
-    def queue(self) -> Any:  # type: ignore[override]
+    def queue(self) -> cupy.cuda.Stream:  # type: ignore[override]
         """The current stream."""
         return cupy.cuda.get_current_stream(self._number)
 
-    @_on_own_card
-    def _empty(self, shape: Shape, dtype: np.dtype) -> Any:
-        return cupy.ndarray(shape, dtype)  # CuPy's OutOfMemoryError is a MemoryError
+    def on_own_card(self, function: Callable[..., T]) -> Callable[..., T]:
+        def switched(*arguments: object) -> T:
+            if runtime.getDevice() == self._number:
+                return function(*arguments)
+            with cupy.cuda.Device(self._number):
+                return function(*arguments)
 
-    def _call_library(self, name: str, *arguments: Any, **keywords: Any) -> Any:
+        return function if self._alone else switched
+
+    def allocator(self, shape: Shape, dtype: np.dtype) -> Callable[[], Array]:
+        # CuPy's OutOfMemoryError is a MemoryError.
+        return self.on_own_card(functools.partial(cupy.ndarray, shape, dtype))
+
+    def viewer(
+        self, shape: Shape, strides: Shape, offset: int, dtype: np.dtype
+    ) -> Callable[[Array], Array]:
+        steps = tuple(stride * dtype.itemsize for stride in strides)
+
+        def view(array: cupy.ndarray) -> Array:
+            if 0 in shape:
+                return self.allocator(shape, dtype)()
+            return cupy.ndarray(shape, dtype, array.data + offset, steps)
+
+        return view
+
+    def fill(self, byte: int, count: int, pointer: int) -> None:
+        self._memset(pointer, byte, count, self.queue.ptr)
+
+    def copy(self, count: int, destination: int, source: int) -> None:
+        self._memcpy(destination, source, count, runtime.memcpyDeviceToDevice, self.queue.ptr)
+
+    def write(self, pointer: int, host: np.ndarray) -> None:
+        # Pageable memory is staged before the call returns; pinned memory would still be in use.
+        direction = runtime.memcpyHostToDevice
+        self._memcpy(pointer, host.ctypes.data, host.nbytes, direction, self.queue.ptr)
+        if not host.flags.owndata:
+            self.synchronize()
+
+    def read(self, pointer: int, host: np.ndarray) -> None:
+        direction = runtime.memcpyDeviceToHost
+        self._memcpy(host.ctypes.data, pointer, host.nbytes, direction, self.queue.ptr)
+
+    def load(self, code: bytes, value_formats: str, pointers: int) -> Launcher:
+        if self._capability < OLDEST_CAPABILITY:
+            raise RuntimeError(f"{self.name} is older than sm_70, the oldest that dpkernels runs")
+        return self.on_own_card(launcher.Launcher)(code, value_formats, pointers)
+
+    def multiplier(self, product: Product) -> Run | None:
+        run = blas.multiplier(product, self._number)
+        return run and self.on_own_card(run)
+
+    def call_library(self, name: str, *arguments: object, **keywords: object) -> Array:
         with cupy.cuda.Device(self._number):
             return getattr(cupy, name)(*arguments, **keywords)
 
-    @_on_own_card
-    def _clear(self, array: Strided) -> None:
-        if count := math.prod(array.shape) * array.dtype.itemsize:
-            runtime.memsetAsync(array.pointer, 0, count, self.queue.ptr)
+    def synchronize(self) -> None:
+        self.on_own_card(self.queue.synchronize)()
 
-    @_on_own_card
-    def _copy(self, destination: int, source: int, count: int, direction: int) -> None:
-        if count:
-            runtime.memcpyAsync(destination, source, count, direction, self.queue.ptr)
+    def mark(self) -> object:
+        return self.on_own_card(self.queue.record)()
 
-    def _write(self, array: Strided, host: np.ndarray) -> None:
-        # Pageable memory is staged before the call returns; pinned memory would still be in use.
-        self._copy(array.pointer, host.ctypes.data, host.nbytes, runtime.memcpyHostToDevice)
-        if not host.flags.owndata:
-            self._synchronize()
-
-    def _read(self, array: Strided, host: np.ndarray) -> None:
-        self._copy(host.ctypes.data, array.pointer, host.nbytes, runtime.memcpyDeviceToHost)
-
-    def _view(
-        self, array: Strided, shape: Shape, strides: Shape, offset: int, dtype: np.dtype
-    ) -> Any:
-        data = array.owner.data
-        start = data + (array.pointer - data.ptr + offset * array.dtype.itemsize)
-        return cupy.ndarray(shape, dtype, start, tuple(step * dtype.itemsize for step in strides))
-
-    @_on_own_card
-    def _load(self, code: bytes, value_formats: str, pointers: int) -> tuple[Submit, int]:
-        if self._capability < OLDEST_CAPABILITY:
-            raise RuntimeError(f"{self.name} is older than sm_70, the oldest that dpkernels runs")
-        module = cupy.cuda.Module()
-        module.load(code + b"\0")
-        function = module.get_function("entry")
-        # CuPy passes a Python int as int64 and a Python float as float64.
-        scalar_types = {"f": np.float32, "d": np.float64, "Q": np.uint64}
-        typed = [
-            (pointers + index, scalar_types[kind])
-            for index, kind in enumerate(value_formats)
-            if kind != "q"
-        ]
-
-        def submit(
-            device: Any, values: Sequence[Any], addresses: Sequence[int], groups: Shape, size: Shape
-        ) -> None:
-            if runtime.getDevice() != self._number:
-                return _on_own_card(submit)(device, values, addresses, groups, size)
-            arguments = [*addresses, *values]
-            for index, scalar_type in typed:
-                arguments[index] = scalar_type(arguments[index])
-            # Only the grid's x axis is long, and a block's z axis is short: the kernel unfolds
-            # both.
-            function((math.prod(groups),), (size[-1], math.prod(size[:-1])), tuple(arguments))
-
-        driver = cupy.cuda.driver
-        attribute = driver.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
-        return submit, driver.funcGetAttribute(attribute, function.ptr)
-
-    @_on_own_card
-    def _synchronize(self) -> None:
-        self.queue.synchronize()
+    def seconds_between(self, start: Any, end: Any) -> float:
+        start.synchronize()
+        end.synchronize()
+        return cupy.cuda.get_elapsed_time(start, end) / 1e3
 
 
 @functools.cache
@@ -133,11 +127,16 @@ def discover() -> list[Device]:
     return [numbered(number) for number in range(runtime.getDeviceCount())]
 
 
-def locate(array: Any) -> Device:
+def locate(array: cupy.ndarray) -> Device:
     return numbered(array.data.device_id)
 
 
-def describe(array: Any) -> Strided:
+sign: Callable[[cupy.ndarray], Hashable] = operator.attrgetter(
+    "shape", "strides", "dtype", "data.device_id"
+)
+
+
+def describe(array: cupy.ndarray) -> Strided:
     dtype, data = array.dtype, array.data
     itemsize = dtype.itemsize
     return Strided(

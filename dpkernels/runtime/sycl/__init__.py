@@ -1,1 +1,3 @@
-"""The SYCL backend. Importing any module here loads dpctl."""
+"""The SYCL backend. Importing it loads dpctl and dpnp."""
+
+from dpkernels.runtime.sycl import arrays  # noqa: F401

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import copyreg
+import collections
 import ctypes
 import functools
 import math
 import mmap
+import operator
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import dpctl
@@ -20,20 +21,22 @@ import dpnp
 import numpy as np
 
 from dpkernels.plumbing.interrupts import uninterrupted
-from dpkernels.runtime import arrays, pool
-from dpkernels.runtime.interface import Device, Limits, Shape, Strided, Submit
-from dpkernels.runtime.sycl import commands
+from dpkernels.runtime import pool
+from dpkernels.runtime.backend import Device, Launcher, Limits, Product, Run
+from dpkernels.runtime.geometry import Array, Shape
+from dpkernels.runtime.sycl import blas, commands
 
 # usm_ndarray moved from dpctl to dpnp, and dpnp became asynchronous, after the pinned versions.
 usm_ndarray: Any = (dpnp if "dpnp.tensor" in sys.modules else dpctl).tensor.usm_ndarray
 _ORDER_MANAGER = getattr(dpctl.utils, "SequentialOrderManager", None)
 
-_MEMORY_CLASSES = {
+MEMORY_CLASSES = {
     "device": dpctl.memory.MemoryUSMDevice,
     "shared": dpctl.memory.MemoryUSMShared,
     "host": dpctl.memory.MemoryUSMHost,
 }
-_USM_PRECEDENCE = list(_MEMORY_CLASSES)
+_USM_PRECEDENCE = list(MEMORY_CLASSES)
+_ONE_THREAD_BYTES = 1 << 19  # below this, a CPU's queue takes longer to wake than to copy
 _HUGE_PAGE_BYTES = 1 << 21
 
 wrap = dpnp.ndarray._create_from_usm_ndarray
@@ -59,7 +62,8 @@ def _refuse_after_fork() -> None:
 
 
 class SyclDevice(Device):
-    _target = "spirv"
+    target = "spirv"
+    pointer_of = operator.attrgetter("_array_obj._pointer")
 
     def __init__(self, queue: Any, usm_type: str) -> None:
         root = hardware = queue.sycl_device
@@ -70,38 +74,41 @@ class SyclDevice(Device):
         self.driver_version = hardware.driver_version
         self.filter_string = root.filter_string
         self.queue = queue
-        self._kind = hardware.device_type.name
-        self._context = _shared_context(queue.sycl_context, hardware)
-        self._limits = Limits(
+        self.kind = hardware.device_type.name
+        self.context = _shared_context(queue.sycl_context, hardware)
+        self.limits = Limits(
             hardware.max_work_group_size,
             hardware.local_mem_size,
             hardware.max_compute_units,
             hardware.has_aspect_fp64,
         )
         self._usm_type = usm_type
-        self._handle = queue.addressof_ref()
+        self.handle = queue.addressof_ref()
+        self._direct_bytes = _ONE_THREAD_BYTES if self.kind == "cpu" else 0
+        self._rings: dict[int, pool.Ring] = collections.defaultdict(pool.Ring)
 
-    def _beside(self, other: Device) -> Device:
+    def beside(self, other: Device) -> Device:
         assert isinstance(other, SyclDevice)
-        other._await_library()
+        other.synchronize()
         usm_type = min(self._usm_type, other._usm_type, key=_USM_PRECEDENCE.index)
         return on_queue(self.queue, usm_type)
 
-    def _await_library(self) -> None:
+    def synchronize(self) -> None:
+        """Our own commands have always finished."""
         _refuse_after_fork()
         if _ORDER_MANAGER is not None and (events := _ORDER_MANAGER[self.queue].submitted_events):
             dpctl.SyclEvent.wait_for(events)
 
-    def _call_library(self, name: str, *arguments: Any, **keywords: Any) -> Any:
+    def call_library(self, name: str, *arguments: object, **keywords: object) -> Array:
         _refuse_after_fork()
         with uninterrupted():
             result = getattr(dpnp, name)(*arguments, **keywords)
             self.queue.wait()  # which also frees the queue's record of the call
         return result
 
-    def _allocate(self, nbytes: int) -> Any:
+    def _allocate(self, nbytes: int) -> object:
         try:
-            memory = _MEMORY_CLASSES[self._usm_type](nbytes, queue=self.queue, alignment=64)
+            memory = MEMORY_CLASSES[self._usm_type](nbytes, queue=self.queue, alignment=64)
         except (dpctl.memory.USMAllocationError, OverflowError):
             if not memory_pool.held:
                 raise MemoryError(
@@ -109,58 +116,68 @@ class SyclDevice(Device):
                 ) from None
             memory_pool.clear()
             return self._allocate(nbytes)
-        if nbytes >= _HUGE_PAGE_BYTES and self._kind == "cpu" and sys.platform == "linux":
+        if nbytes >= _HUGE_PAGE_BYTES and self.kind == "cpu" and sys.platform == "linux":
             _ask_for_huge_pages(memory._pointer, nbytes)
         return memory
 
-    def _empty(self, shape: Shape, dtype: np.dtype) -> Any:
-        _refuse_after_fork()
-        if dtype.char in "dD" and not self._limits.float64:
-            raise TypeError(f"{self.filter_string} has no {dtype}; use single precision")
-        nbytes = math.prod(shape) * dtype.itemsize
+    def allocator(self, shape: Shape, dtype: np.dtype) -> Callable[[], Array]:
+        nbytes, code = math.prod(shape) * dtype.itemsize, dtype.str  # a code is parsed sooner
         if nbytes < pool.SMALLEST_BYTES:
-            memory = self._allocate(max(nbytes, 16))
+            size = 1 << (max(nbytes, 64) - 1).bit_length()
+            take = functools.partial(self._rings[size].take, size, self._allocate)
         else:
-            memory = memory_pool.take((self.queue, self._usm_type), nbytes, self._allocate)
-        return wrap(usm_ndarray(shape, dtype, buffer=memory))
+            take = functools.partial(
+                memory_pool.take, (self.queue, self._usm_type), nbytes, self._allocate
+            )
 
-    def _clear(self, array: Strided) -> None:
-        self._await_library()
-        count = math.prod(array.shape) * array.dtype.itemsize
-        commands.clear_bytes(self._handle, array.pointer, count)
+        def allocate() -> Array:
+            _refuse_after_fork()
+            return wrap(usm_ndarray(shape, code, buffer=take()))
 
-    def _write(self, array: Strided, host: np.ndarray) -> None:
-        self._await_library()
-        commands.copy_bytes(self._handle, array.pointer, host.ctypes.data, host.nbytes)
+        return allocate
 
-    def _read(self, array: Strided, host: np.ndarray) -> None:
-        self._await_library()
-        commands.copy_bytes(self._handle, host.ctypes.data, array.pointer, host.nbytes)
+    def viewer(
+        self, shape: Shape, strides: Shape, offset: int, dtype: np.dtype
+    ) -> Callable[[Array], Array]:
+        code, itemsize = dtype.str, dtype.itemsize
 
-    def _view(
-        self, array: Strided, shape: Shape, strides: Shape, offset: int, dtype: np.dtype
-    ) -> Any:
-        memory = array.owner.usm_data
-        start = (array.pointer - memory._pointer + offset * array.dtype.itemsize) // dtype.itemsize
-        view = usm_ndarray(shape, dtype, strides=strides or None, buffer=memory, offset=start)
-        if not array.writable:
-            view.flags.writable = False
-        return wrap(view)
+        def view(array: Any) -> Array:
+            whole = array.get_array()
+            memory = whole.usm_data
+            start = (whole._pointer - memory._pointer + offset) // itemsize
+            part = usm_ndarray(shape, code, strides=strides or None, buffer=memory, offset=start)
+            if not whole.flags.writable:
+                part.flags.writable = False
+            return wrap(part)
 
-    def _load(self, code: bytes, value_formats: str, pointers: int) -> tuple[Submit, int]:
+        return (lambda array: self.allocator(shape, dtype)()) if 0 in shape else view
+
+    def fill(self, byte: int, count: int, pointer: int) -> None:
+        self.synchronize()
+        if count < self._direct_bytes:
+            ctypes.memset(pointer, byte, count)
+        else:
+            commands.fill_bytes(self.handle, pointer, byte, count)
+
+    def copy(self, count: int, destination: int, source: int) -> None:
+        self.synchronize()
+        if count < self._direct_bytes:
+            ctypes.memmove(destination, source, count)
+        else:
+            commands.copy_bytes(self.handle, destination, source, count)
+
+    def write(self, pointer: int, host: np.ndarray) -> None:
+        self.copy(host.nbytes, pointer, host.ctypes.data)
+
+    def read(self, pointer: int, host: np.ndarray) -> None:
+        self.copy(host.nbytes, host.ctypes.data, pointer)
+
+    def load(self, code: bytes, value_formats: str, pointers: int) -> Launcher:
         kernel = dpctl.program.create_program_from_spirv(self.queue, code).get_sycl_kernel("entry")
-        launcher = commands.Launcher(kernel, value_formats, pointers)
+        return commands.Launcher(kernel, value_formats, pointers, self.limits.group_size)
 
-        def submit(
-            device: Any, values: Sequence[Any], addresses: Sequence[int], groups: Shape, size: Shape
-        ) -> None:
-            device._await_library()
-            launcher(device._handle, values, addresses, groups, size)
-
-        return submit, self._limits.group_size
-
-    def _synchronize(self) -> None:
-        self._await_library()
+    def multiplier(self, product: Product) -> Run | None:
+        return blas.multiplier(product, self.synchronize) if self.kind == "cpu" else None
 
 
 def _ask_for_huge_pages(pointer: int, nbytes: int) -> None:
@@ -188,42 +205,3 @@ def discover() -> list[Device]:
     # dpctl's wheels can list a CUDA or HIP device, but cannot run a kernel on one.
     usable = ("opencl", "level_zero")
     return [on_hardware(found) for found in dpctl.get_devices() if found.backend.name in usable]
-
-
-_USM_TYPES = {memory_class: name for name, memory_class in _MEMORY_CLASSES.items()}
-
-
-def locate(array: Any) -> Device:
-    return on_queue(array.sycl_queue, _USM_TYPES.get(type(array.usm_data)) or array.usm_type)
-
-
-def describe_usm(array: Any) -> Strided:
-    flags = array.flags
-    return Strided(
-        array._pointer,
-        array.shape,
-        array.strides,
-        array.dtype,
-        flags.c_contiguous,
-        flags.writable,
-        locate(array),
-        array,
-    )
-
-
-def describe_dpnp(array: Any) -> Strided:
-    return describe_usm(array.get_array())
-
-
-def _restored(host: np.ndarray, device: Device, bare: bool) -> Any:
-    array = arrays.upload(host, device)
-    return array.get_array() if bare else array
-
-
-def _reduce_array(array: Any) -> tuple[Any, ...]:
-    return _restored, (arrays.asnumpy(array), arrays.device_of(array), type(array) is usm_ndarray)
-
-
-# Neither library can pickle or deep-copy its arrays, and models and their results are made of them.
-copyreg.pickle(dpnp.ndarray, _reduce_array)
-copyreg.pickle(usm_ndarray, _reduce_array)

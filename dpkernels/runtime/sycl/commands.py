@@ -1,6 +1,7 @@
 """Submission through dpctl's C interface, which takes a view's pointer and releases the GIL."""
 
 import ctypes
+import operator
 import struct
 import threading
 from collections.abc import Callable, Sequence
@@ -10,7 +11,8 @@ from typing import Any
 
 import dpctl
 
-from dpkernels.runtime.interface import Shape
+from dpkernels.runtime.backend import Run
+from dpkernels.runtime.geometry import Shape
 
 _ARGUMENT_KINDS = {"q": 6, "Q": 7, "f": 8, "d": 9, "P": 10}  # DPCTLKernelArgType
 
@@ -54,45 +56,50 @@ def copy_bytes(queue: int, destination: int, source: int, count: int) -> None:
         _run("a copy", queue, _memcpy, queue, destination, source, count)
 
 
-def clear_bytes(queue: int, destination: int, count: int) -> None:
+def fill_bytes(queue: int, destination: int, byte: int, count: int) -> None:
     if count:
-        _run("a fill", queue, _memset, queue, destination, 0, count)
+        _run("a fill", queue, _memset, queue, destination, byte, count)
+
+
+class _Block(threading.local):
+    """The range, the group size and the values; then dpctl's list of arguments, in which pointers
+    stand as themselves and values by their address."""
+
+    def __init__(self, values: int, pointers: int) -> None:
+        self.words = (ctypes.c_uint64 * (6 + 2 * values + pointers))()
+        self.start = start = ctypes.addressof(self.words)
+        self.words[6 + values + pointers :] = [start + 8 * (6 + n) for n in range(values)]
 
 
 class Launcher:
-    """One built kernel with a reusable argument block.
-
-    The block holds the range, the group size, the values and then dpctl's argument list, in which
-    pointers stand as themselves and values by their address. One `pack_into` fills all that varies.
-    """
-
-    def __init__(self, kernel: Any, value_formats: str, pointers: int) -> None:
-        self._kernel = kernel
-        self._handle = kernel.addressof_ref()
-        self._count = pointers + len(value_formats)
+    def __init__(self, kernel: Any, value_formats: str, pointers: int, largest_group: int) -> None:
+        self._kernel, self._formats, self._pointers = kernel, value_formats, pointers
+        self.largest_group = largest_group
         slots = "".join("f4x" if code == "f" else code for code in value_formats)
-        self._pack = struct.Struct(f"=6Q{slots}{pointers}Q").pack_into
-        self._values = len(value_formats)
+        self._fixed = struct.Struct(f"=6Q{slots}")
+        self._pack = struct.Struct(f"={self._fixed.size}s{pointers}Q").pack_into
         codes = "P" * pointers + value_formats
-        self._kinds = (c_int * self._count)(*(_ARGUMENT_KINDS[code] for code in codes))
-        self._per_thread = threading.local()
+        self._kinds = (c_int * len(codes))(*(_ARGUMENT_KINDS[code] for code in codes))
+        self._block = _Block(len(value_formats), pointers)
 
-    def _new_block(self) -> tuple[ctypes.Array[ctypes.c_uint64], int]:
-        block = (ctypes.c_uint64 * (6 + self._values + self._count))()
-        start = ctypes.addressof(block)
-        block[6 + self._count :] = [start + 8 * (6 + n) for n in range(self._values)]
-        self._per_thread.block = block, start
-        return block, start
+    def bind(
+        self, device: Any, values: Sequence[float], holes: Shape, groups: Shape, size: Shape
+    ) -> Run:
+        rank, kinds, pack, block = len(size), self._kinds, self._pack, self._block
+        unused, pointers, count = (1,) * (3 - rank), self._pointers, len(kinds)
+        fixed = self._fixed.pack(*map(operator.mul, groups, size), *unused, *size, *unused, *values)
+        places = [(self._formats[hole], 8 * (6 + hole)) for hole in holes]
+        kernel, queue, listed = self._kernel.addressof_ref(), device.handle, len(fixed)
 
-    def __call__(
-        self, queue: int, values: Sequence[Any], pointers: Sequence[int], groups: Shape, size: Shape
-    ) -> None:
-        rank = len(size)
-        unused = (1,) * (3 - rank)
-        extent = [count * members for count, members in zip(groups, size)]
-        block, start = getattr(self._per_thread, "block", None) or self._new_block()
-        self._pack(block, 0, *extent, *unused, *size, *unused, *values, *pointers)
-        _run(
-            "a launch", queue, _submit, self._handle, queue, start + 8 * (6 + self._values),
-            self._kinds, self._count, start, start + 24, rank, None, 0,
-        )  # fmt: skip
+        def run(*given: float) -> None:
+            device.synchronize()
+            words, start = block.words, block.start
+            pack(words, 0, fixed, *given[:pointers])
+            for (code, offset), number in zip(places, given[pointers:]):
+                struct.pack_into(code, words, offset, number)
+            _run(
+                "a launch", queue, _submit, kernel, queue, start + listed, kinds, count,
+                start, start + 24, rank, None, 0,
+            )  # fmt: skip
+
+        return run

@@ -7,7 +7,7 @@ from tests.support import assert_equal, run_ranks
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_real_ranks(device, tmp_path, ranks):
-    if ranks != 2 and device.tuning != device._kind:
+    if ranks != 2 and device.tuning != device.kind:
         pytest.skip("two ranks cover the borrowed tuning")
     run_ranks(ranks, "tests.embedding.sharding.ranks", tmp_path / "checkpoint")
 

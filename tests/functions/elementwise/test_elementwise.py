@@ -107,15 +107,14 @@ def swiglu(x, gate):
     return x * gate / (1 + dk.exp(-gate))
 
 
-def test_a_fused_function_is_one_launch_and_passes_opcheck(device, rng, monkeypatch):
-    from dpkernels.functions.elementwise import evaluation
-
+def test_a_fused_function_is_one_launch_and_passes_opcheck(device, rng):
     x, gate = rng.standard_normal((5, 33), "f4"), rng.standard_normal(33, "f4")
     dk.opcheck(swiglu, x, gate)
-    launches = []
-    monkeypatch.setattr(evaluation, "launch", lambda *given: launches.append(dk.launch(*given)))
     assert_close(swiglu(x, gate=gate), x * gate / (1 + np.exp(-gate)))
-    assert len(launches) == 1
+    x, gate = dk.asarray(x), dk.asarray(gate)
+    with dk.profile() as profile:
+        swiglu(x, gate=gate)
+    assert [event.name for event in profile.events] == ["swiglu"]
 
 
 def test_several_outputs_numpy_calls_flags_and_scalars(device, rng):

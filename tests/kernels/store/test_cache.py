@@ -186,5 +186,5 @@ def test_equal_kernels_and_layers_are_built_once(monkeypatch):
         layer(np.ones((1, 2, 1), "f4"), np.ones(layer.weight_shape, "f4"), [0])
 
     work()
-    monkeypatch.setattr(type(dk.device()), "_load", lambda *given: pytest.fail("built again"))
+    monkeypatch.setattr(type(dk.device()), "load", lambda *given: pytest.fail("built again"))
     work()

@@ -12,7 +12,7 @@ Paths are grouped so that T or N fits the registers. A plain product is a node w
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from dpkernels.kernels.kernel import Kernel
@@ -129,6 +129,11 @@ class Writer(Source):
         self.form, self.graph, self.on_cpu = form, graph, tuning == "cpu"
         self.lanes = _VECTOR_BYTES // itemsize if self.on_cpu else 1
         self._prefetched = 0
+
+    def describe(self, formula: str, paths: Iterable[Path]) -> None:
+        self.line(f"# {formula}, for channels u of")
+        for path in dict.fromkeys(paths):
+            self.line(f"#   {path}")
 
     def channel_loops(self, mul: int) -> Iterator[int]:
         """On a CPU, loop `u` over whole vectors and then the rest. Yields the lanes."""

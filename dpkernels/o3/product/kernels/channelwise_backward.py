@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Sequence
 
 from dpkernels.language.formula import Formula
-from dpkernels.o3.product.form import Form, Segment, W, X, Y, Z
+from dpkernels.o3.product.form import SLOT_NAMES, Form, Segment, W, X, Y, Z
 from dpkernels.o3.product.kernels.channelwise import (
     WARP,
     Generated,
@@ -66,7 +66,8 @@ def _gradients(group: Group, wanted: Sequence[int], adds: Sequence[int], every_y
             found[Y] = [by_offset.get(offset, 0.0) for offset in range(group.form.dims[Y])]
         return [value for slot in wanted for value in found[slot]]
 
-    return Formula.trace(step, *group.lengths, *(counts[slot] for slot in adds))
+    names = [*"Nxyw"[: len(group.lengths)], *(f"d{SLOT_NAMES[slot]}" for slot in adds)]
+    return Formula.trace(step, *group.lengths, *(counts[slot] for slot in adds), names=names)
 
 
 def _backward_group(
@@ -88,8 +89,8 @@ def _backward_group(
         for z in segments
     ]
     source.line(
-        f"table{number} = "
-        f"{source.constant('DECOUPLE', _decoupling(group, segments))}({', '.join(loaded)})"
+        f"N{number} = "
+        f"{source.constant('decouple', _decoupling(group, segments))}({', '.join(loaded)})"
     )
     for _ in source.edge_loop(group, lanes, str(_edge_block(form))):
         y_start, y_offsets = (
@@ -108,8 +109,8 @@ def _backward_group(
         if not made:
             source.line("pass")
             continue
-        step = source.constant("GRADIENTS", _gradients(group, made, list(earlier), not on_cpu))
-        operands = [f"table{number}", group.operands(source, lanes), *earlier.values()]
+        step = source.constant("gradients", _gradients(group, made, list(earlier), not on_cpu))
+        operands = [f"N{number}", group.operands(source, lanes), *earlier.values()]
         source.line(f"found = {step}({', '.join(operands)})")
         parts, start = {}, 0
         for each in made:
@@ -162,6 +163,8 @@ def backward(
     for number, groups in enumerate(tasks):
         mul = groups[0].x.mul
         with source.block(f"def task{number}({arguments}{'' if source.on_cpu else ', channel'})"):
+            paths = [row.path for group in groups for row in group.rows]
+            source.describe("N[i,j] = C[i,j,k] z_k, then dx, dy and dw for each edge", paths)
             if not source.on_cpu:
                 source.line(f"u, live = min(channel, {mul - 1}), channel < {mul}")
             for n, group in enumerate(groups):

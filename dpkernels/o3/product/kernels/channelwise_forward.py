@@ -26,7 +26,7 @@ def _accumulation(group: Group) -> Formula:
             for total, (path, i, j) in zip(sums, group.pairs)
         ]
 
-    return Formula.trace(step, *group.lengths)
+    return Formula.trace(step, *group.lengths, names=("T", "x", "y", "w"))
 
 
 def _coupling(groups: Sequence[Group], z: Segment) -> Formula:
@@ -39,7 +39,7 @@ def _coupling(groups: Sequence[Group], z: Segment) -> Formula:
                         out[k] = out[k] + value * total
         return out
 
-    return Formula.trace(couple, *(len(group.pairs) for group in groups))
+    return Formula.trace(couple, *(len(group.pairs) for group in groups), names=["T"])
 
 
 @functools.cache
@@ -58,16 +58,20 @@ def forward(form: Form, graph: bool, tuning: str, itemsize: int) -> Generated:
         binned = packed(rows, lambda row: loads_alike(row.path), lambda row: len(row.js), limit)
         groups = [Group(form, each) for each in binned]
         with source.block(f"def task{number}({arguments}{'' if source.on_cpu else ', u'})"):
+            source.describe(
+                "T[i,j] += w x_i y_j over a node's edges, then z_k = C[i,j,k] T[i,j]",
+                (row.path for row in rows),
+            )
             for lanes in source.channel_loops(segments[0].mul):
                 for n, group in enumerate(groups):
-                    source.line(f"sums{n} = {source.zeros(len(group.pairs), lanes, 'x')}")
+                    source.line(f"T{n} = {source.zeros(len(group.pairs), lanes, 'x')}")
                     for _ in source.edge_loop(group, lanes, "end - first", ahead_on_gpu=True):
-                        step = source.constant("ACCUMULATE", _accumulation(group))
-                        source.line(f"sums{n} = {step}(sums{n}, {group.operands(source, lanes)})")
+                        step = source.constant("accumulate", _accumulation(group))
+                        source.line(f"T{n} = {step}(T{n}, {group.operands(source, lanes)})")
                     source.passed([group] if lanes == min(source.lanes, group.x.mul) else [])
-                sums = ", ".join(f"sums{n}" for n in range(len(groups)))
+                sums = ", ".join(f"T{n}" for n in range(len(groups)))
                 for z in segments:
-                    values = f"{source.constant('COUPLE', _coupling(groups, z))}({sums})"
+                    values = f"{source.constant('couple', _coupling(groups, z))}({sums})"
                     start = f"row * {form.dims[Z]} + u * {z.channel_step}"
                     source.scatter("z", start, z.offsets, values, z.channel_step)
     shape = (1, 1)

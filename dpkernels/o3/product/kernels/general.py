@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dpkernels.functions.indexing.grouping import POSITION_BITS, POSITION_MASK
+from dpkernels.functions.indexing.sorting import POSITION_BITS, POSITION_MASK
 from dpkernels.kernels.kernel import Kernel
 from dpkernels.kernels.source import Source
 from dpkernels.language.formula import Formula
@@ -61,7 +61,8 @@ def _partial(path: Path, slot: int, read: list[int]) -> Formula:
         operands = [dict(zip(read, given)).get(n, [1.0] * dim) for n, dim in enumerate(dims)]
         return [total + term for total, term in zip(sums, gradient(*operands, [1.0]))]
 
-    return Formula.trace(step, dims[slot], *(dims[n] for n in read))
+    names = ["sums", *(SLOT_NAMES[n] for n in read)]
+    return Formula.trace(step, dims[slot], *(dims[n] for n in read), names=names)
 
 
 def _write_path(source: Source, path: Path, slot: int, tuning: str) -> None:
@@ -114,9 +115,8 @@ def _write_path(source: Source, path: Path, slot: int, tuning: str) -> None:
                 source.line(f"q = u * ({2 * sizes['u'] - 1} - u) // 2 + v - u - 1")
             read = [n for n in (X, Y, W, Z) if n != slot and path[n]]
             operands = ", ".join(gather(n, SLOT_NAMES[n]) for n in read)
-            source.line(
-                f"sums = {source.constant('ADD', _partial(path, slot, read))}(sums, {operands})"
-            )
+            add_terms = source.constant("add_terms", _partial(path, slot, read))
+            source.line(f"sums = {add_terms}(sums, {operands})")
         if own_lanes < lanes:
             source.line(
                 f"totals = ({''.join(f'dl.lane_sum(sums[{n}]), ' for n in range(target.dim))})"
@@ -125,7 +125,7 @@ def _write_path(source: Source, path: Path, slot: int, tuning: str) -> None:
             lambda old, new: [a + b for a, b in zip(old, new)], target.dim, target.dim
         )
         values = (
-            f"{source.constant('ADD', add)}({gather(slot, 'out')}, "
+            f"{source.constant('add', add)}({gather(slot, 'out')}, "
             f"{'totals' if own_lanes < lanes else 'sums'})"
         )
         source.scatter("out", start(slot), target.offsets, values, target.channel_step)
@@ -139,6 +139,7 @@ def partial_kernel(form: Form, slot: int, graph: bool, tuning: str) -> Kernel:
     arguments = "x, y, w, z, out, x_row, y_row, w_row, z_row, member"
     for number, path in enumerate(paths):
         with source.block(f"def path{number}({arguments})"):
+            source.line(f"# dS/d{SLOT_NAMES[slot]} for {path}, in the mode {path.mode}")
             _write_path(source, path, slot, tuning)
     by_node, team = graph and slot in (X, Z), TEAM[tuning]
     with source.block(

@@ -1,5 +1,7 @@
-"""Matrix multiplication, by dpnp or CuPy."""
+"""Matrix multiplication, by the vendor's BLAS."""
 
+import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -7,30 +9,59 @@ from typing import Any
 import numpy as np
 
 from dpkernels.core.registry import custom_op
-from dpkernels.core.schema import Array
 from dpkernels.functions.elementwise.catalogue import astype, contiguous
 from dpkernels.functions.shapes import broadcast_to, reshape, swap_axes
 from dpkernels.language import promotion
 from dpkernels.runtime import arrays
+from dpkernels.runtime.backend import Device, Factor, Product
+from dpkernels.runtime.geometry import Array, Strided
+from dpkernels.runtime.programs.steps import Kind, Step, perform
 
 
-def _transposed(x: Any) -> bool:
-    return x.ndim == 2 and x.flags.f_contiguous and not x.flags.c_contiguous
+def _stored(x: Strided) -> Factor | None:
+    """None if BLAS cannot read it where it lies."""
+    (rows, columns), (down, across) = x.shape[-2:], x.strides[-2:]
+    stack = [(size, stride) for size, stride in zip(x.shape[:-2], x.strides) if size > 1]
+    even = all(outer == size * inner for (_, outer), (size, inner) in itertools.pairwise(stack))
+    for transposed, lines, length, between, within in (
+        (False, rows, columns, down, across),
+        (True, columns, rows, across, down),
+    ):
+        leading = between if lines > 1 else length
+        step = stack[-1][1] if stack else lines * leading
+        if (within == 1 or length == 1) and leading >= length and even and step >= lines * leading:
+            return Factor(transposed, leading, step)
+    return None
 
 
-def multiply_into(out: Any, a: Any, b: Any) -> None:
+def _by_library(device: Device, a: Array, b: Array, out: Array) -> None:
+    device.call_library("matmul", a, b, out=out)
+
+
+def multiply_into(out: Array, a: Array, b: Array) -> None:
     """`out[...] = a @ b` for a C-ordered `out`, and operands of its type and leading axes."""
-    found = arrays.describe(out)
+    result = arrays.describe(out)
+    device = result.device
     if not a.size or not b.size:
-        found.device._clear(found)
+        arrays.fill(result)
+        return
+    a, b = (x if _stored(arrays.describe(x)) else contiguous(x) for x in (a, b))
+    left, right = map(arrays.describe, (a, b))
+    sizes = (math.prod(out.shape[:-2]), *out.shape[-2:], a.shape[-1])
+    product = Product(out.dtype, *sizes, _stored(left), _stored(right))
+    if run := device.multiplier(product):
+        scratch = arrays.describe(arrays.empty(device.limits.product_scratch, np.uint8, device))
+        perform(Step("matmul", device, run, [left, right, result, scratch], [2, 3], key=product))
         return
     # dpnp 0.15 is reliable for C-ordered stacks, and for matrices of which one is transposed.
-    a = a if _transposed(a) else contiguous(a)
-    b = b if _transposed(b) and not _transposed(a) else contiguous(b)
-    found.device._call_library("matmul", a, b, out=out)
+    turned = [x.ndim == 2 and x.flags.f_contiguous for x in (a, b)]
+    a, b = a if turned[0] else contiguous(a), b if turned[1] > turned[0] else contiguous(b)
+    run = functools.partial(_by_library, device)
+    operands = [arrays.describe(a), arrays.describe(b), result]
+    perform(Step("matmul", device, run, operands, [2], kind=Kind.LIBRARY, key=product))
 
 
-@custom_op("dk::matmul")
+@custom_op("dk::matmul", prepared=True)
 def matmul(a: Array, b: Array) -> Array:
     """`a @ b` for floating-point arrays, with NumPy's rules for vectors and stacks."""
     problem = f"matmul: cannot multiply shapes {a.shape} and {b.shape}"
@@ -50,9 +81,9 @@ def matmul(a: Array, b: Array) -> Array:
         left = reshape(left, (math.prod(left.shape[:-1]), left.shape[-1]))
     elif leading:
         left, right = (broadcast_to(x, leading + x.shape[-2:]) for x in (left, right))
-    out = arrays.allocate((*left.shape[:-1], right.shape[-1]), working, arrays.device_of(a))
-    multiply_into(out, left, right)
-    return astype(out if out.shape == shape else arrays.view(out, shape), dtype)
+    out = arrays.allocate(shape, working, arrays.device_of(a))
+    multiply_into(arrays.view(out, (*left.shape[:-1], right.shape[-1])), left, right)
+    return astype(out, dtype)
 
 
 def _as_matrices(a: Any, b: Any) -> tuple[Any, Any]:
@@ -66,12 +97,13 @@ def _matmul_gradient(grad: Any, out: Any, a: Any, b: Any, needs: Sequence[bool])
     left, right = _as_matrices(a, b)
     if right.ndim == 2 and left.ndim > 2:
         left = reshape(left, (math.prod(left.shape[:-1]), left.shape[-1]))
-    leading = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    grad = reshape(grad, (*leading, left.shape[-2], right.shape[-1]))
+    if (a.ndim, b.ndim) != (2, 2):
+        leading = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+        grad = reshape(grad, (*leading, left.shape[-2], right.shape[-1]))
     for_a = for_b = None
     if needs[0]:
         for_a = matmul(grad, swap_axes(right, -1, -2))
-        for_a = reshape(for_a, a.shape) if right.ndim == 2 else for_a
+        for_a = reshape(for_a, a.shape) if right.ndim == 2 != a.ndim else for_a
     if needs[1]:
         for_b = matmul(swap_axes(left, -1, -2), grad)
         for_b = reshape(for_b, for_b.shape[:-1]) if b.ndim == 1 else for_b

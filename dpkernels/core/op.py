@@ -1,0 +1,204 @@
+"""The op: a function of arrays with its rules, and the way of a call through it."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dpkernels.core import signatures
+from dpkernels.core.placement import Placement
+from dpkernels.core.prepared import UNPREPARED, Programs
+from dpkernels.core.schema import Kind, Parameter, Schema
+from dpkernels.core.tape import Tape, Tracer
+from dpkernels.language.expression import NUMBERS
+from dpkernels.plumbing.pickling import Immutable
+from dpkernels.plumbing.trees import rebuilt
+from dpkernels.runtime import arrays, modes, writes
+from dpkernels.runtime.programs.numbers import Number, example
+
+registered: dict[str, Op] = {}
+Place = tuple[int, int | None]  # an argument, and a member if it is a list
+
+
+@dataclass
+class Rules:
+    vjp: Callable[..., Any] | None = None
+    takes_needs: bool = False
+    takes_absent_cotangents: bool = False
+    returns_bfloat16: bool = False  # a uint16 result then holds bits, and has a gradient
+
+
+class Op(Immutable):
+    """A function of arrays, with its NumPy reference, its gradient rule and sample inputs.
+
+    The function sees dpnp or CuPy arrays on one device, whatever the caller passed.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        parameters: Sequence[Parameter],
+        mutates: Sequence[str] = (),
+        prepared: bool = False,
+    ) -> None:
+        functools.update_wrapper(self, function)
+        self.name, self.mutates = name, tuple(mutates)
+        self.schema, self.rules = Schema(name, function, parameters, mutates), Rules()
+        self.reference: Callable[..., Any] | None = None
+        self._samples: Callable[..., Any] | None = None
+        self._function = function
+        signers = {
+            each.name: signatures.OPERAND
+            if each.kind is Kind.OPERAND or Number in each.classes
+            else signatures.STATIC
+            for each in parameters
+        }
+        by_position = list(signers.values())[: self.schema.positional]
+        self._programs = Programs(self.call_slowly, by_position, signers) if prepared else None
+
+    def __repr__(self) -> str:
+        return str(self.schema)
+
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        return _registered_by, (self.__module__, self.name)
+
+    def register_reference(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The same computation in plain NumPy, which `opcheck` compares with."""
+        self.reference = function
+        return function
+
+    def register_vjp(self, rule: Callable[..., Any]) -> Callable[..., Any]:
+        """`rule(grad, out, *arguments)` returns a gradient, or None, for each argument.
+
+        A rule with a `needs` keyword gets one flag per argument, saying which are wanted.
+        """
+        self.rules.vjp, self.rules.takes_needs = rule, "needs" in inspect.signature(rule).parameters
+        return rule
+
+    def register_samples(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function()` or `function(rng)` yields tuples of arguments for `opcheck(op)`."""
+        self._samples = function
+        return function
+
+    def samples(self, seed: int = 0) -> list[tuple]:
+        if self._samples is None:
+            return []
+        seeded = (
+            [np.random.default_rng(seed)] if inspect.signature(self._samples).parameters else []
+        )
+        return [tuple(sample) for sample in self._samples(*seeded)]
+
+    def __call__(self, *given: Any, **keywords: Any) -> Any:
+        if self._programs is not None:
+            result = self._programs.run(given, keywords)
+            if result is not UNPREPARED:
+                return result
+        return self.call_slowly(given, keywords)
+
+    def _arrays_among(self, values: list[Any]) -> Iterator[tuple[Place, str, Any]]:
+        for position in self.schema.array_positions:
+            value, parameter = values[position], self.schema.parameters[position]
+            if value is None and parameter.optional:
+                continue
+            if parameter.kind is not Kind.ARRAYS:
+                if parameter.kind is not Kind.OPERAND or not isinstance(example(value), NUMBERS):
+                    yield (position, None), parameter.name, value
+            elif isinstance(value, (list, tuple)):
+                values[position] = list(value)
+                for n, member in enumerate(value):
+                    if member is not None:
+                        yield (position, n), f"{parameter.name}[{n}]", member
+            else:
+                raise parameter.refusal(self.name, value)
+
+    def call_slowly(self, given: tuple, keywords: dict[str, Any]) -> Any:
+        values, schema = self.schema.bind(given, keywords), self.schema
+        tape: Tape | None = None
+        places, named = [], {}
+        for place, name, value in self._arrays_among(values):
+            if type(value) is Tracer:
+                tape = value.tape if tape is None or value.tape.level > tape.level else tape
+            elif not arrays.is_array(value) and not isinstance(example(value), np.generic):
+                raise schema.parameters[place[0]].refusal(self.name, value)
+            places.append(place)
+            named[name] = value
+        if not schema.array_positions:
+            return self._run(values, [])
+        call = Placement(self.name, **named)
+        mutated = []
+        for (position, member), original, placed in zip(places, named.values(), call.arrays):
+            if member is None:
+                values[position] = placed
+            else:
+                values[position][member] = placed
+            if position in schema.mutated:
+                mutated.append((original, placed))
+        if tape is not None and not mutated:
+            return tape.record(self, values)
+        self._expect_writable([original for original, _ in mutated], tape)
+        result = UNPREPARED
+        if call.moved and self._programs is not None:
+            result = self._programs.run(*schema.unbind(values))
+        if result is UNPREPARED:
+            result = self._run(values, [placed for _, placed in mutated])
+        for original, placed in mutated:
+            if isinstance(original, np.ndarray):
+                original[...] = arrays.asnumpy(placed)
+            elif writes.watchers:
+                writes.note(arrays.describe(placed))
+        return self._restored(result, call, mutated) if call.moved or not named else result
+
+    def _expect_writable(self, targets: list[Any], tape: Tape | None) -> None:
+        names = " or ".join(self.mutates)
+        if tape is not None:
+            raise TypeError(
+                f"{self.name}: writing to {names} cannot be differentiated; "
+                "use the result instead, or pass dk.stop_gradient(x)"
+            )
+        if any(isinstance(each, np.ndarray) and not each.flags.writeable for each in targets):
+            raise ValueError(f"{self.name} writes to {names}, which is read-only")
+
+    def _run(self, values: list[Any], mutated: list[Any]) -> Any:
+        recording = modes.current().recording
+        if recording is None:
+            return self.schema.invoke(self._function, values)
+        body = functools.partial(self.schema.invoke, self._function)
+        return recording.include(self.name, body, values, mutated, self._programs is not None)
+
+    def _restored(self, result: Any, call: Placement, mutated: list[tuple[Any, Any]]) -> Any:
+        """The result as the caller's kind of array."""
+        if isinstance(result, (tuple, list)):
+            return rebuilt(result, [self._restored(member, call, mutated) for member in result])
+        for original, placed in mutated:
+            if result is placed:
+                return original
+        result = call.result(result)
+        on_host = isinstance(result, np.ndarray) and result.dtype == np.uint16
+        return (
+            arrays.asnumpy(result, "bfloat16")
+            if on_host and self.rules.returns_bfloat16
+            else result
+        )
+
+
+class OpFamily(Immutable, ABC):
+    """A function that chooses an op for each call."""
+
+    @abstractmethod
+    def specialised(self, given: tuple, keywords: dict[str, Any]) -> tuple[Op, tuple]:
+        """The op, and its arguments."""
+
+
+def _registered_by(module: str, name: str) -> Op:
+    importlib.import_module(module)
+    if name not in registered:
+        raise LookupError(f"cannot unpickle the op {name}: importing {module} does not register it")
+    return registered[name]

@@ -1,0 +1,93 @@
+"""What decides a call's steps, as a key: all about its arguments but addresses and numbers."""
+
+import enum
+import types
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from dpkernels.language.expression import NUMBERS
+from dpkernels.plumbing import trees
+from dpkernels.plumbing.pickling import Immutable
+from dpkernels.runtime import arrays
+from dpkernels.runtime.backend import Device
+from dpkernels.runtime.programs.numbers import Number
+from dpkernels.runtime.programs.recording import Recording
+
+Signer = Callable[[Any], Hashable]
+
+
+class UnsignedError(Exception):
+    """No key stands for this argument, so the call is not prepared."""
+
+
+def _refuse(value: object) -> Hashable:
+    raise UnsignedError(value)
+
+
+def _itself(value: Hashable) -> Hashable:
+    return value
+
+
+def _typed(value: Hashable) -> Hashable:
+    return type(value), value
+
+
+def _spelled(value: object) -> Hashable:
+    """1, 1.0 and True are equal, and so are 0.0 and -0.0, while NaN is not even its own equal."""
+    return type(value), repr(value)
+
+
+class Signers(dict[type, Signer]):
+    """The signer for each type of value. Numbers count by type if `at_run_time`, else by value."""
+
+    def __init__(self, at_run_time: bool, otherwise: Signer = _refuse) -> None:
+        self.at_run_time, self._otherwise = at_run_time, otherwise
+
+    def __missing__(self, kind: type) -> Signer:
+        return self.setdefault(kind, self._choose(kind))
+
+    def _choose(self, kind: type) -> Signer:
+        if reader := arrays.readers[kind]:
+            return reader.sign or _refuse
+        if self.is_number(kind):
+            return type
+        if kind in (int, str, type(None), type(...), type):
+            return _itself
+        if issubclass(kind, (*NUMBERS, range)):
+            return _spelled
+        if issubclass(kind, np.dtype):
+            return lambda dtype: (np.dtype, dtype.str)
+        if kind is slice:
+            return lambda given: (slice, STATIC[tuple]((given.start, given.stop, given.step)))
+        if issubclass(kind, Device):
+            return lambda device: (id(device), device)  # equal devices may differ in their queue
+        if issubclass(kind, (Immutable, enum.Enum, types.FunctionType)):
+            return _typed
+        if issubclass(kind, (tuple, list)):
+            return lambda given: (kind, *[self[type(each)](each) for each in given])
+        if issubclass(kind, dict):
+            return lambda given: (
+                kind,
+                *[(_spelled(k), self[type(v)](v)) for k, v in given.items()],
+            )
+        return self._otherwise
+
+    def is_number(self, kind: type) -> bool:
+        return self.at_run_time and (kind in NUMBERS or issubclass(kind, (np.number, np.bool_)))
+
+    def virtual(self, value: Any, recording: Recording, path: tuple) -> Any:
+        """`value` with the recording's stand-ins for all that its key leaves out."""
+        if arrays.is_device_array(value):
+            return recording.argument(arrays.describe(value), path)
+        if self.is_number(type(value)):
+            return Number(recording, value, path)
+        if not trees.is_branch(value) or isinstance(value, Immutable):
+            return value
+        members = [self.virtual(value[key], recording, (*path, key)) for key in trees.keys(value)]
+        changed = any(new is not old for new, old in zip(members, trees.members(value)))
+        return trees.rebuilt(value, members) if changed else value
+
+
+STATIC, OPERAND = Signers(at_run_time=False), Signers(at_run_time=True)

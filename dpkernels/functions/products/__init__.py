@@ -1,0 +1,1 @@
+"""Matrix products: by the vendor's library, and many small ones in one launch."""

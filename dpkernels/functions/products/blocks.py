@@ -1,0 +1,239 @@
+"""Many strided matrix products in one launch: each block of c is a sum of scale * a @ b.
+
+The blocks are a table on the device, so one kernel serves every layer.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dpkernels import language as dl
+from dpkernels.kernels.kernel import Kernel, serial_kernel
+from dpkernels.kernels.launch import Integers, launch
+from dpkernels.language.types import Item, Lanes, Memory
+from dpkernels.runtime import arrays
+from dpkernels.runtime.backend import Device
+from dpkernels.runtime.geometry import Array, Strided
+
+
+class Matrix(NamedTuple):
+    """Element (i, j) lies at `start + i * row + j * column`."""
+
+    start: int
+    row: int
+    column: int
+
+    @property
+    def transposed(self) -> "Matrix":
+        return Matrix(self.start, self.column, self.row)
+
+
+class Term(NamedTuple):
+    a: Matrix
+    b: Matrix
+    depth: int
+    scale: float
+
+
+class Block(NamedTuple):
+    """Without terms, it is filled with zeros."""
+
+    c: Matrix
+    height: int
+    width: int
+    terms: tuple[Term, ...]
+
+
+# The columns of the two tables.
+_C, _C_ROW, _C_COLUMN, _HEIGHT, _WIDTH, _FIRST_TERM, _END_TERM, _FIRST_TILE = range(8)
+_A, _A_ROW, _A_COLUMN, _B, _B_ROW, _B_COLUMN, _DEPTH = range(7)
+_CPU_ROWS, _CPU_DEPTH, _CPU_BYTES = 144, 256, 64
+_GPU_ROWS, _GPU_COLUMNS, _GPU_DEPTH, _GPU_GROUP = 64, 32, 32, 128
+_A_LINE, _B_LINE = _GPU_ROWS + 4, _GPU_COLUMNS + 4  # in local memory, padded across its banks
+
+
+def _find_tile(blocks: Memory, tile: int, rows: int, columns: int) -> tuple[int, int, int]:
+    """The block that holds a tile, and the tile's first row and column in it."""
+    block, high = 0, blocks.shape[0] - 1
+    while block < high:
+        middle = (block + high + 1) >> 1
+        if blocks[middle, _FIRST_TILE] <= tile:
+            block = middle
+        else:
+            high = middle - 1
+    own, across = tile - blocks[block, _FIRST_TILE], (blocks[block, _WIDTH] - 1) // columns + 1
+    return block, own // across * rows, own % across * columns
+
+
+@functools.cache
+def _cpu_kernel(lanes: int, name: str) -> Kernel:
+    def add_row(sums: Memory, row: int, vector: Lanes) -> None:
+        dl.store(sums, row * lanes, dl.load(sums, row * lanes, lanes) + vector)
+
+    def multiply_blocks(
+        item: Item, blocks: Memory, terms: Memory, scales: Memory, tiles: int, steps: tuple,
+        deepest: int, a: Memory, b: Memory, c: Memory,
+    ) -> None:  # fmt: skip
+        """A work-item packs a panel of b, and passes six rows of a over it at a time."""
+        batch = item.get_id(0) // tiles
+        block, top, left = _find_tile(blocks, item.get_id(0) % tiles, _CPU_ROWS, lanes)
+        rows, columns = min(blocks[block, _HEIGHT] - top, _CPU_ROWS), blocks[block, _WIDTH] - left
+        panel = dl.private_array(_CPU_DEPTH * lanes, c.dtype)
+        sums, zero = dl.private_array(_CPU_ROWS * lanes, c.dtype), dl.full(lanes, 0, c.dtype)
+        for row in range((rows + 5) // 6 * 6):
+            dl.store(sums, row * lanes, zero)
+        for term in range(blocks[block, _FIRST_TERM], blocks[block, _END_TERM]):
+            down, along, across = (
+                terms[term, _A_ROW],
+                terms[term, _A_COLUMN],
+                terms[term, _B_COLUMN],
+            )
+            whole = min(terms[term, _DEPTH], deepest - batch * terms[term, _DEPTH])
+            for first in range(0, whole, _CPU_DEPTH):
+                depth, next_row = min(whole - first, _CPU_DEPTH), terms[term, _B_ROW]
+                start = terms[term, _B] + batch * steps[1] + first * next_row + left * across
+                for k in range(depth):
+                    values = dl.load(b, start + k * next_row, lanes, across, columns)
+                    dl.store(panel, k * lanes, values * scales[term])
+                start = terms[term, _A] + batch * steps[0] + top * down + first * along
+                for row in range(0, rows, 6):
+                    at, last = start + row * down, rows - 1 - row
+                    a1, a2, a3 = min(1, last) * down, min(2, last) * down, min(3, last) * down
+                    a4, a5 = min(4, last) * down, min(5, last) * down
+                    s0 = s1 = s2 = s3 = s4 = s5 = zero
+                    for k in range(depth):
+                        line = dl.load(panel, k * lanes, lanes)
+                        s0 = dl.fma(line, dl.load(a, at, 1), s0)
+                        s1 = dl.fma(line, dl.load(a, at + a1, 1), s1)
+                        s2 = dl.fma(line, dl.load(a, at + a2, 1), s2)
+                        s3 = dl.fma(line, dl.load(a, at + a3, 1), s3)
+                        s4 = dl.fma(line, dl.load(a, at + a4, 1), s4)
+                        s5 = dl.fma(line, dl.load(a, at + a5, 1), s5)
+                        at += along
+                    add_row(sums, row, s0)
+                    add_row(sums, row + 1, s1)
+                    add_row(sums, row + 2, s2)
+                    add_row(sums, row + 3, s3)
+                    add_row(sums, row + 4, s4)
+                    add_row(sums, row + 5, s5)
+        down, across = blocks[block, _C_ROW], blocks[block, _C_COLUMN]
+        start = blocks[block, _C] + batch * steps[2] + top * down + left * across
+        for row in range(rows):
+            dl.store(c, start + row * down, dl.load(sums, row * lanes, lanes), across, columns)
+
+    return serial_kernel(multiply_blocks, name)
+
+
+def _stage(
+    tile: Memory,
+    side: int,
+    member: int,
+    x: Memory,
+    start: int,
+    strides: tuple,
+    sizes: tuple,
+    scale: float,
+) -> None:
+    """Copy `side` by _GPU_DEPTH elements to local memory, along the finer axis."""
+    deep_first = strides[1] <= strides[0]
+    for turn in range(side * _GPU_DEPTH // _GPU_GROUP):
+        number = turn * _GPU_GROUP + member
+        i = number // _GPU_DEPTH if deep_first else number % side
+        k = number % _GPU_DEPTH if deep_first else number // side
+        inside = (i < sizes[0]) & (k < sizes[1])
+        value = dl.load(x, start + dl.where(inside, i * strides[0] + k * strides[1], 0), 1)
+        dl.store(tile, k * (side + 4) + i, dl.where(inside, value * scale, 0))
+
+
+@functools.cache
+def _gpu_kernel(name: str) -> Kernel:
+    def multiply_blocks(
+        item: Item, blocks: Memory, terms: Memory, scales: Memory, tiles: int, steps: tuple,
+        deepest: int, a: Memory, b: Memory, c: Memory,
+    ) -> None:  # fmt: skip
+        """A work-group takes a tile of c, and each member four by four of its elements."""
+        group, member = item.get_id(0) // _GPU_GROUP, item.get_local_id(0)
+        batch, row, column = group // tiles, member // 8 * 4, member % 8 * 4
+        block, top, left = _find_tile(blocks, group % tiles, _GPU_ROWS, _GPU_COLUMNS)
+        rows, columns = blocks[block, _HEIGHT] - top, blocks[block, _WIDTH] - left
+        of_a = dl.local_array(_GPU_DEPTH * _A_LINE, c.dtype)
+        of_b = dl.local_array(_GPU_DEPTH * _B_LINE, c.dtype)
+        s0 = s1 = s2 = s3 = dl.full(4, 0, c.dtype)
+        for term in range(blocks[block, _FIRST_TERM], blocks[block, _END_TERM]):
+            in_a = terms[term, _A_ROW], terms[term, _A_COLUMN]
+            in_b = terms[term, _B_COLUMN], terms[term, _B_ROW]
+            whole = min(terms[term, _DEPTH], deepest - batch * terms[term, _DEPTH])
+            for first in range(0, whole, _GPU_DEPTH):
+                start = terms[term, _A] + batch * steps[0] + top * in_a[0] + first * in_a[1]
+                _stage(of_a, _GPU_ROWS, member, a, start, in_a, (rows, whole - first), 1)
+                start = terms[term, _B] + batch * steps[1] + left * in_b[0] + first * in_b[1]
+                sizes = (columns, whole - first)
+                _stage(of_b, _GPU_COLUMNS, member, b, start, in_b, sizes, scales[term])
+                dl.barrier(item)
+                for k in range(_GPU_DEPTH):
+                    x, line = (
+                        dl.load(of_a, k * _A_LINE + row, 4),
+                        dl.load(of_b, k * _B_LINE + column, 4),
+                    )
+                    s0, s1 = dl.fma(line, x[0], s0), dl.fma(line, x[1], s1)
+                    s2, s3 = dl.fma(line, x[2], s2), dl.fma(line, x[3], s3)
+                dl.barrier(item)
+        down, across = blocks[block, _C_ROW], blocks[block, _C_COLUMN]
+        start = blocks[block, _C] + batch * steps[2] + (top + row) * down + (left + column) * across
+        sums = (s0, s1, s2, s3)
+        for n in range(4):
+            dl.store(
+                c, start + n * down, sums[n], across, columns - column if row + n < rows else 0
+            )
+
+    return serial_kernel(multiply_blocks, name)
+
+
+@functools.lru_cache(maxsize=1024)
+def _tables(
+    blocks: tuple[Block, ...],
+    rows: int,
+    columns: int,
+    dtype: np.dtype,
+    device: Device,
+    context: object,
+) -> tuple[Array, Array, Array, int]:
+    listed, terms, tiles = [], [], 0
+    for c, height, width, own in blocks:
+        listed.append((*c, height, width, len(terms), len(terms) + len(own), tiles))
+        terms += own
+        tiles += -(-height // rows) * -(-width // columns)
+    hosts = (
+        np.array(listed, np.int64).reshape(-1, 8),
+        np.array([(*term.a, *term.b, term.depth) for term in terms], np.int64).reshape(-1, 7),
+        np.array([term.scale for term in terms], dtype),
+    )
+    first, second, third = (arrays.constant(host, device) for host in hosts)
+    return first, second, third, tiles
+
+
+def multiply_blocks(
+    name: str,
+    blocks: Sequence[Block],
+    operands: tuple[Strided, Strided, Strided],
+    batches: int = 1,
+    steps: tuple[int, int, int] = (0, 0, 0),
+    deepest: int = 2**62,
+) -> None:
+    """For flat a, b and c, and again for each batch, `steps` further on in them.
+
+    Batches may be the pieces of one long sum, whose depths then add up to `deepest`.
+    """
+    device, dtype = operands[2].device, operands[2].dtype
+    on_cpu, lanes = device.tuning == "cpu", _CPU_BYTES // dtype.itemsize
+    tile = (_CPU_ROWS, lanes) if on_cpu else (_GPU_ROWS, _GPU_COLUMNS)
+    kept = tuple(block for block in blocks if block.height and block.width)
+    *tables, tiles = _tables(kept, *tile, dtype, device, device.context)
+    launch(
+        _cpu_kernel(lanes, name) if on_cpu else _gpu_kernel(name),
+        batches * tiles * (1 if on_cpu else _GPU_GROUP),
+        *tables, tiles, Integers(steps), deepest, *operands,
+        local_size=None if on_cpu else _GPU_GROUP,
+    )  # fmt: skip

@@ -1,0 +1,26 @@
+"""Annotations for the built-in kernels' parameters. The compiler ignores them."""
+
+from typing import Any, Protocol
+
+import numpy as np
+
+Lanes = Any  # a scalar or a vector, whose type only the compiler knows
+
+
+class Item(Protocol):
+    def get_id(self, axis: int) -> int: ...
+
+    def get_local_id(self, axis: int) -> int: ...
+
+
+class Memory(Protocol):
+    """An array, as a kernel sees it."""
+
+    shape: tuple[int, ...]
+    size: int
+    itemsize: int
+    dtype: np.dtype
+
+    def __getitem__(self, index: int | tuple[int, ...]) -> Lanes: ...
+
+    def __setitem__(self, index: int | tuple[int, ...], value: Lanes) -> None: ...

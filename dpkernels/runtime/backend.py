@@ -1,0 +1,144 @@
+"""What SYCL and CUDA each provide. Nothing above the runtime knows which of them it has."""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from dpkernels import settings
+from dpkernels.plumbing.pickling import Immutable
+from dpkernels.runtime.geometry import Array, Shape
+
+# Submits prepared work, given the pointer of each of its arrays and then its run-time numbers.
+Run = Callable[..., None]
+
+
+@dataclass(frozen=True)
+class Limits:
+    group_size: int
+    local_bytes: int
+    compute_units: int
+    float64: bool
+    product_scratch: int = 0  # the bytes that the vendor's matrix product may work in
+
+
+class Launcher(Protocol):
+    """A kernel that the driver has built."""
+
+    largest_group: int
+
+    def bind(
+        self, device: Device, values: Sequence[float], holes: Shape, groups: Shape, size: Shape
+    ) -> Run:
+        """The values at the positions `holes` are given anew at each run."""
+
+
+class Factor(NamedTuple):
+    """How a stack of matrices is stored, in BLAS's terms for C order."""
+
+    transposed: bool
+    leading: int
+    step: int
+
+
+class Product(NamedTuple):
+    """`count` products of (m, k) by (k, n), into a dense result."""
+
+    dtype: np.dtype
+    count: int  # type: ignore[assignment]
+    m: int
+    n: int
+    k: int
+    left: Factor
+    right: Factor
+
+
+class Backend(ABC):
+    kind: str
+    target: str
+    context: object  # the same for devices that can use each other's arrays and kernels
+    limits: Limits
+    pointer_of: Callable[[Array], int]
+
+    @abstractmethod
+    def allocator(self, shape: Shape, dtype: np.dtype) -> Callable[[], Array]: ...
+
+    @abstractmethod
+    def viewer(
+        self, shape: Shape, strides: Shape, offset: int, dtype: np.dtype
+    ) -> Callable[[Array], Array]:
+        """Makes views that start `offset` bytes from an array's first element."""
+
+    @abstractmethod
+    def fill(self, byte: int, count: int, pointer: int) -> None: ...
+
+    @abstractmethod
+    def copy(self, count: int, destination: int, source: int) -> None: ...
+
+    @abstractmethod
+    def write(self, pointer: int, host: np.ndarray) -> None: ...
+
+    @abstractmethod
+    def read(self, pointer: int, host: np.ndarray) -> None: ...
+
+    @abstractmethod
+    def load(self, code: bytes, value_formats: str, pointers: int) -> Launcher: ...
+
+    @abstractmethod
+    def multiplier(self, product: Product) -> Run | None:
+        """The vendor's BLAS, for (left, right, result, scratch); None if out of direct reach."""
+
+    @abstractmethod
+    def call_library(self, name: str, *arguments: object, **keywords: object) -> Array:
+        """Call a function that dpnp and CuPy both have, and return when kernels may follow it."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for our work, and for the array library's."""
+
+    def mark(self) -> object:
+        """The device's clock, once the work submitted so far is done."""
+        return time.perf_counter()
+
+    def seconds_between(self, start: Any, end: Any) -> float:
+        return end - start
+
+
+class Device(Backend, Immutable):
+    """A device, together with the queue and the kind of memory that new arrays get.
+
+    Two objects are equal when they name the same hardware.
+    """
+
+    name: str
+    vendor: str
+    driver_version: str
+    filter_string: str
+    queue: Any
+
+    @property
+    def tuning(self) -> str:
+        return settings.tuning() or ("cpu" if self.kind == "cpu" else "gpu")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Device) and self.filter_string == other.filter_string
+
+    def __hash__(self) -> int:
+        return hash(self.filter_string)
+
+    def __repr__(self) -> str:
+        return f"<Device {self.filter_string}: {self.name}>"
+
+    def __reduce__(self) -> tuple[Callable[[str], Device], tuple[str]]:
+        from dpkernels.runtime.devices import device
+
+        return device, (self.filter_string,)
+
+    def beside(self, other: Device) -> Device:
+        """Where results go when arrays from here meet arrays from `other`, in one context."""
+        return self

@@ -1,0 +1,78 @@
+"""Launching PTX through the driver, with the arguments packed beforehand."""
+
+import ctypes
+import math
+import struct
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import cupy
+from cupy.cuda import driver, get_current_stream, runtime
+
+from dpkernels.runtime.backend import Run
+from dpkernels.runtime.geometry import Shape
+
+_LIST_BYTES, _MOST_ARGUMENT_BYTES = 40, 4096
+_END, _BUFFER, _BUFFER_SIZE = range(3)  # CU_LAUNCH_PARAM_*
+
+
+class _Block(threading.local):
+    """cuLaunchKernel's list of extras, the size of the arguments, and the arguments."""
+
+    def __init__(self) -> None:
+        runtime.memGetInfo()  # gives a new thread its context, which the driver does not
+        self.words = (ctypes.c_uint64 * ((_LIST_BYTES + 8 + _MOST_ARGUMENT_BYTES) // 8))()
+        self.start = start = ctypes.addressof(self.words)
+        self.words[:5] = [_BUFFER, start + _LIST_BYTES + 8, _BUFFER_SIZE, start + _LIST_BYTES, _END]
+
+
+class Launcher:
+    _block: _Block | None = None
+
+    def __init__(self, code: bytes, value_formats: str, pointers: int) -> None:
+        Launcher._block = Launcher._block or _Block()
+        self._module = cupy.cuda.Module()
+        self._module.load(code + b"\0")
+        self._function = self._module.get_function("entry")
+        attribute = driver.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
+        self.largest_group = driver.funcGetAttribute(attribute, self._function.ptr)
+        self._formats, self._pointers = value_formats, pointers
+        self._fixed = struct.Struct(value_formats)
+        self._pack = struct.Struct(f"Q{pointers}Q{self._fixed.size}s").pack_into
+
+    def bind(
+        self, device: Any, values: Sequence[float], holes: Shape, groups: Shape, size: Shape
+    ) -> Run:
+        fixed, pointers, pack, block = (
+            self._fixed.pack(*values),
+            self._pointers,
+            self._pack,
+            self._block,
+        )
+        length, function, launch = (
+            8 * pointers + len(fixed),
+            self._function.ptr,
+            driver.launchKernel,
+        )
+        places = [
+            (
+                code,
+                _LIST_BYTES + 8 + 8 * pointers + struct.calcsize(f"{self._formats[:hole]}0{code}"),
+            )
+            for hole in holes
+            for code in self._formats[hole]
+        ]
+        # Only the grid's x axis is long, and a block's z axis is short: the kernel unfolds both.
+        grid, x, y = math.prod(groups), size[-1], math.prod(size[:-1])
+        assert block is not None
+
+        def run(*given: float) -> None:
+            words = block.words
+            pack(words, _LIST_BYTES, length, *given[:pointers], fixed)
+            if places:
+                for (code, offset), number in zip(places, given[pointers:]):
+                    struct.pack_into(code, words, offset, number)
+            launch(function, grid, 1, 1, x, y, 1, 0, get_current_stream().ptr, 0, block.start)
+
+        return device.on_own_card(run)

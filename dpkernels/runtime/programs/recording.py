@@ -1,0 +1,90 @@
+"""A recording: the steps that a function would take, over its arguments and new buffers."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import numpy as np
+
+from dpkernels.runtime import modes
+from dpkernels.runtime.backend import Device
+from dpkernels.runtime.geometry import Shape, Strided, c_strides
+from dpkernels.runtime.programs.numbers import LeakError, Number
+from dpkernels.runtime.programs.steps import Step
+from dpkernels.runtime.programs.virtual import Buffer, Role, Virtual, buffer_of, new_address
+
+T = TypeVar("T")
+
+
+class Recording:
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.numbers: list[Number] = []
+        # The recording is valid while each `holds(*arrays)`, which is asked before any step runs.
+        self.guards: dict[Callable[..., bool], tuple[Strided, ...]] = {}
+        self.outside: list[Buffer] = []
+        self.flags: dict[object, Strided] = {}  # by context; all its index checks share one
+        self.uploads: dict[Buffer, Strided] = {}
+        self._captured: dict[tuple[object, ...], Buffer] = {}
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        with modes.changed(recording=self):
+            yield
+
+    def argument(self, array: Strided, path: tuple) -> Virtual:
+        self.outside.append(buffer := Buffer(self, Role.ARGUMENT, array, path))
+        return Virtual(dataclasses.replace(array, owner=buffer))
+
+    def allocate(self, shape: Shape, dtype: np.dtype, device: Device) -> Virtual:
+        geometry = (new_address(), shape, c_strides(shape), dtype, True, True, device)
+        buffer = Buffer(self, Role.NEW, Strided(*geometry, None))
+        return Virtual(Strided(*geometry, buffer))
+
+    def own(self, array: Strided) -> Strided:
+        """The array on a buffer of this recording; real memory is captured."""
+        if buffer_of(array) is not None:
+            return array
+        key = (id(array.device), array.pointer, array.shape, array.strides, array.dtype)
+        if key not in self._captured:
+            self._captured[key] = Buffer(self, Role.CAPTURED, array)
+            self.outside.append(self._captured[key])
+        return dataclasses.replace(array, owner=self._captured[key])
+
+    def add(self, step: Step) -> None:
+        if any(number.recording is not self for number in step.numbers):
+            raise LeakError
+        step.arrays = [self.own(array) for array in step.arrays]
+        self.steps.append(step)
+
+    def upload(self, array: Strided, values: Strided) -> None:
+        """Each run starts the array from these values, which the program keeps."""
+        self.uploads[array.owner] = values
+        if array.nbytes:
+            run = functools.partial(array.device.copy, array.nbytes)
+            self.add(Step("copy", array.device, run, [array, values], [0], key="upload"))
+
+    def has_written(self, array: Strided) -> bool:
+        changing = (step for step in self.steps if step.key != "upload")
+        return any(step.arrays[n].overlaps(array) for step in changing for n in step.written)
+
+    def include(
+        self, name: str, body: Callable[..., T], values: list, mutated: list, prepared: bool
+    ) -> T:
+        """Record the call of an op."""
+        return body(values)
+
+    def defer(self, task: object) -> bool:
+        """Whether the recording takes an elementwise task as it is, to fuse it later."""
+        return False
+
+    def release(self) -> None:
+        """Let go of the first call's arrays, and make any virtual array that was kept useless."""
+        for buffer in self.outside:
+            if buffer.role is Role.ARGUMENT:
+                buffer.whole = dataclasses.replace(buffer.whole, owner=None)
+        vars(self).clear()

@@ -1,0 +1,67 @@
+"""A step is one prepared piece of device work. It runs at once, or joins the open recording."""
+
+import enum
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dpkernels.runtime import modes, profiling, writes
+from dpkernels.runtime.backend import Device
+from dpkernels.runtime.geometry import Strided
+from dpkernels.runtime.programs.numbers import Number
+from dpkernels.runtime.programs.virtual import buffer_of, real_view
+
+
+class Kind(enum.Enum):
+    DEVICE = "takes pointers, and only submits work"
+    LIBRARY = "takes arrays, and calls dpnp or CuPy"
+    OPAQUE = "takes arrays, and may do anything"
+    CHECK = "if its first array is not zero, takes the others and raises what they show"
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    name: str
+    device: Device
+    run: Callable[..., object]
+    arrays: Sequence[Strided]
+    written: Sequence[int]
+    numbers: Sequence[Number] = ()
+    kind: Kind = Kind.DEVICE
+    key: Hashable = None  # if set, equal for steps that compute the same from the same inputs
+    listing: profiling.Listing | None = None
+    relied_on: bool = False  # of a check: later steps are unsafe unless it has passed
+
+    def runner(self) -> Callable[..., object]:
+        if self.kind in (Kind.OPAQUE, Kind.CHECK):
+            return self.run
+        return profiling.timed(self.name, self.device, self.run, self.listing)
+
+
+def perform(step: Step) -> None:
+    if writes.watchers:
+        for position in step.written:
+            writes.note(step.arrays[position])
+    if (recording := modes.current().recording) is not None:
+        recording.add(step)
+        return
+    for array in step.arrays:
+        buffer_of(array)
+    if step.kind is Kind.DEVICE:
+        step.runner()(*[array.pointer for array in step.arrays])
+    elif step.kind is not Kind.CHECK:
+        step.runner()(*map(real_view, step.arrays))
+    elif is_raised(step.device, step.arrays[0].pointer):
+        step.run(*map(real_view, step.arrays[1:]))
+        raise unexplained()
+
+
+def is_raised(device: Device, flag: int) -> bool:
+    host = np.empty(1, np.int32)
+    profiling.timed("read", device, device.read)(flag, host)
+    return bool(host[0])
+
+
+def unexplained() -> RuntimeError:
+    return RuntimeError("a kernel met a bad index, which is gone: did another thread change it?")

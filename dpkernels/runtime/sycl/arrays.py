@@ -1,0 +1,50 @@
+"""Looking at dpnp's arrays and usm_ndarrays."""
+
+import copyreg
+from collections.abc import Hashable
+from typing import Any
+
+import dpnp
+import numpy as np
+
+from dpkernels.runtime import arrays
+from dpkernels.runtime.backend import Device
+from dpkernels.runtime.geometry import Array, Strided
+from dpkernels.runtime.sycl.backend import MEMORY_CLASSES, on_queue, usm_ndarray, wrap
+
+_USM_TYPES = {memory_class: name for name, memory_class in MEMORY_CLASSES.items()}
+
+
+def _locate(array: usm_ndarray) -> Device:
+    return on_queue(array.sycl_queue, _USM_TYPES.get(type(array.usm_data)) or array.usm_type)
+
+
+def _describe(owner: dpnp.ndarray) -> Strided:
+    array = owner.get_array()
+    flags = array.flags
+    geometry = (array._pointer, array.shape, array.strides, array.dtype)
+    return Strided(*geometry, flags.c_contiguous, flags.writable, _locate(array), owner)
+
+
+def _sign(owner: dpnp.ndarray) -> Hashable:
+    array = owner.get_array()
+    memory = _USM_TYPES.get(type(array.usm_data)) or array.usm_type
+    return array.shape, array.strides, array.dtype, array.sycl_queue, memory
+
+
+DPNP = arrays.Reader(_describe, lambda array: _locate(array.get_array()), _sign)
+USM = arrays.Reader(lambda array: _describe(wrap(array)), _locate)
+
+
+def _restored(host: np.ndarray, device: Device, bare: bool) -> Array:
+    array = arrays.upload(host, device)
+    return arrays.bare(array) if bare else array
+
+
+def _reduce_array(array: Array) -> tuple[Any, ...]:
+    return _restored, (arrays.asnumpy(array), arrays.device_of(array), type(array) is usm_ndarray)
+
+
+# Neither library can pickle or deep-copy its arrays, and models and their results are made of them.
+copyreg.pickle(dpnp.ndarray, _reduce_array)
+copyreg.pickle(usm_ndarray, _reduce_array)
