@@ -3,7 +3,6 @@
 import itertools
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import dpkernels as dk
 from dpkernels import o3
@@ -35,25 +34,35 @@ class Settings:
 
 
 class Layer:
-    def __init__(self, irreps_in: Any, edge_degree: int, irreps_out: Any) -> None:
-        irreps_in, irreps_out = o3.Irreps(irreps_in), o3.Irreps(irreps_out)
-        scalars = o3.Irreps([segment for segment in irreps_out if segment.ir.l == 0])
-        gated = o3.Irreps([segment for segment in irreps_out if segment.ir.l > 0])
+    def __init__(self, irreps_in: str, edge_degree: int, irreps_out: str, layout: str) -> None:
+        made = o3.Irreps(irreps_out)
+        scalars = o3.Irreps([segment for segment in made if segment.ir.l == 0])
+        gated = o3.Irreps([segment for segment in made if segment.ir.l > 0])
         gates = [(mul, "0e") for mul, _ in gated]
-        self.gate = o3.Gate(scalars, [dk.silu] * len(scalars), gates, [dk.silu] * len(gates), gated)
-        harmonics, kept = (
-            o3.Irreps.spherical_harmonics(l, 1) for l in (edge_degree, irreps_out.lmax)
+        self.gate = o3.Gate(
+            scalars, [dk.silu] * len(scalars), gates, [dk.silu] * len(gates), gated, layout=layout
         )
-        self.product = o3.ChannelwiseTensorProduct(irreps_in, harmonics, kept, shared_weights=False)
+        harmonics, kept = (o3.Irreps.spherical_harmonics(l, 1) for l in (edge_degree, made.lmax))
+        self.product = o3.ChannelwiseTensorProduct(
+            irreps_in, harmonics, kept, shared_weights=False, layout=layout
+        )
         self.convolve = o3.TensorProductConv(self.product)
-        self.skip = o3.Linear(irreps_in, self.gate.irreps_in)
-        self.before = o3.Linear(irreps_in, irreps_in)
-        self.after = o3.Linear(self.product.irreps_out.simplify(), self.gate.irreps_in)
+        self.skip = o3.Linear(irreps_in, self.gate.irreps_in, layout=layout)
+        self.before = o3.Linear(irreps_in, irreps_in, layout=layout)
+        # Its authors merge the product's equal irreps, which leaves the weights in the same order.
+        self.after = o3.Linear(self.product.irreps_out, self.gate.irreps_in, layout=layout)
 
 
 def layers_of(settings: Settings) -> list[Layer]:
+    """Features are scalars at both ends, so their layout between is free. With channels side by
+    side nothing is transposed, but a gate then needs each irrep to come once."""
+    listed = [o3.Irreps(each) for each in settings.irreps]
+    layout = (
+        "ir_mul" if all(len({ir for _, ir in each}) == len(each) for each in listed) else "mul_ir"
+    )
+    layout = "mul_ir" if listed[0].lmax or listed[-1].lmax else layout
     return [
-        Layer(given, settings.edge_degree, made)
+        Layer(given, settings.edge_degree, made, layout)
         for given, made in itertools.pairwise(settings.irreps)
     ]
 

@@ -14,6 +14,7 @@ from dpkernels import o3
 from dpkernels.atomistic.sevennet.architecture import Settings, layers_of, parameter_shapes
 from dpkernels.atomistic.sevennet.convert import read_sevennet
 from dpkernels.atomistic.structure import Structure, neighbour_graph
+from dpkernels.functions.indexing.segments import sum_rows
 from dpkernels.o3.layers.gate import Activation
 from dpkernels.plumbing.files import user_path
 from dpkernels.plumbing.tensor_files import open_tensors, refusing_damage, save_tensors
@@ -33,8 +34,8 @@ class Prediction(NamedTuple):
 
 
 @dk.fuse
-def _activated(x: Any, scale: float) -> Any:
-    return dk.silu(x * scale) * _SILU_GAIN
+def _activated(x: Any, scale: float, gain: float) -> Any:
+    return dk.silu(x * scale) * gain
 
 
 @dk.fuse
@@ -160,11 +161,13 @@ class SevenNet:
                 if name.startswith(f"layer{number}.")
             }
             hidden, depth = basis, len(settings.radial_widths)
-            for matrix in (own[f"radial{n}"] for n in range(depth)):
-                hidden = _activated(dk.matmul(hidden, matrix), matrix.shape[0] ** -0.5)
-            sent = dk.divide(
-                layer.before(x, own["before"]), denominator * math.sqrt(hidden.shape[1])
-            )
+            # The messages' scale rides on the last activation, where it costs nothing.
+            scale = 1 / (denominator * math.sqrt(own[f"radial{depth}"].shape[0]))
+            for n, matrix in enumerate(own[f"radial{n}"] for n in range(depth)):
+                gain = _SILU_GAIN * (scale if n == depth - 1 else 1)
+                hidden = _activated(dk.matmul(hidden, matrix), matrix.shape[0] ** -0.5, gain)
+            hidden = hidden if depth else dk.multiply(hidden, scale)
+            sent = layer.before(x, own["before"])
             received = layer.convolve(
                 sent, harmonics, dk.matmul(hidden, own[f"radial{depth}"]), structure.graph
             )
@@ -191,10 +194,8 @@ class SevenNet:
             return dk.sum(energies), energies
 
         pulls, energies = dk.grad(total, has_aux=True)(structure.vectors)
-        on_receivers, on_senders = (
-            dk.segment_sum(pulls, ends, len(energies))
-            for ends in (structure.receivers, structure.senders)
-        )
+        edges = structure.graph.edges(dk.device_of(pulls))
+        on_receivers, on_senders = (sum_rows(pulls, ends) for ends in edges[:2])
         return Prediction(
             energies,
             dk.subtract(on_receivers, on_senders),

@@ -52,6 +52,14 @@ def test_agreement_with_the_authors_calculator(device, file):
             )
 
 
+def test_a_prediction_is_at_most_180_events(model):
+    structure = model.prepare(bulk("NaCl", "rocksalt", a=5.64, cubic=True).repeat(3))
+    model.predict(model.params, structure)
+    with dk.profile() as profile:
+        model.predict(model.params, structure)
+    assert len(profile.events) <= 180
+
+
 def test_forces_match_finite_differences(model, rng):
     atoms = atoms_of(cases("structures")["ethanol"], model)
     direction, start, energies = rng.standard_normal((len(atoms), 3)), atoms.get_positions(), []
