@@ -25,6 +25,7 @@ lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/installed .venv-peers/installed .venv-current/installed $(WEIGHTS)
 	$(BIN)/python -m benchmarks.start_up
