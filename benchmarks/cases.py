@@ -50,7 +50,7 @@ def on_cpu(avx512: bool) -> list[Case]:
             "muladd, 16",
             "muladd",
             {"size": 16},
-            ("dpnp", 3, "ours", "library_muladd"),
+            ("dpnp", 8, "ours", "library_muladd"),
             ("while recording", None, "ours", "recorded_muladd"),
             _CURRENT,
         ),
@@ -59,7 +59,7 @@ def on_cpu(avx512: bool) -> list[Case]:
         _case("SwiGLU, 16M", "swiglu", {"size": _16M}, ("torch", 3), _CURRENT, memory=True),
         _case("softmax, 4096 x 4096", "softmax", {"size": 4096}, ("torch", 2), _CURRENT),
         _case("layer norm, 4096 x 4096", "layer_norm", {"size": 4096}, ("torch", 2), _CURRENT),
-        _case("sum, 16M", "total", {"size": _16M}, ("torch", 0.9), _CURRENT),
+        _case("sum, 16M", "total", {"size": _16M}, ("torch", 1), _CURRENT),
         _case(
             "lookup, 10k rows",
             "lookup",
@@ -125,7 +125,7 @@ def on_cpu(avx512: bool) -> list[Case]:
             "SevenNet-0, 216 atoms",
             "sevennet",
             _SEVENNET,
-            ("sevenn", 5),
+            ("sevenn", 9),
             ("2,160 atoms", None, "ours", "sevennet", {"repeats": [5, 6, 9]}),
             memory=True,
         ),
@@ -146,6 +146,7 @@ def on_gpu() -> list[Case]:
         for name in ("deterministic", "atomic")
     ]
     return [
+        _case("add, 16", "add", {"size": 16}, ("CuPy", 0.667, "ours", "library_add")),
         _case(
             "muladd, 256M",
             "muladd",
@@ -155,14 +156,13 @@ def on_gpu() -> list[Case]:
         _case("SwiGLU, 16M", "swiglu", {"size": _16M}, ("torch", 1.4)),
         _case("softmax, 4096 x 4096", "softmax", {"size": 4096}, ("torch", 1)),
         _case("layer norm, 4096 x 4096", "layer_norm", {"size": 4096}, ("torch", 1)),
-        _case("sum, 16M", "total", {"size": _16M}, ("torch", 0.9)),
+        _case("sum, 16M", "total", {"size": _16M}, ("torch", 0.8)),
         _case(
             "lookup, 8M rows",
             "bag",
             bags,
             ("torch", 2),
             ("a copy of its bytes", 0.85, "peers", "copy", {"nbytes": moved}),
-            ("not waiting for the check", None, "ours", "unsynchronised_bag"),
         ),
         _case(
             "lookup and Adagrad, 26 tables",
@@ -180,11 +180,18 @@ def on_gpu() -> list[Case]:
             for problem in workloads.CHANNELWISE
             for passes in ("forward", "backward")
         ),
-        _case("SevenNet-0, 216 atoms", "sevennet", _SEVENNET, ("sevenn", None)),
+        _case(
+            "SevenNet-0, 216 atoms",
+            "sevennet",
+            _SEVENNET,
+            ("sevenn", None),
+            ("sevenn with OEQ", 1, "peers", "sevennet_with_oeq"),
+        ),
         _case(
             "SevenNet-0, 2,160 atoms",
             "sevennet",
             {**_SEVENNET, "repeats": [5, 6, 9]},
             ("sevenn", None),
+            ("sevenn with OEQ", None, "peers", "sevennet_with_oeq"),
         ),
     ]

@@ -16,7 +16,7 @@ Call = Callable[[], Any]
 
 
 def synchronize() -> None:
-    dk.default_device()._synchronize()
+    dk.synchronize()
 
 
 def to_host(result: Any) -> np.ndarray:
@@ -33,6 +33,16 @@ def _normal(*shapes: tuple[int, ...]) -> list[Any]:
 def muladd(size: int) -> Call:
     a, b = _normal((size,), (size,))
     return lambda: dk.muladd(a, b, 2.0)
+
+
+def add(size: int) -> Call:
+    a, b = _normal((size,), (size,))
+    return lambda: dk.add(a, b)
+
+
+def library_add(size: int) -> Call:
+    a, b = _normal((size,), (size,))
+    return lambda: a + b
 
 
 def library_muladd(size: int) -> Call:
@@ -110,25 +120,6 @@ def bag(rows: int, width: int, bags: int) -> Call:
         map(dk.asarray, workloads.uniform_bags(rows, bags)),
     )
     return lambda: dk.embedding_bag(indices, weight, offsets, mode="sum", include_last_offset=True)
-
-
-def unsynchronised_bag(rows: int, width: int, bags: int) -> Call:
-    """The same kernels, without waiting for the index check's verdict: only to price that wait."""
-    from unittest import mock
-
-    from dpkernels.functions.indexing.alarm import Alarm
-
-    checked = bag(rows, width, bags)
-
-    def never_rang(alarm: Alarm) -> bool:
-        alarm._idle[alarm._device._context] = alarm.flag
-        return False
-
-    def call() -> Any:
-        with mock.patch.object(Alarm, "rang", never_rang):
-            return checked()
-
-    return call
 
 
 def table_lookup(rows: int, width: int, bags: int, bits: int | None = None) -> Call:

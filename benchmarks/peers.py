@@ -227,9 +227,13 @@ def contraction(nodes: int) -> Call:
     return lambda: layer(x, species)
 
 
-def sevennet(repeats: list[int], checkpoint: str) -> Call:
+def sevennet_with_oeq(repeats: list[int], checkpoint: str) -> Call:
+    return sevennet(repeats, checkpoint, enable_oeq=True)
+
+
+def sevennet(repeats: list[int], checkpoint: str, **options: bool) -> Call:
     from sevenn.calculator import SevenNetCalculator
 
     atoms = workloads.rock_salt(repeats)
-    atoms.calc = SevenNetCalculator(checkpoint, device=DEVICE)
+    atoms.calc = SevenNetCalculator(checkpoint, device=DEVICE, **options)
     return workloads.stepping(atoms)
