@@ -72,6 +72,7 @@ from dpkernels.runtime.devices import default_device, device, devices, synchroni
 from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.profiling import profile
 from dpkernels.testing.opcheck import opcheck
+from dpkernels.transforms.jit.compiled import jit
 from dpkernels.transforms.reverse import grad, stop_gradient, value_and_grad, vjp
 from dpkernels.version import __version__
 
@@ -84,7 +85,7 @@ __all__ = [
     "devices", "device", "default_device", "device_of", "synchronize", "profile",
     "asarray", "asnumpy", "empty", "empty_like", "zeros",
     "kernel", "launch", "Array", "custom_op", "ops", "opcheck",
-    "grad", "value_and_grad", "vjp", "stop_gradient", "tree_map",
+    "jit", "grad", "value_and_grad", "vjp", "stop_gradient", "tree_map",
     "fuse", "muladd", "add", "subtract", "multiply", "divide", "power", "negative", "abs", "sign",
     "square", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "log2", "log10", "erf",
     "sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2", "sinh", "cosh", "tanh",

@@ -96,7 +96,7 @@ class Op(Immutable):
         )
         return [tuple(sample) for sample in self._samples(*seeded)]
 
-    def __call__(self, *given: Any, **keywords: Any) -> Any:
+    def __call__(self, *given: object, **keywords: object) -> Any:
         if self._programs is not None:
             result = self._programs.run(given, keywords)
             if result is not UNPREPARED:
@@ -173,7 +173,7 @@ class Op(Immutable):
         body = functools.partial(self.schema.invoke, self._function)
         return recording.include(self.name, body, values, mutated, self._programs is not None)
 
-    def _restored(self, result: Any, call: Placement, mutated: list[tuple[Any, Any]]) -> Any:
+    def _restored(self, result: object, call: Placement, mutated: list[tuple[Any, Any]]) -> Any:
         """The result as the caller's kind of array."""
         if isinstance(result, (tuple, list)):
             return rebuilt(result, [self._restored(member, call, mutated) for member in result])

@@ -61,6 +61,6 @@ class Placement:
             except TypeError as error:
                 raise type(error)(f"{caller}: {name}: {error}") from None
 
-    def result(self, value: Any) -> Any:
+    def result(self, value: object) -> Any:
         """`value` as the caller's kind of array."""
         return as_kind_of(self._model, value)

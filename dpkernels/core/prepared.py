@@ -2,7 +2,7 @@
 
 import collections
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from dpkernels.core.signatures import STATIC, Signers, UnsignedError
@@ -47,8 +47,12 @@ class Programs:
         shelf: Shelf = _OPS_SHELF,
     ) -> None:
         self._function, self._shelf = function, shelf
-        self._by_position, self._by_name = [*by_position, STATIC], by_name
+        self._by_position, self._by_name = list(by_position), by_name
         self._cache: dict[Hashable, tuple[Program, ...]] = {}
+
+    def signers(self, count: int, keywords: Iterable[str]) -> list[Signers]:
+        positional = (self._by_position + [STATIC] * count)[:count]
+        return positional + [self._by_name.get(name, STATIC) for name in keywords]
 
     def run(self, given: tuple, keywords: dict[str, Any]) -> Any:
         """The function's result, or UNPREPARED if nothing was done."""
@@ -59,8 +63,8 @@ class Programs:
                 return UNPREPARED
             if mode.checked or mode.poison is not None:
                 key.append((modes.Mode, mode.checked, mode.poison))
-        if keywords:
-            signers = signers[: len(given)] + [self._by_name.get(name, STATIC) for name in keywords]
+        if keywords or len(given) > len(signers):
+            signers = self.signers(len(given), keywords)
             given += tuple(keywords.values())
             key.append((dict, *keywords))
         try:
@@ -75,14 +79,9 @@ class Programs:
         return self._miss(frozen, signers, given, tuple(keywords))
 
     def _miss(self, key: tuple, signers: list[Signers], given: tuple, names: tuple) -> Any:
-        if len(signers) < len(given):
-            return UNPREPARED
         recording = self.new_recording()
         try:
-            virtual = [
-                t.virtual(v, recording, (n,)) for n, (t, v) in enumerate(zip(signers, given))
-            ]
-            program = self.record(recording, virtual, names, key)
+            program = self.record(recording, self.virtual(recording, signers, given), names, key)
         finally:
             recording.release()
         if program is None:
@@ -93,6 +92,13 @@ class Programs:
             raise RuntimeError("a kernel's constant or a description changed while it was recorded")
         return result
 
+    def virtual(self, recording: Recording, signers: list[Signers], given: tuple) -> list:
+        return [t.virtual(v, recording, (n,)) for n, (t, v) in enumerate(zip(signers, given))]
+
+    def call(self, virtual: list, names: tuple) -> Any:
+        count = len(virtual) - len(names)
+        return self._function(tuple(virtual[:count]), dict(zip(names, virtual[count:])))
+
     def new_recording(self) -> Recording:
         return Recording()
 
@@ -102,7 +108,6 @@ class Programs:
         queues = len({id(buffer.whole.device) for buffer in recording.outside})
         if queues > 1 or not (queues or any(isinstance(each, Device) for each in virtual)):
             return None  # a call on several queues moves its arrays, and one on none gives NumPy's
-        count = len(virtual) - len(names)
         with recording.opened():
-            result = self._function(tuple(virtual[:count]), dict(zip(names, virtual[count:])))
+            result = self.call(virtual, names)
         return Program(recording, result)

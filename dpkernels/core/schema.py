@@ -38,7 +38,7 @@ class Parameter:
     optional: bool = False
     classes: tuple[type, ...] = ()  # of a static value; none means any
 
-    def accept_static(self, op: str, value: Any) -> Any:
+    def accept_static(self, op: str, value: object) -> Any:
         if type(example(value)) in self.classes or (value is None and self.optional):
             return value
         for wanted in self.classes:
@@ -46,7 +46,7 @@ class Parameter:
                 return derive(wanted, value) if wanted in _NUMBERS else value
         raise self.refusal(op, value)
 
-    def refusal(self, op: str, value: Any) -> TypeError:
+    def refusal(self, op: str, value: object) -> TypeError:
         expected = " or ".join(wanted.__name__ for wanted in self.classes) or self.kind.value
         got = type(example(value)).__name__
         return TypeError(f"{op}: {self.name} must be {expected}, got {got}")

@@ -1,8 +1,11 @@
 """What decides a call's steps, as a key: all about its arguments but addresses and numbers."""
 
 import enum
+import functools
+import operator
 import types
-from collections.abc import Callable, Hashable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,26 +18,55 @@ from dpkernels.runtime.backend import Device
 from dpkernels.runtime.programs.numbers import Number
 from dpkernels.runtime.programs.recording import Recording
 
-Signer = Callable[[Any], Hashable]
+Key = object  # hashable
+Signer = Callable[[Any], Key]
 
 
 class UnsignedError(Exception):
     """No key stands for this argument, so the call is not prepared."""
 
 
-def _refuse(value: object) -> Hashable:
-    raise UnsignedError(value)
+class Holder(ABC):
+    """An object that programs take as the tree of arrays and values that it holds."""
+
+    @property
+    @abstractmethod
+    def held(self) -> tuple: ...
+
+    @classmethod
+    @abstractmethod
+    def holding(cls, held: Sequence[Any]) -> "Holder": ...
+
+    def as_branch(self, change: Callable[[tuple], tuple]) -> tuple:
+        """As a program's result: a tuple from which the object is built at each run."""
+        return _branch_type(type(self))(change(self.held))
 
 
-def _itself(value: Hashable) -> Hashable:
-    return value
+@functools.cache
+def _branch_type(holder: type[Holder]) -> type[tuple]:
+    return type("Held", (tuple,), {"_make": holder.holding})
 
 
-def _typed(value: Hashable) -> Hashable:
+def hashed(value: object) -> Key:
+    """For a value that the user has declared static."""
+    if not isinstance(value, Hashable) or isinstance(value, Number):
+        raise UnsignedError(value)
     return type(value), value
 
 
-def _spelled(value: object) -> Hashable:
+def _refuse(value: object) -> Key:
+    raise UnsignedError(value)
+
+
+def _itself(value: Hashable) -> Key:
+    return value
+
+
+def _typed(value: Hashable) -> Key:
+    return type(value), value
+
+
+def _spelled(value: object) -> Key:
     """1, 1.0 and True are equal, and so are 0.0 and -0.0, while NaN is not even its own equal."""
     return type(value), repr(value)
 
@@ -63,6 +95,8 @@ class Signers(dict[type, Signer]):
             return lambda given: (slice, STATIC[tuple]((given.start, given.stop, given.step)))
         if issubclass(kind, Device):
             return lambda device: (id(device), device)  # equal devices may differ in their queue
+        if issubclass(kind, Holder):
+            return lambda holder: (kind, STATIC[tuple](holder.held))
         if issubclass(kind, (Immutable, enum.Enum, types.FunctionType)):
             return _typed
         if issubclass(kind, (tuple, list)):
@@ -83,11 +117,14 @@ class Signers(dict[type, Signer]):
             return recording.argument(arrays.describe(value), path)
         if self.is_number(type(value)):
             return Number(recording, value, path)
-        if not trees.is_branch(value) or isinstance(value, Immutable):
+        if isinstance(value, Holder):
+            return value.holding(STATIC.virtual(value.held, recording, (*path, _HELD)))
+        if not trees.is_branch(value):
             return value
         members = [self.virtual(value[key], recording, (*path, key)) for key in trees.keys(value)]
         changed = any(new is not old for new, old in zip(members, trees.members(value)))
         return trees.rebuilt(value, members) if changed else value
 
 
+_HELD = operator.attrgetter("held")
 STATIC, OPERAND = Signers(at_run_time=False), Signers(at_run_time=True)

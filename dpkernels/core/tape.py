@@ -10,7 +10,7 @@ import numpy as np
 
 from dpkernels.core import statics
 from dpkernels.plumbing.trees import leaves, rebuilt
-from dpkernels.runtime import arrays, writes
+from dpkernels.runtime import arrays, modes, writes
 from dpkernels.runtime.backend import Device
 from dpkernels.runtime.geometry import Shape, Strided, Traced
 
@@ -18,6 +18,16 @@ if TYPE_CHECKING:
     from dpkernels.core.op import Op
 
 _levels = itertools.count()
+
+
+class ForeignTapeError(TypeError):
+    """A recording has met an array of a differentiation that began outside it."""
+
+    def __init__(self, user: str) -> None:
+        super().__init__(
+            f"{user} used a traced array that its gradient rule does not know of, from a "
+            "static argument or a closure; pass it as a dk.Array or list[dk.Array] argument"
+        )
 
 
 class Call(NamedTuple):
@@ -38,6 +48,7 @@ class Tape:
         self.slots = 0
         self.bit_slots: set[int] = set()
         self.open = True
+        self._recording = modes.current().recording
         self.of_numbers = False  # whether all inputs were numbers, which `+=` does not change
         self.number_slots: set[int] = set()
         self.overwritten: set[int] = set()  # calls whose arrays have changed since
@@ -46,7 +57,7 @@ class Tape:
         self._superseded: writes.Regions[Any] = writes.Regions()
         writes.watch(self)
 
-    def trace(self, value: Any, bfloat16: bool = False) -> Any:
+    def trace(self, value: object, bfloat16: bool = False) -> Any:
         """Give a result the next slot. Only real floating-point arrays carry a gradient."""
         self.slots += 1
         kind = value.dtype.kind if hasattr(value, "dtype") else None
@@ -64,6 +75,8 @@ class Tape:
             )
         if self._superseded:
             self.refuse_if_superseded(op.name, [arguments[n] for n in op.schema.array_positions])
+        if self._recording is not modes.current().recording:
+            raise ForeignTapeError(f"the op that called {op.name}")
         sources: list[tuple[int, int | None, int]] = []
         for position in op.schema.array_positions:
             value = arguments[position]
@@ -95,12 +108,9 @@ class Tape:
             return rebuilt(result, [self.trace(member) for member in result])
         return self.trace(result, op.rules.returns_bfloat16)
 
-    def _refuse_if_untraceable(self, name: str, result: Any) -> None:
+    def _refuse_if_untraceable(self, name: str, result: object) -> None:
         if type(result) is Tracer and result.tape.level >= self.level:
-            raise TypeError(
-                f"{name} used a traced array that its gradient rule does not know of, from a "
-                "static argument or a closure; pass it as a dk.Array or list[dk.Array] argument"
-            )
+            raise TypeError(*ForeignTapeError(name).args)
         if not hasattr(result, "dtype") and any(map(_is_real_array, leaves(result))):
             raise TypeError(
                 f"{name}: a differentiable op returns an array or a flat tuple of them, "
@@ -117,7 +127,7 @@ class Tape:
             self.overwritten.update(numbers)
             numbers.clear()
 
-    def supersede(self, value: Any) -> None:
+    def supersede(self, value: object) -> None:
         """After `y += 1`, other names for y and views of it hold what y no longer does."""
         array = untraced(value)
         self._superseded.add(arrays.describe(array), array)
@@ -139,7 +149,7 @@ def _device_arrays(values: Any) -> Iterator[Strided]:
     return (arrays.describe(each) for each in found if arrays.is_device_array(each))
 
 
-def in_place(target: Any, result: Any) -> Any:
+def in_place(target: Any, result: object) -> Any:
     """The outcome of `target += x` and its kin, given that of `target + x`."""
     if type(result) is not Tracer or result.shape != target.shape:
         return result
@@ -151,7 +161,7 @@ def in_place(target: Any, result: Any) -> Any:
     return result.astype(target.dtype) if narrows else result
 
 
-def untraced(value: Any) -> Any:
+def untraced(value: object) -> Any:
     while type(value) is Tracer:
         value = value.primal
     return value
@@ -183,7 +193,7 @@ class Tracer(Traced):
     def __bool__(self) -> bool:
         return bool(arrays.asnumpy(untraced(self)))
 
-    def __array__(self, *arguments: Any, **keywords: Any) -> Any:
+    def __array__(self, *arguments: object, **keywords: object) -> Any:
         raise TypeError(
             "a traced array cannot leave the library's ops, as its gradient would be lost; "
             "use dk's functions, or take its value with dk.stop_gradient(x)"

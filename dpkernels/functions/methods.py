@@ -4,6 +4,8 @@ import functools
 import operator
 from typing import Any
 
+import numpy as np
+
 from dpkernels.core import hooks
 from dpkernels.core.op import Op
 from dpkernels.core.tape import Tracer, in_place
@@ -13,7 +15,8 @@ from dpkernels.functions.elementwise.fuse import anonymous
 from dpkernels.functions.indexing.subscripts import index
 from dpkernels.functions.products.matmul import matmul
 from dpkernels.language.expression import NUMBERS, Expression
-from dpkernels.language.primitives import ON_NUMBERS, install_operators
+from dpkernels.language.primitives import BINARY_OPERATORS, ON_NUMBERS, install_operators
+from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Traced
 from dpkernels.runtime.programs.numbers import Number, derive, example
 
@@ -33,10 +36,32 @@ def _operate(name: str, *operands: Any) -> Any:
     return catalogue.BY_NAME[name](*operands)
 
 
-def _refuse_assignment(x: Traced, index: Any, value: Any) -> None:
-    raise TypeError(
-        "a traced array cannot be assigned to; build a new one with dk.where or dk.concatenate"
+def _assign(x: Traced, given: object, value: Any) -> None:
+    parts = given if isinstance(given, tuple) else (given,)
+    basic = all(
+        each is None or each is ... or isinstance(each, (slice, int, np.integer)) for each in parts
     )
+    if Tracer in (type(x), type(value)) or not basic or bool in map(type, parts):
+        raise TypeError(
+            "a traced array cannot be assigned to in a gradient, or through an index array; build "
+            "a new one with dk.where or dk.concatenate"
+        )
+    target = index(x, given)
+    if isinstance(example(value), NUMBERS):
+        value = derive(x.dtype.type, value)
+    elif value is not target:
+        value = catalogue.astype(arrays.asarray(value, device=x.home), x.dtype)
+    catalogue.copy(value, target)
+
+
+def _update(name: str, x: Traced, other: object) -> Any:
+    """`x += other` and its kin. In a gradient that rebinds the name; under jit alone it writes."""
+    plain = getattr(operator, f"__{name}__")
+    if Tracer in (type(x), type(other)):
+        return in_place(x, plain(x, other))
+    if name == "matmul":
+        return catalogue.copy(plain(x, other), x)
+    return catalogue.BY_NAME[BINARY_OPERATORS[name]](x, other, x)
 
 
 def _spread_out(given: tuple) -> Any:
@@ -45,7 +70,7 @@ def _spread_out(given: tuple) -> Any:
 
 _METHODS: dict[str, Any] = {
     "__getitem__": index,
-    "__setitem__": _refuse_assignment,
+    "__setitem__": _assign,
     "__iter__": lambda x: (x[n] for n in range(len(x))),
     "__matmul__": lambda a, b: matmul(a, b),
     "__rmatmul__": lambda b, a: matmul(a, b),
@@ -72,8 +97,9 @@ def install() -> None:
     hooks.launch_elementwise = evaluation.launch_task
     install_operators(Traced, _operate)
     install_operators(Number, _operate)
-    for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"):
-        plain = getattr(operator, name)
-        setattr(Tracer, f"__i{name}__", lambda x, other, plain=plain: in_place(x, plain(x, other)))
+    for name in (*BINARY_OPERATORS, "matmul"):
+        setattr(
+            Traced, f"__i{name}__", functools.partialmethod(lambda x, n, y: _update(n, x, y), name)
+        )
     for name, method in _METHODS.items():
         setattr(Traced, name, method)

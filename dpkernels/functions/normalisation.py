@@ -27,7 +27,7 @@ from dpkernels.kernels.kernel import Kernel, serial_kernel
 from dpkernels.language import promotion
 from dpkernels.language.types import Item, Lanes, Memory
 from dpkernels.runtime import arrays
-from dpkernels.runtime.geometry import Array
+from dpkernels.runtime.geometry import Array, Axes
 from dpkernels.runtime.programs.numbers import derive
 
 _BLOCK = 64  # vectors that are summed apart, to keep a long row's rounding errors small
@@ -112,7 +112,7 @@ def _softmax_kernel(logarithm: bool, tuning: str) -> Kernel:
     return serial_kernel(softmax_rows, "log_softmax" if logarithm else "softmax")
 
 
-def _run_rows(kernel: Kernel, x: Any, length: int, dtype: np.dtype, *arguments: Any) -> Any:
+def _run_rows(kernel: Kernel, x: Array, length: int, dtype: np.dtype, *arguments: object) -> Array:
     source = arrays.describe(contiguous(x))
     out, tuning = arrays.allocate(source.shape, dtype, source.device), source.device.tuning
     size = math.prod(source.shape)
@@ -125,7 +125,7 @@ def _run_rows(kernel: Kernel, x: Any, length: int, dtype: np.dtype, *arguments: 
 
 
 def _softmax_op(name: str, summary: str) -> Op:
-    def function(x: Array, axis: Any = -1) -> Array:
+    def function(x: Array, axis: Axes | None = -1) -> Array:
         axes = checked_axes(name, range(x.ndim) if axis is None else axis, x.ndim)
         order = [n for n in range(x.ndim) if n not in axes] + sorted(axes)
         x, moved = astype(x, _real_type(name, x)), order != sorted(order)
@@ -147,7 +147,7 @@ log_softmax = _softmax_op("log_softmax", "x - logsumexp(x) along the axis.")
 
 
 @log_softmax.register_reference
-def _log_softmax_reference(x: np.ndarray, axis: Any) -> np.ndarray:
+def _log_softmax_reference(x: np.ndarray, axis: Axes | None) -> np.ndarray:
     shifted = x - x.max(axis, keepdims=True, initial=-np.inf)
     return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
 
@@ -159,12 +159,12 @@ _log_softmax_step = fixed(lambda grad, y, total: grad - exp(y) * total, "log_sof
 
 
 @softmax.register_vjp
-def _softmax_gradient(grad: Any, y: Any, x: Any, axis: Any) -> tuple:
+def _softmax_gradient(grad: Array, y: Array, x: Array, axis: Axes | None) -> tuple:
     return _softmax_step(grad, y, reductions.sum(multiply(grad, y), axis, True)), None
 
 
 @log_softmax.register_vjp
-def _log_softmax_gradient(grad: Any, y: Any, x: Any, axis: Any) -> tuple:
+def _log_softmax_gradient(grad: Array, y: Array, x: Array, axis: Axes | None) -> tuple:
     total = reductions.sum(astype(grad, promotion.working(grad.dtype)), axis, True)
     return _log_softmax_step(grad, y, total), None
 
@@ -261,7 +261,7 @@ def _norm_kernel(centred: bool, scaled: bool, shifted: bool, tuning: str) -> Ker
     return serial_kernel(normalise_rows, "layer_norm" if centred else "rms_norm")
 
 
-def _normalised_axes(x: Any, *parameters: Any) -> tuple[int, ...]:
+def _normalised_axes(x: Array, *parameters: Any) -> tuple[int, ...]:
     """The last axis, or as many as the weight or the bias has."""
     count = max([each.ndim for each in parameters if each is not None], default=1)
     return tuple(range(x.ndim - count, x.ndim))
@@ -274,7 +274,7 @@ def _expect_axis_and_eps(name: str, shape: tuple[int, ...], eps: float) -> None:
         )
 
 
-def _norm(name: str, x: Any, weight: Any, bias: Any, eps: float) -> Any:
+def _norm(name: str, x: Array, weight: Array | None, bias: Array | None, eps: float) -> Array:
     axes = _normalised_axes(x, weight, bias)
     derive(_expect_axis_and_eps, name, x.shape, eps)
     for label, each in (("weight", weight), ("bias", bias)):
@@ -293,7 +293,9 @@ def _norm(name: str, x: Any, weight: Any, bias: Any, eps: float) -> Any:
     )
 
 
-def _norm_reference(x: Any, weight: Any, bias: Any, eps: float, centred: bool) -> np.ndarray:
+def _norm_reference(
+    x: np.ndarray, weight: np.ndarray | None, bias: np.ndarray | None, eps: float, centred: bool
+) -> np.ndarray:
     axes = _normalised_axes(x, weight, bias)
     count, values = math.prod(x.shape[axes[0] :]), x.astype(np.float64)
     values = values - values.sum(axes, keepdims=True) / count if centred else values
@@ -309,7 +311,13 @@ _norm_step = fixed(
 
 
 def _norm_gradients(
-    grad: Any, x: Any, weight: Any, axes: tuple, eps: float, centred: bool, needs: Sequence[bool]
+    grad: Array,
+    x: Array,
+    weight: Array | None,
+    axes: tuple,
+    eps: float,
+    centred: bool,
+    needs: Sequence[bool],
 ) -> tuple:
     """With u = (x - mean) / sigma and g = grad * weight: dx = (g - mean(g) - u mean(g u)) /
     sigma."""
@@ -339,7 +347,13 @@ def layer_norm(
 
 @layer_norm.register_vjp
 def _layer_norm_gradient(
-    grad: Any, out: Any, x: Any, weight: Any, bias: Any, eps: float, needs: Sequence[bool]
+    grad: Array,
+    out: Array,
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    eps: float,
+    needs: Sequence[bool],
 ) -> tuple:
     axes = _normalised_axes(x, weight, bias)
     return *_norm_gradients(grad, x, weight, axes, eps, True, needs), grad, None
@@ -353,7 +367,7 @@ def rms_norm(x: Array, weight: Array | None = None, eps: float = 1e-5) -> Array:
 
 @rms_norm.register_vjp
 def _rms_norm_gradient(
-    grad: Any, out: Any, x: Any, weight: Any, eps: float, needs: Sequence[bool]
+    grad: Array, out: Array, x: Array, weight: Array, eps: float, needs: Sequence[bool]
 ) -> tuple:
     return *_norm_gradients(grad, x, weight, _normalised_axes(x, weight), eps, False, needs), None
 

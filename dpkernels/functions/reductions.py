@@ -31,7 +31,7 @@ from dpkernels.kernels.launch import launch
 from dpkernels.language import promotion
 from dpkernels.language.types import Item, Lanes, Memory
 from dpkernels.runtime import arrays
-from dpkernels.runtime.geometry import Array, Shape
+from dpkernels.runtime.geometry import Array, Axes, Shape
 from dpkernels.transforms.reverse import stop_gradient
 
 _BLOCK = 16
@@ -123,7 +123,7 @@ def _column_kernel(operation: str, source: np.dtype, tuning: str) -> Kernel:
 
 
 def _reduce_once(
-    operation: str, x: Any, shape: Shape, dtype: np.dtype, by_rows: bool, final: Shape
+    operation: str, x: Array, shape: Shape, dtype: np.dtype, by_rows: bool, final: Shape
 ) -> tuple[Any, int]:
     """Reduce chunks along the middle axis of (outer, length, width). Returns how many there
     were."""
@@ -145,7 +145,7 @@ def _reduce_once(
     return result, parts
 
 
-def _axes(name: str, x: Any, axis: Any) -> Shape:
+def _axes(name: str, x: Array, axis: Axes | None) -> Shape:
     return tuple(range(x.ndim)) if axis is None else tuple(sorted(checked_axes(name, axis, x.ndim)))
 
 
@@ -155,7 +155,7 @@ def _result_shape(shape: Shape, axes: Shape, keepdims: bool) -> Shape:
     )
 
 
-def _reduce(operation: str, x: Any, axis: Any, keepdims: bool) -> Any:
+def _reduce(operation: str, x: Array, axis: Axes | None, keepdims: bool) -> Array:
     """The result in the type of the accumulator: at least 32 bits, and 64 for integer sums."""
     axes, dtype = _axes(operation, x, axis), promotion.working(x.dtype)
     if dtype.kind == "c":
@@ -182,18 +182,18 @@ def _reduce(operation: str, x: Any, axis: Any, keepdims: bool) -> Any:
     return out
 
 
-def _spread(grad: Any, x: Any, axis: Any) -> Any:
+def _spread(grad: Array, x: Array, axis: Axes | None) -> Array:
     """A reduction's result or gradient, with the reduced axes back at size one."""
     return reshape(grad, _result_shape(x.shape, _axes("reduce", x, axis), True))
 
 
-def _samples(rng: np.random.Generator) -> Any:
+def _samples(rng: np.random.Generator) -> list[tuple]:
     x = rng.standard_normal((3, 5, 37), np.float32)
     return [(x, None, False), (x, 1, True), (x, (0, 2), False)]
 
 
 @custom_op("dk::sum", prepared=True)
-def sum(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
+def sum(x: Array, axis: Axes | None = None, keepdims: bool = False) -> Array:
     """The sum over the axes. float16 is summed in float32, and integers in 64 bits."""
     total = _reduce("sum", x, axis, keepdims)
     return astype(total, x.dtype) if x.dtype.kind == "f" else total
@@ -227,7 +227,7 @@ sum_to_shape.register_vjp(lambda grad, out, x, shape: (broadcast_to(grad, x.shap
 sum_to_shape.register_samples(lambda rng: [(rng.standard_normal((2, 3, 5), np.float32), (3, 1))])
 
 
-def _count(x: Any, axis: Any) -> float:
+def _count(x: Array, axis: Axes | None) -> float:
     return float(math.prod([x.shape[n] for n in _axes("mean", x, axis)]))
 
 
@@ -235,7 +235,7 @@ _divided = fixed(lambda total, count: total / count, "mean")
 
 
 @custom_op("dk::mean", prepared=True)
-def mean(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
+def mean(x: Array, axis: Axes | None = None, keepdims: bool = False) -> Array:
     """The mean over the axes; of integers, in float64."""
     x = x if x.dtype.kind in "fc" else astype(x, np.float64)
     total = _reduce("sum", x, axis, keepdims)
@@ -243,12 +243,12 @@ def mean(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
 
 
 @mean.register_reference
-def _mean_reference(x: np.ndarray, axis: Any, keepdims: bool) -> np.ndarray:
+def _mean_reference(x: np.ndarray, axis: Axes | None, keepdims: bool) -> np.ndarray:
     return np.sum(x, axis, keepdims=keepdims) / _count(x, axis)
 
 
 @mean.register_vjp
-def _mean_gradient(grad: Any, out: Any, x: Any, axis: Any, keepdims: bool) -> tuple:
+def _mean_gradient(grad: Array, out: Array, x: Array, axis: Axes | None, keepdims: bool) -> tuple:
     share = _divided(astype(grad, promotion.working(x.dtype)), _count(x, axis))
     return broadcast_to(_spread(share, x, axis), x.shape), None, None
 
@@ -260,10 +260,10 @@ _shared = fixed(lambda attains, grad, ties: where(attains, grad / ties, 0), "sha
 
 
 def _extreme(operation: str) -> Op:
-    def extreme(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
+    def extreme(x: Array, axis: Axes | None = None, keepdims: bool = False) -> Array:
         return astype(_reduce(operation, x, axis, keepdims), x.dtype)
 
-    def gradient(grad: Any, out: Any, x: Any, axis: Any, keepdims: bool) -> tuple:
+    def gradient(grad: Array, out: Any, x: Any, axis: Any, keepdims: bool) -> tuple:
         attains = _attains(*stop_gradient((x, _spread(out, x, axis))))
         ties = sum(astype(attains, promotion.working(x.dtype)), axis, True)
         return _shared(attains, _spread(grad, x, axis), ties), None, None
@@ -288,7 +288,7 @@ _unshifted_log = fixed(lambda total, top: log(total) + where(isfinite(top), top,
 
 
 @custom_op("dk::logsumexp", prepared=True)
-def logsumexp(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
+def logsumexp(x: Array, axis: Axes | None = None, keepdims: bool = False) -> Array:
     """log(sum(exp(x))) over the axes, without overflow."""
     dtype = x.dtype if x.dtype.kind in "fc" else np.dtype(np.float64)
     wide = astype(x, promotion.working(dtype))
@@ -300,7 +300,7 @@ def logsumexp(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
 
 
 @logsumexp.register_reference
-def _logsumexp_reference(x: np.ndarray, axis: Any, keepdims: bool) -> np.ndarray:
+def _logsumexp_reference(x: np.ndarray, axis: Axes | None, keepdims: bool) -> np.ndarray:
     total = x
     for each in _axes("logsumexp", x, axis):
         total = np.logaddexp.reduce(total, each, keepdims=True)
@@ -308,7 +308,9 @@ def _logsumexp_reference(x: np.ndarray, axis: Any, keepdims: bool) -> np.ndarray
 
 
 @logsumexp.register_vjp
-def _logsumexp_gradient(grad: Any, out: Any, x: Any, axis: Any, keepdims: bool) -> tuple:
+def _logsumexp_gradient(
+    grad: Array, out: Array, x: Array, axis: Axes | None, keepdims: bool
+) -> tuple:
     """Not exp(x - out): far from 0, `out` has lost the logarithm of the count."""
     shares = ops.dk.softmax(astype(x, promotion.working(x.dtype)), axis)
     return multiply(_spread(grad, x, axis), shares), None, None

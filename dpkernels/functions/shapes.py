@@ -13,7 +13,7 @@ from dpkernels.functions.elementwise.catalogue import contiguous
 from dpkernels.functions.elementwise.evaluation import assign
 from dpkernels.language import promotion
 from dpkernels.runtime import arrays
-from dpkernels.runtime.geometry import Array, Shape
+from dpkernels.runtime.geometry import Array, Axes, Shape
 
 
 def integers(values: Any) -> Shape:
@@ -22,7 +22,7 @@ def integers(values: Any) -> Shape:
     return tuple(map(operator.index, values if np.iterable(values) else (values,)))
 
 
-def checked_axes(name: str, axis: Any, ndim: int) -> Shape:
+def checked_axes(name: str, axis: Axes | None, ndim: int) -> Shape:
     axes = integers(axis)
     if any(not -ndim <= each < ndim for each in axes):
         raise ValueError(f"{name}: axis {axis} is out of range for an array with {ndim} axes")
@@ -36,7 +36,7 @@ def _sample(rng: np.random.Generator, *shape: int) -> np.ndarray:
 
 
 @custom_op("dk::reshape", prepared=True)
-def reshape(x: Array, shape: Any) -> Array:
+def reshape(x: Array, shape: Axes) -> Array:
     """The same elements in C order, in another shape. One size may be -1."""
     sizes = integers(shape)
     known = math.prod(size for size in sizes if size != -1)
@@ -63,7 +63,7 @@ def inverse(order: Sequence[int]) -> Shape:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
-def _permutation(axes: Any, ndim: int) -> Shape:
+def _permutation(axes: Axes | None, ndim: int) -> Shape:
     order = tuple(range(ndim))[::-1] if axes is None else checked_axes("transpose", axes, ndim)
     if len(order) != ndim:
         raise ValueError(f"transpose: axes {axes} must name each of the array's {ndim} axes")
@@ -71,7 +71,7 @@ def _permutation(axes: Any, ndim: int) -> Shape:
 
 
 @custom_op("dk::transpose", prepared=True)
-def transpose(x: Array, axes: Any = None) -> Array:
+def transpose(x: Array, axes: Axes | None = None) -> Array:
     """A view with the axes permuted; by default reversed."""
     found, order = arrays.describe(x), _permutation(axes, x.ndim)
     shape, strides = (tuple(each[n] for n in order) for each in (found.shape, found.strides))
@@ -85,14 +85,14 @@ transpose.register_vjp(
 transpose.register_samples(lambda rng: [(_sample(rng, 2, 3, 4), (1, 2, 0))])
 
 
-def swap_axes(x: Any, first: int, second: int) -> Any:
+def swap_axes(x: Array, first: int, second: int) -> Array:
     order = list(range(x.ndim))
     order[first], order[second] = order[second], order[first]
     return transpose(x, order)
 
 
 @custom_op("dk::broadcast_to", prepared=True)
-def broadcast_to(x: Array, shape: Any) -> Array:
+def broadcast_to(x: Array, shape: Axes) -> Array:
     """A view that repeats `x` to fill a shape."""
     found, sizes = arrays.describe(x), integers(shape)
     extra = len(sizes) - x.ndim
@@ -110,7 +110,7 @@ broadcast_to.register_vjp(lambda grad, out, x, shape: (grad, None))
 broadcast_to.register_samples(lambda rng: [(_sample(rng, 3, 1), (2, 3, 4))])
 
 
-def _sliced(x: Any, index: Sequence[Any]) -> Any:
+def _sliced(x: Array, index: Sequence[Any]) -> Array:
     """A view for an index of integers, slices and None, with no Ellipsis."""
     found = arrays.describe(x)
     axes = iter(enumerate(zip(found.shape, found.strides)))
@@ -161,7 +161,7 @@ _unslice.register_vjp(lambda grad, out, x, index, shape: (basic_index(grad, inde
 _unslice.register_samples(lambda rng: [(_sample(rng, 2, 4), (slice(4, 0, -2), 1), (5, 3, 4))])
 
 
-def _pieces(x: Any, bounds: Sequence[Any], axis: int) -> list[Any]:
+def _pieces(x: Array, bounds: Sequence[Any], axis: int) -> list[Any]:
     before = (slice(None),) * axis
     return [_sliced(x, (*before, slice(*pair))) for pair in itertools.pairwise(bounds)]
 
@@ -185,7 +185,7 @@ def concatenate(arrays_to_join: Sequence[Array], axis: int = 0) -> Array:
 
 
 @concatenate.register_vjp
-def _concatenate_gradient(grad: Any, out: Any, parts: Sequence[Any], axis: int) -> tuple:
+def _concatenate_gradient(grad: Array, out: Array, parts: Sequence[Any], axis: int) -> tuple:
     return split(
         grad, list(itertools.accumulate(part.shape[axis] for part in parts[:-1])), axis
     ), None
@@ -218,7 +218,7 @@ split.register_vjp(lambda grad, out, x, cuts, axis: (concatenate(grad, axis), No
 split.register_samples(lambda rng: [(_sample(rng, 3, 7), [2, 3], 1)])
 
 
-def stack(arrays_to_join: Sequence[Any], axis: int = 0) -> Any:
+def stack(arrays_to_join: Sequence[Any], axis: int = 0) -> Array:
     """Join arrays of one shape along a new axis."""
     shapes = [part.shape for part in arrays_to_join]
     if len(set(shapes)) != 1:

@@ -4,8 +4,7 @@ On a CPU one work-item takes a row, in wide vectors. On a GPU a work-group share
 a short one still goes to a single work-item. The team's size is a run-time argument.
 """
 
-from typing import Any
-
+from dpkernels.kernels.kernel import Kernel
 from dpkernels.kernels.launch import launch
 
 LANES = {"cpu": 32, "gpu": 4}
@@ -21,7 +20,7 @@ def team_size(length: int, tuning: str) -> int:
     return min(max(1 << ((length - 1) // ELEMENTS_PER_MEMBER).bit_length(), 32), _LARGEST_TEAM)
 
 
-def launch_teams(kernel: Any, rows: int, team: int, tuning: str, *arguments: Any) -> None:
+def launch_teams(kernel: Kernel, rows: int, team: int, tuning: str, *arguments: object) -> None:
     """Run `kernel(item, rows, team, *arguments)`. Only a team of one may get a row past the end."""
     if tuning == "cpu":
         launch(kernel, rows, rows, team, *arguments)

@@ -27,14 +27,14 @@ _PLAIN_DATA = (bool, int, float, complex, str, tuple, list, np.generic, np.ndarr
 _MISSING = object()
 
 
-def python_function(value: Any) -> types.FunctionType | None:
+def python_function(value: object) -> types.FunctionType | None:
     """The function itself, or the one inside a kernel or device function of ours or
     numba-dpex's."""
     function = getattr(value, "py_func", value)
     return function if isinstance(function, types.FunctionType) else None
 
 
-def _package_of(value: Any) -> str:
+def _package_of(value: object) -> str:
     return (getattr(value, "__module__", None) or type(value).__module__).partition(".")[0]
 
 
@@ -155,7 +155,7 @@ class Capture:
         if not is_own(function) and names[name][0] not in ("builtin", "import"):
             self._watched.append((read, snapshot(value)))
 
-    def _encode(self, value: Any) -> list:
+    def _encode(self, value: object) -> list:
         if isinstance(value, (np.generic, np.ndarray)):
             if value.dtype.kind not in "biuf" + "c" * (value.ndim == 0) or not value.size:
                 raise LookupError("a constant array holds one or more real numbers")

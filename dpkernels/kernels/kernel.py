@@ -57,7 +57,7 @@ class Kernel(Immutable):
     def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
         return reduce_decorated(self, self.py_func, kernel)
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> None:
+    def __call__(self, *arguments: object, **keywords: object) -> None:
         raise TypeError(f"run a kernel with dk.launch({self.__name__}, shape, *arguments)")
 
     def _variant(

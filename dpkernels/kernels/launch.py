@@ -4,7 +4,6 @@ import functools
 import linecache
 import math
 import operator
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -67,7 +66,7 @@ def _automatic_groups(extent: Shape, largest: int, cores: int | None) -> tuple[S
 
 
 def _groups(
-    name: str, loaded: Loaded, device: Device, extent: Shape, local_size: Any
+    name: str, loaded: Loaded, device: Device, extent: Shape, local_size: Axes | None
 ) -> tuple[Shape, Shape]:
     if local_size is None:
         if loaded.cooperative:
@@ -96,7 +95,7 @@ def _int64(value: int) -> int:
 _REAL, _IMAGINARY = operator.attrgetter("real"), operator.attrgetter("imag")
 
 
-def _scalar(value: Any, values: list[Any]) -> Hashable:
+def _scalar(value: Any, values: list[Any]) -> type | tuple:
     """Append a by-value argument's numbers, and return its part of the signature."""
     kind = type(example(value))
     if kind is Integers:

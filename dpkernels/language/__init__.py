@@ -27,7 +27,7 @@ class Builtin:
     name: str
     summary: str = field(compare=False)
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+    def __call__(self, *arguments: object, **keywords: object) -> Any:
         raise RuntimeError(f"dl.{self.name} works only inside a kernel that dk.launch runs")
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from dpkernels.language.primitives import (
     BINARY_OPERATORS,
@@ -63,7 +64,9 @@ class Symbol:
             "a fused function cannot turn an array into a number; use dk.exp, not math.exp"
         )
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *operands: Any, **options: object
+    ) -> Any:
         name = {"true_divide": "divide", "fabs": "absolute"}.get(ufunc.__name__, ufunc.__name__)
         if name == "square" and method == "__call__":
             return apply("power", self, 2)
@@ -71,21 +74,27 @@ class Symbol:
             raise TypeError(f"np.{ufunc.__name__}.{method} is not available in a fused function")
         return apply(name, *operands)
 
-    def __array_function__(self, function: Any, types: Any, operands: Any, options: Any) -> Any:
+    def __array_function__(self, function: Any, types: Any, operands: Any, options: object) -> Any:
         if function is not np.where:
             raise TypeError(f"np.{function.__name__} is not available in a fused function")
         return apply("where", *operands)
 
-    def astype(self, dtype: Any) -> Symbol:
+    def astype(self, dtype: DTypeLike) -> Symbol:
         step = ("cast", index_of(self.steps, self), np.dtype(dtype))
         return Symbol(self.steps, step, self.is_array)
 
     if TYPE_CHECKING:
 
-        def __getattr__(self, name: str) -> Any: ...
+        def __neg__(self) -> Symbol: ...
+
+        def __add__(self, other: Symbol | complex) -> Symbol: ...
+
+        __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __add__
+        __pow__ = __lt__ = __le__ = __gt__ = __ge__ = __add__
+        __invert__ = __neg__
 
 
-def index_of(steps: dict[Step, int], value: Any) -> int:
+def index_of(steps: dict[Step, int], value: object) -> int:
     if isinstance(value, Symbol) and value.steps is steps:
         if value.overwritten:
             raise TypeError(
@@ -117,7 +126,7 @@ def apply(name: str, *operands: Any) -> Any:
         return PRIMITIVES[name].numpy(*operands)
 
 
-def _in_place(name: str, target: Symbol, other: Any) -> Symbol:
+def _in_place(name: str, target: Symbol, other: object) -> Symbol:
     result = apply(name, target, other)
     target.overwritten = target.is_array
     return result
@@ -169,7 +178,7 @@ class Expression(NamedTuple):
                 values.append(apply(step[0], *operands))
         return values
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: object) -> Any:
         """Evaluate with NumPy, or inline into another trace."""
         values = self.values(arguments)
         results = tuple(values[index] for index in self.results)
@@ -196,6 +205,25 @@ class Expression(NamedTuple):
             steps.append((step[0], *moved, *step[1 + len(moved) :]))
         found = tuple(places[index] for index in results)
         return Expression(self.inputs + len(given), tuple(steps), found, self.returns_tuple)
+
+    def inlined(self, steps: dict[Step, int], inputs: Sequence[int | None]) -> list[int]:
+        """Add the live steps to those of another expression. Returns the results' places there."""
+        places: dict[int, Any] = dict(enumerate(inputs))
+        for index in self.ancestors(self.results):
+            if index >= self.inputs:
+                step = self.steps[index]
+                moved = [places[operand] for operand in operands_of(step)]
+                places[index] = steps.setdefault(
+                    (step[0], *moved, *step[1 + len(moved) :]), len(steps)
+                )
+        return [places[index] for index in self.results]
+
+    def over(self, used: Sequence[int]) -> Expression:
+        """With only these inputs, which must include all that its results read."""
+        steps: dict[Step, int] = {("input", n): n for n in range(len(used))}
+        places = {number: place for place, number in enumerate(used)}
+        results = self.inlined(steps, [places.get(number) for number in range(self.inputs)])
+        return Expression(len(used), tuple(steps), tuple(results), self.returns_tuple)
 
     def separated(self, weak: Sequence[bool]) -> tuple[Expression, Expression]:
         """What depends on Python numbers alone, which are the `weak` inputs; and the rest, which

@@ -38,7 +38,7 @@ class Term(Symbol):
                 return 0.0
         return Term(self.steps, (name, *sorted((self.index, index_of(self.steps, other)))), False)
 
-    def __iadd__(self, other: Term | float) -> Term:
+    def __iadd__(self, other: Symbol | complex) -> Term:
         return self.combined("add", (self, other))
 
 

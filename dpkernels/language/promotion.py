@@ -12,7 +12,7 @@ BOOL = np.dtype(bool)
 _RANKS = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
 
 
-def type_of(value: Any) -> Any:
+def type_of(value: object) -> Any:
     """A dtype, or for a Python number its class."""
     value = example(value)
     if hasattr(value, "dtype"):

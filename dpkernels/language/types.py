@@ -1,6 +1,6 @@
 """Annotations for the built-in kernels' parameters. The compiler ignores them."""
 
-from typing import Any, Protocol
+from typing import Any, Protocol, SupportsIndex
 
 import numpy as np
 
@@ -21,6 +21,6 @@ class Memory(Protocol):
     itemsize: int
     dtype: np.dtype
 
-    def __getitem__(self, index: int | tuple[int, ...]) -> Lanes: ...
+    def __getitem__(self, index: SupportsIndex | tuple[SupportsIndex, ...]) -> Lanes: ...
 
     def __setitem__(self, index: int | tuple[int, ...], value: Lanes) -> None: ...

@@ -13,7 +13,8 @@ from dpkernels.runtime import devices, modes, profiling
 from dpkernels.runtime.backend import Device
 from dpkernels.runtime.devices import DeviceLike
 from dpkernels.runtime.geometry import Array, Axes, Shape, Strided, Traced, c_strides, in_c_order
-from dpkernels.runtime.programs.steps import Step, perform
+from dpkernels.runtime.programs.numbers import Number
+from dpkernels.runtime.programs.steps import Kind, Step, perform
 from dpkernels.runtime.programs.virtual import Role, Virtual, buffer_of, real_view, refuse_reading
 
 _SPARSE_BYTES = 1 << 16  # of gaps, that are sooner read along with a view than left out
@@ -171,10 +172,21 @@ def upload(host: np.ndarray, device: Device) -> Array:
         raise TypeError("a masked array would lose its mask on a device; use its .filled()")
     host = np.asarray(host, dtype=checked_dtype(host.dtype), order="C")
     array = allocate(host.shape, host.dtype, device)
-    if type(array) is Virtual:
-        modes.current().recording.upload(array.strided, describe(constant(host, device)))
+    if recording := modes.current().recording:
+        recording.upload(describe(array), describe(constant(host, device)))
     else:
         write(describe(array), host)
+    return array
+
+
+def _write_number(array: Array, number: complex) -> None:
+    found = describe(array)
+    found.device.write(found.pointer, np.asarray(number, array.dtype))
+
+
+def _holding(number: Number, dtype: np.dtype, device: Device) -> Array:
+    array = allocate((), checked_dtype(dtype), device)
+    perform(Step("write", device, _write_number, [describe(array)], [0], [number], Kind.LIBRARY))
     return array
 
 
@@ -183,6 +195,8 @@ def asarray(x: Array | ArrayLike, dtype: DTypeLike = None, device: DeviceLike = 
     dtype = None if dtype is None else checked_dtype(dtype)
     if isinstance(x, Traced) and (device is None or devices.device(device) == x.home):
         return x if dtype is None or dtype == x.dtype else x.astype(dtype)
+    if type(x) is Number:
+        return _holding(x, np.asarray(x.example, dtype).dtype, devices.device(device))
     if not is_device_array(x):
         return upload(np.asanyarray(x, dtype=dtype), devices.device(device))
     array = native(x)
@@ -243,13 +257,13 @@ def description(x: Array | ArrayLike) -> np.ndarray:
         )
     if array.owner.role is Role.NEW or recording.has_written(array):
         refuse_reading(array)
-    host = _download(dataclasses.replace(array, owner=array.owner.whole.owner))
+    host = _download(array.on(array.owner.whole.owner))
     kept = host.tobytes()
     recording.guards[lambda now: asnumpy(now).tobytes() == kept] = (array,)
     return host
 
 
-def asnumpy(x: Array | ArrayLike, dtype: DTypeLike = None) -> np.ndarray:
+def asnumpy(x: Array | Strided | ArrayLike, dtype: DTypeLike = None) -> np.ndarray:
     """`x` as a NumPy array. `dtype="bfloat16"` reads uint16 bits as ml_dtypes.bfloat16."""
     if not is_device_array(x):
         host = np.asarray(x)

@@ -15,7 +15,23 @@ from dpkernels.plumbing.pickling import Immutable
 from dpkernels.runtime.geometry import Array, Shape
 
 # Submits prepared work, given the pointer of each of its arrays and then its run-time numbers.
-Run = Callable[..., None]
+Run = Callable[..., object]
+
+
+class Call(NamedTuple):
+    """A run, with its arguments as places among some values. Each pointer has an offset too."""
+
+    run: Run
+    pointers: Sequence[tuple[int, int]]
+    numbers: Sequence[int]
+
+
+Replayer = Callable[[Sequence[Call]], Run]  # makes one run of several calls, which takes the values
+
+
+def play(calls: Sequence[Call], values: Sequence[Any]) -> None:
+    for run, pointers, numbers in calls:
+        run(*[values[slot] + offset for slot, offset in pointers], *[values[n] for n in numbers])
 
 
 @dataclass(frozen=True)
@@ -47,10 +63,10 @@ class Factor(NamedTuple):
 
 
 class Product(NamedTuple):
-    """`count` products of (m, k) by (k, n), into a dense result."""
+    """A stack of products of (m, k) by (k, n), into a dense result."""
 
     dtype: np.dtype
-    count: int  # type: ignore[assignment]
+    stack: int
     m: int
     n: int
     k: int
@@ -100,6 +116,14 @@ class Backend(ABC):
     @abstractmethod
     def synchronize(self) -> None:
         """Wait for our work, and for the array library's."""
+
+    @abstractmethod
+    def replayer(self) -> Replayer | None:
+        """None if the device gains nothing from having several steps at once."""
+
+    @abstractmethod
+    def users_of(self, array: Array) -> tuple[int, int]:
+        """An id of the array's allocation, and how many arrays and pools hold that."""
 
     def mark(self) -> object:
         """The device's clock, once the work submitted so far is done."""

@@ -34,6 +34,8 @@ class Array(Protocol):
 
     def __len__(self) -> int: ...
 
+    def __getitem__(self, index: Any, /) -> Any: ...
+
 
 class Traced:
     """Stands for an array under a transformation. `functions.methods` adds NumPy's operators."""
@@ -70,6 +72,8 @@ class Traced:
 
         def __getattr__(self, name: str) -> Any: ...
 
+        def __getitem__(self, index: object, /) -> Traced: ...
+
 
 @dataclass(slots=True)
 class Strided:
@@ -102,6 +106,13 @@ class Strided:
         return Strided(
             pointer, (high - low,), (1,), self.dtype, True, self.writable, self.device, self.owner
         )
+
+    def on(self, owner: object) -> Strided:
+        """The same elements, with another owner."""
+        return Strided(
+            self.pointer, self.shape, self.strides, self.dtype, self.contiguous, self.writable,
+            self.device, owner, self.bfloat16,
+        )  # fmt: skip
 
     def broadcast(self, shape: Shape) -> Strided:
         """In a shape that it broadcasts to. Axes of size one get a stride of zero."""

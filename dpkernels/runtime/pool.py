@@ -67,10 +67,11 @@ class Pool:
             return allocate(nbytes)
         with self._lock:
             self._requests += 1
-            for block in self._blocks.get((owner, size), ()):
-                if block.references() == _UNSHARED:
-                    block.last_used = self._requests
-                    return block.memory
+            for fitting in (size, larger := size_class(size + 1), size_class(larger + 1)):
+                for block in self._blocks.get((owner, fitting), ()):
+                    if block.references() == _UNSHARED:
+                        block.last_used = self._requests
+                        return block.memory
             self._make_room(size)
             memory = allocate(size)
             self._blocks.setdefault((owner, size), []).append(_Block(memory, size, self._requests))
@@ -83,12 +84,14 @@ class Pool:
             self.held = 0
 
     def _make_room(self, size: int) -> None:
-        """Forget the least recently used blocks. One that is in use is freed by its last array."""
+        """Forget the least recently used blocks, and free ones that a size which creeps up has
+        outgrown. One that is in use is freed by its last array."""
         listed = [(key, block) for key, blocks in self._blocks.items() for block in blocks]
         for key, block in sorted(listed, key=lambda entry: entry[1].last_used):
             stale = self._requests - block.last_used > _STALE_AFTER_REQUESTS
-            if not stale and self.held + size <= self.cap:
-                break
+            outgrown = 0.85 * size < block.size < size and block.references() == _UNSHARED
+            if not stale and not outgrown and self.held + size <= self.cap:
+                continue
             self._blocks[key].remove(block)
             self.held -= block.size
             if not self._blocks[key]:

@@ -1,5 +1,6 @@
 """`opcheck`: the tests that every op should pass, run on copies of its inputs."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,8 +9,11 @@ import numpy as np
 from dpkernels.core.op import Op, OpFamily
 from dpkernels.errors import OpCheckError, OutOfBoundsError
 from dpkernels.runtime import arrays, modes
+from dpkernels.runtime.devices import DeviceLike
+from dpkernels.runtime.geometry import Array
 from dpkernels.testing import derivative_checks
 from dpkernels.testing.trial import Trial, expect_close, expect_identical
+from dpkernels.transforms.jit.compiled import jit
 
 
 def _bounds(trial: Trial) -> None:
@@ -62,7 +66,7 @@ def _reference(trial: Trial) -> None:
         expect_close("the reference", trial.run(), trial.run_reference(trial.values))
 
 
-def _strided_copy(host: np.ndarray, device: Any) -> Any:
+def _strided_copy(host: np.ndarray, device: DeviceLike) -> Any:
     """The same values, stored backwards with gaps that hold something else."""
     backwards = (slice(None, None, -2),) * host.ndim
     spaced = np.full([2 * size for size in host.shape], 77, host.dtype)
@@ -102,6 +106,27 @@ def _empty(trial: Trial) -> None:
         expect_close("the reference", got, wanted)
 
 
+def _compiled(trial: Trial) -> None:
+    """The first call traces on other values, so that a result which froze them shows."""
+
+    @jit
+    def call(given: list[Array]) -> object:
+        return trial.op.schema.invoke(
+            trial.op, trial.replaced(trial.values, dict(zip(trial.places, given)))
+        )
+
+    halved = {
+        place: np.array(trial.get(trial.values, place) / 2, trial.get(trial.values, place).dtype)
+        for place in trial.real_places
+    }
+    with contextlib.suppress(ValueError, IndexError):
+        other = trial.on_device(values=trial.replaced(trial.values, halved))
+        call([trial.get(other, place) for place in trial.places])
+    values = trial.on_device()
+    got = trial.collect(call([trial.get(values, place) for place in trial.places]), values)
+    expect_close("the result without jit", got, trial.run())
+
+
 CHECKS: dict[str, Callable[[Trial], None]] = {
     "bounds": _bounds,
     "mutation": _mutation,
@@ -110,16 +135,19 @@ CHECKS: dict[str, Callable[[Trial], None]] = {
     "reference": _reference,
     "views": _views,
     "empty": _empty,
+    "jit": _compiled,
     "gradient": derivative_checks.first_derivative,
     "second_gradient": derivative_checks.second_derivative,
 }
 
 
-def opcheck(op: Any, *arguments: Any, checks: Sequence[str] | None = None, **keywords: Any) -> None:
+def opcheck(
+    op: Any, *arguments: object, checks: Sequence[str] | None = None, **keywords: object
+) -> None:
     """Test an op on the given arguments, or on its registered samples. Raises OpCheckError.
 
     `checks` selects from: bounds, mutation, repeatability, unwritten, reference, views, empty,
-    gradient and second_gradient.
+    jit, gradient and second_gradient.
     """
     if isinstance(op, OpFamily):
         (op, arguments), keywords = op.specialised(arguments, keywords), {}

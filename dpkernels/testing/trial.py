@@ -17,7 +17,7 @@ def tolerance(dtype: np.dtype) -> float:
     return TOLERANCES[np.finfo(dtype).dtype.itemsize] if dtype.kind in "fc" else 0.0
 
 
-def _listed(result: Any) -> list[Any]:
+def _listed(result: object) -> list[Any]:
     return list(result) if isinstance(result, (tuple, list)) else [result]
 
 
@@ -61,14 +61,14 @@ class Trial:
             values, {p: copy(self.get(values, p), self.device) for p in self.places}
         )
 
-    def _collect(self, result: Any, values: list[Any]) -> Results:
+    def collect(self, result: object, values: list[Any]) -> Results:
         named = {f"result {n}": each for n, each in enumerate(_listed(result)) if each is not None}
         mutated = [place for place in self.places if place[0] in self.op.schema.mutated]
         named.update({self.name_of(place): self.get(values, place) for place in mutated})
         return {name: np.array(arrays.asnumpy(each)) for name, each in named.items()}
 
     def call(self, values: list[Any]) -> Results:
-        return self._collect(self.op.schema.invoke(self.op, values), values)
+        return self.collect(self.op.schema.invoke(self.op, values), values)
 
     def run(self) -> Results:
         return self.call(self.on_device())
@@ -77,7 +77,7 @@ class Trial:
         assert self.op.reference is not None
         values = self.replaced(values, {p: self.get(values, p).copy() for p in self.places})
         with np.errstate(all="ignore"):
-            return self._collect(self.op.schema.invoke(self.op.reference, values), values)
+            return self.collect(self.op.schema.invoke(self.op.reference, values), values)
 
     @functools.cached_property
     def real_results(self) -> Results:

@@ -13,6 +13,7 @@ from dpkernels.core.tape import Call, Tape, Tracer, untraced
 from dpkernels.plumbing.trees import leaves, rebuilt, tree_map
 from dpkernels.runtime import arrays, devices, writes
 from dpkernels.runtime.backend import Device
+from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.numbers import example
 
 
@@ -21,13 +22,13 @@ def stop_gradient(x: Any) -> Any:
     return tree_map(untraced, x)
 
 
-def zeros_like(x: Any) -> Any:
+def zeros_like(x: Array) -> Array:
     """New zeros with the shape, type and device of `x`."""
     host = isinstance(x, (np.ndarray, np.generic))
     return np.zeros_like(x) if host else arrays.zeros(x.shape, x.dtype, arrays.device_of(x))
 
 
-def _fitted(gradient: Any, target: Any, what: str) -> Any:
+def _fitted(gradient: Any, target: Any, what: str) -> Array:
     """Sum a gradient over the axes along which its argument was broadcast, in the right type."""
     if not hasattr(gradient, "shape"):
         raise TypeError(f"{what} must be an array or None, got {type(gradient).__name__}")
@@ -80,7 +81,7 @@ def _argument_gradients(call: Call, cotangents: list[Any]) -> Sequence[Any]:
     return gradients
 
 
-def _accumulate(pending: dict[int, Any], slot: int, gradient: Any) -> None:
+def _accumulate(pending: dict[int, Any], slot: int, gradient: Array) -> None:
     pending[slot] = hooks.add(pending[slot], gradient) if slot in pending else gradient
 
 
@@ -132,7 +133,7 @@ class _Recording:
         self.output, aux = result if has_aux else (result, None)
         self.value, self.aux = tree_map(self._leave, (self.output, aux))
 
-    def _enter(self, device: Device, leaf: Any) -> Tracer:
+    def _enter(self, device: Device, leaf: object) -> Tracer:
         outer = type(leaf) is Tracer and leaf.slot in leaf.tape.number_slots
         is_number = isinstance(example(leaf), (float, np.generic))
         if outer or is_number:
@@ -147,7 +148,7 @@ class _Recording:
             )
         return self._tape.trace(put(leaf, None if arrays.is_device_array(leaf) else device))
 
-    def _is_mine(self, leaf: Any) -> bool:
+    def _is_mine(self, leaf: object) -> bool:
         return type(leaf) is Tracer and leaf.tape is self._tape
 
     def _leave(self, leaf: Any) -> Any:
@@ -178,7 +179,7 @@ class _Recording:
                 taken.add(arrays.describe(given), True)
             _accumulate(pending, output.slot, _fitted(given, output, "a cotangent"))
 
-        def collect(traced: Tracer, original: Any) -> Any:
+        def collect(traced: Tracer, original: object) -> Any:
             gradient = pending.get(traced.slot)
             tapes = [original.tape] if type(original) is Tracer else []
             if gradient is None:
@@ -202,7 +203,7 @@ class _Recording:
         return tree_map(collect, self._inputs, self._primals)
 
 
-def _bfloat16_bits(cotangent: Any) -> Any:
+def _bfloat16_bits(cotangent: Any) -> Array:
     import ml_dtypes
 
     if getattr(cotangent, "dtype", None) == np.uint16:
@@ -230,7 +231,7 @@ def value_and_grad(
     chosen = tuple(argnums) if isinstance(argnums, Sequence) else (argnums,)
 
     @functools.wraps(function)
-    def differentiated(*arguments: Any, **keywords: Any) -> Any:
+    def differentiated(*arguments: object, **keywords: object) -> Any:
         count = len(arguments)
         if any(not -count <= n < count for n in chosen) or len({n % count for n in chosen}) < len(
             chosen
@@ -274,7 +275,7 @@ def grad(
     both = value_and_grad(function, argnums, has_aux)
 
     @functools.wraps(function)
-    def gradient_only(*arguments: Any, **keywords: Any) -> Any:
+    def gradient_only(*arguments: object, **keywords: object) -> Any:
         value, gradient = both(*arguments, **keywords)
         return (gradient, value[1]) if has_aux else gradient
 

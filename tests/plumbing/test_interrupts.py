@@ -43,6 +43,23 @@ def test_a_step_is_whole_or_absent(device, rng):
         assert len({float(weights[0, 0]) for weights in tables.weights}) == 1
 
 
+def test_a_replay_is_whole_or_absent_and_leaves_nothing_running(device, rng):
+    x, first, second = dk.asarray(np.ones(2**18, "f4")), dk.zeros(1), dk.zeros(1)
+
+    @dk.jit
+    def step(x):
+        dk.add(first, dk.max(dk.sign(x)), out=first)
+        y = dk.softmax(x)
+        dk.add(second, 1.0, out=second)
+        return dk.tanh(y)
+
+    step(x)
+    for _ in range(60):
+        interrupt(lambda: step(x), rng.uniform(0, 3e-3))
+        assert not dk.asnumpy(dk.zeros(x.shape)).any()
+        assert float(first[0]) == float(second[0])
+
+
 @host_only
 def test_compiling_works_after_an_interrupted_first_compile(tmp_path):
     script = """

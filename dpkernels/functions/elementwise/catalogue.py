@@ -58,49 +58,49 @@ isnan, isinf, isfinite = BY_NAME["isnan"], BY_NAME["isinf"], BY_NAME["isfinite"]
 
 
 @builtin
-def muladd(a: Any, b: Any, c: Any) -> Any:
+def muladd(a: Symbol, b: Symbol, c: Symbol) -> Symbol:
     """a * b + c, with NumPy's broadcasting and type rules."""
     return a * b + c
 
 
 @builtin
-def square(x: Any) -> Any:
+def square(x: Symbol) -> Symbol:
     """x * x."""
     return x**2
 
 
 @functools.partial(builtin, domain=_POSITIVE)
-def rsqrt(x: Any) -> Any:
+def rsqrt(x: Symbol) -> Symbol:
     """1 / sqrt(x)."""
     return 1 / sqrt(x)
 
 
 @builtin
-def clip(x: Any, low: Any, high: Any) -> Any:
+def clip(x: Symbol, low: Symbol, high: Symbol) -> Symbol:
     """x, held between two bounds."""
     return minimum(maximum(x, low), high)
 
 
 @builtin
-def relu(x: Any) -> Any:
+def relu(x: Symbol) -> Symbol:
     """max(x, 0), with a gradient of 0 at 0."""
     return where(x <= 0, 0, x)
 
 
 @builtin
-def silu(x: Any) -> Any:
+def silu(x: Symbol) -> Symbol:
     """x * sigmoid(x)."""
     return x * sigmoid(x)
 
 
 @builtin
-def gelu(x: Any) -> Any:
+def gelu(x: Symbol) -> Symbol:
     """x times the normal distribution function of x, without approximation."""
     return 0.5 * x * apply("_erfc", x * -math.sqrt(0.5))
 
 
 @builtin
-def softplus(x: Any) -> Any:
+def softplus(x: Symbol) -> Symbol:
     """log(1 + exp(x)), without overflow."""
     x = apply("_promoted", x, exp(x))  # -x wraps for unsigned integers
     return where(x > 0, x, 0) + log1p(exp(where(x > 0, -x, x)))
@@ -112,7 +112,7 @@ def _cast_to(dtype: np.dtype) -> Named:
 
 
 @custom_op("dk::astype", prepared=True)
-def _astype(x: Array, dtype: Any) -> Array:
+def _astype(x: Array, dtype: DTypeLike) -> Array:
     dtype = arrays.checked_dtype(dtype)
     if x.dtype.kind == "c" and dtype.kind != "c":
         raise TypeError(f"astype: {dtype} would drop the imaginary part of {x.dtype}")
@@ -140,7 +140,7 @@ full.register_reference(lambda shape, value, dtype, device: np.full(shape, value
 full.register_samples(lambda: [((3, 21), 0.5, np.float32, devices.default_device())])
 
 
-def astype(x: Any, dtype: Any) -> Any:
+def astype(x: Array, dtype: DTypeLike) -> Array:
     """`x` in another type; `x` itself if it already has it."""
     if type(x) is Symbol:
         return x.astype(dtype)

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -155,7 +155,7 @@ def builtin(function: Callable[..., Any], name: str = "", domain: Any = (-2, 2))
     op = fixed(function, f"dk::{name or function.__name__}")
 
     @op.register_samples
-    def samples(rng: np.random.Generator) -> Any:
+    def samples(rng: np.random.Generator) -> Iterator[Sequence[object]]:
         shapes = [(3, 21), (21,), (3, 1)][: op.expression.inputs]
         if domain is bool:
             yield [rng.random(shape) < 0.5 for shape in shapes]
@@ -178,7 +178,7 @@ class Fused(OpFamily):
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function)
         self._function, self._name = function, getattr(function, "__name__", "fused").strip("<>")
-        self._traces: dict[Hashable, _Trace] = {}
+        self._traces: dict[tuple, _Trace] = {}
 
     def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
         return reduce_decorated(self, self._function, Fused)
@@ -218,7 +218,7 @@ class Fused(OpFamily):
         operands = given if len(trace.inputs) == len(given) else [given[n] for n in trace.inputs]
         return trace.op, (*operands, out)
 
-    def __call__(self, *given: Any, **keywords: Any) -> Any:
+    def __call__(self, *given: object, **keywords: object) -> Any:
         if Symbol in map(type, (*given, *keywords.values())):
             return self._function(*given, **keywords)
         op, operands = self.specialised(given, keywords)

@@ -74,7 +74,7 @@ class Groups(NamedTuple):
 
 
 class RowIndex(NamedTuple):
-    """Checked row numbers, kept apart from the caller's array."""
+    """Checked row numbers, kept apart from the caller's array. Padding has the number `rows`."""
 
     records: Array
     rows: int
@@ -94,7 +94,7 @@ class RowIndex(NamedTuple):
             return self.groups
         device, records = arrays.device_of(self.records), arrays.empty_like(self.records)
         arrays.copy_bytes(arrays.describe(records), arrays.describe(self.records))
-        records = sort_records(records, self.rows)
+        records = sort_records(records, min(self.rows + 1, MAX_KEYS))
         starts = arrays.empty(self.rows + 1, np.int64, device)
         launch(find_starts, self.rows + 1, records, starts)
         return Groups(records, starts)

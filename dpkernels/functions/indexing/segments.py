@@ -35,9 +35,8 @@ def _take_kernel(lanes: int) -> Kernel:
     @serial_kernel
     def take_rows(item: Item, x: Memory, records: Memory, out: Memory) -> None:
         at, column, width = item.get_id(0), item.get_id(1) * lanes, x.shape[1]
-        values = dl.load(
-            x, (records[at] >> POSITION_BITS) * width + column, lanes, 1, width - column
-        )
+        row = records[at] >> POSITION_BITS
+        values = dl.load(x, row * width + column, lanes, 1, (width - column) * (row < x.shape[0]))
         dl.store(out, at * width + column, values, 1, width - column)
 
     return take_rows
@@ -69,7 +68,7 @@ def _sum_kernels(lanes: int) -> tuple[Kernel, Kernel]:
     return sum_whole_chunks, sum_segments
 
 
-def _as_rows(name: str, x: Any, rows: int) -> tuple[Any, int, int]:
+def _as_rows(name: str, x: Array, rows: int) -> tuple[Any, int, int]:
     """`x` as a C-ordered matrix, the lanes to walk it with, and the vectors in a row."""
     if x.shape[:1] != (rows,):
         raise ValueError(f"{name}: expected {rows} rows, got an array of shape {x.shape}")
@@ -121,7 +120,7 @@ take_rows.register_samples(lambda rng: _sample(rng, 6))
 sum_rows.register_samples(lambda rng: _sample(rng, 300))
 
 
-def segment_sum(data: Any, segment_ids: Any, num_segments: int | None = None) -> Any:
+def segment_sum(data: Array, segment_ids: Array, num_segments: int | None = None) -> Array:
     """Row k of the result is the sum of the rows of `data` whose id is k. Ids need no order."""
     call = Placement("segment_sum", data=data, segment_ids=segment_ids)
     data, ids = call.arrays
@@ -138,7 +137,7 @@ def segment_sum(data: Any, segment_ids: Any, num_segments: int | None = None) ->
     return call.result(sum_rows(rows, index))
 
 
-def take(x: Any, indices: Any, axis: int | None = None) -> Any:
+def take(x: Array, indices: Array, axis: int | None = None) -> Any:
     """`x` at the indices along an axis, or of the flattened array, as `np.take`."""
     call = Placement("take", x=x, indices=indices)
     x, indices = call.arrays

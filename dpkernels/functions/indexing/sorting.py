@@ -65,7 +65,7 @@ def count_digits_together(
     counts[member, block] = tally[member]
 
 
-def _sum_before(item: Item, shared: Memory, value: int) -> int:
+def _sum_before(item: Item, shared: Memory, value: Lanes) -> int:
     """The sum of the values of the group's earlier members."""
     member, total = item.get_local_id(0), value
     for level in range(_GROUP_BITS):

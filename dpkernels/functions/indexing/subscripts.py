@@ -14,9 +14,10 @@ from dpkernels.functions.indexing.grouping import checked_records
 from dpkernels.functions.indexing.segments import take
 from dpkernels.functions.indexing.sorting import POSITION_BITS
 from dpkernels.runtime import arrays
+from dpkernels.runtime.geometry import Array
 
 
-def _normalised(part: Any) -> Any:
+def _normalised(part: object) -> Any:
     """None, ..., a slice, an integer, or an array of integers or booleans."""
     part = untraced(part)
     if part is None or part is ... or isinstance(part, slice):
@@ -38,7 +39,7 @@ def _is_mask(part: Any) -> bool:
     return arrays.is_array(part) and part.dtype == bool
 
 
-def _is_advanced(part: Any) -> bool:
+def _is_advanced(part: object) -> bool:
     return isinstance(part, int) or arrays.is_array(part)
 
 
@@ -74,7 +75,7 @@ def _separated(shape: tuple[int, ...], parts: list[Any]) -> tuple[list[Any], dic
     return basic, advanced
 
 
-def _flat_positions(x: Any, advanced: dict[int, Any]) -> Any:
+def _flat_positions(x: Array, advanced: dict[int, Any]) -> Array:
     """Where the index arrays point, in C order over their axes."""
     given = [ids.shape for ids in advanced.values()]
     try:
@@ -96,7 +97,7 @@ def _flat_positions(x: Any, advanced: dict[int, Any]) -> Any:
     return flat
 
 
-def index(x: Any, given: Any) -> Any:
+def index(x: Array, given: object) -> Any:
     parts = [_normalised(part) for part in (given if isinstance(given, tuple) else (given,))]
     basic, advanced = _separated(x.shape, parts)
     base = shapes.basic_index(x, tuple(basic))

@@ -200,7 +200,8 @@ def _tables(
     device: Device,
     context: object,
 ) -> tuple[Array, Array, Array, int]:
-    listed, terms, tiles = [], [], 0
+    listed, tiles = [], 0
+    terms: list[Term] = []
     for c, height, width, own in blocks:
         listed.append((*c, height, width, len(terms), len(terms) + len(own), tiles))
         terms += own

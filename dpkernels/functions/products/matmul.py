@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from dpkernels.functions.shapes import broadcast_to, reshape, swap_axes
 from dpkernels.language import promotion
 from dpkernels.runtime import arrays
 from dpkernels.runtime.backend import Device, Factor, Product
-from dpkernels.runtime.geometry import Array, Strided
+from dpkernels.runtime.geometry import Array, Strided, in_c_order
 from dpkernels.runtime.programs.steps import Kind, Step, perform
 
 
@@ -47,14 +47,17 @@ def multiply_into(out: Array, a: Array, b: Array) -> None:
         return
     a, b = (x if _stored(arrays.describe(x)) else contiguous(x) for x in (a, b))
     left, right = map(arrays.describe, (a, b))
-    sizes = (math.prod(out.shape[:-2]), *out.shape[-2:], a.shape[-1])
-    product = Product(out.dtype, *sizes, _stored(left), _stored(right))
+    (m, n), stored = out.shape[-2:], (_stored(left), _stored(right))
+    assert stored[0] is not None and stored[1] is not None
+    product = Product(out.dtype, math.prod(out.shape[:-2]), m, n, a.shape[-1], stored[0], stored[1])
     if run := device.multiplier(product):
         scratch = arrays.describe(arrays.empty(device.limits.product_scratch, np.uint8, device))
         perform(Step("matmul", device, run, [left, right, result, scratch], [2, 3], key=product))
         return
     # dpnp 0.15 is reliable for C-ordered stacks, and for matrices of which one is transposed.
-    turned = [x.ndim == 2 and x.flags.f_contiguous for x in (a, b)]
+    turned = [
+        len(x.shape) == 2 and in_c_order(x.shape[::-1], x.strides[::-1]) for x in (left, right)
+    ]
     a, b = a if turned[0] else contiguous(a), b if turned[1] > turned[0] else contiguous(b)
     run = functools.partial(_by_library, device)
     operands = [arrays.describe(a), arrays.describe(b), result]
@@ -86,14 +89,14 @@ def matmul(a: Array, b: Array) -> Array:
     return astype(out, dtype)
 
 
-def _as_matrices(a: Any, b: Any) -> tuple[Any, Any]:
+def _as_matrices(a: Array, b: Array) -> tuple[Any, Any]:
     return reshape(a, (1, a.size)) if a.ndim == 1 else a, reshape(
         b, (b.size, 1)
     ) if b.ndim == 1 else b
 
 
 @matmul.register_vjp
-def _matmul_gradient(grad: Any, out: Any, a: Any, b: Any, needs: Sequence[bool]) -> tuple:
+def _matmul_gradient(grad: Array, out: Array, a: Array, b: Array, needs: Sequence[bool]) -> tuple:
     left, right = _as_matrices(a, b)
     if right.ndim == 2 and left.ndim > 2:
         left = reshape(left, (math.prod(left.shape[:-1]), left.shape[-1]))
@@ -114,7 +117,7 @@ matmul.register_reference(lambda a, b: a @ b)
 
 
 @matmul.register_samples
-def _matmul_samples(rng: np.random.Generator) -> Any:
+def _matmul_samples(rng: np.random.Generator) -> Iterator[Sequence[object]]:
     for shapes in [
         ((3, 4), (4, 5)),
         ((2, 3, 4), (4,)),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
@@ -11,8 +12,8 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from dpkernels.runtime.backend import Device, Launcher, Limits, Product, Run
-from dpkernels.runtime.cuda import blas, launcher
+from dpkernels.runtime.backend import Device, Launcher, Limits, Product, Replayer, Run
+from dpkernels.runtime.cuda import blas, graphs, launcher
 from dpkernels.runtime.geometry import Array, Shape, Strided
 
 OLDEST_CAPABILITY = 7
@@ -108,6 +109,13 @@ class CudaDevice(Device):
 
     def synchronize(self) -> None:
         self.on_own_card(self.queue.synchronize)()
+
+    def replayer(self) -> Replayer:
+        return lambda calls: self.on_own_card(graphs.Replay(calls))
+
+    def users_of(self, array: cupy.ndarray) -> tuple[int, int]:
+        memory = array.data.mem
+        return id(memory), sys.getrefcount(memory) - 2
 
     def mark(self) -> object:
         return self.on_own_card(self.queue.record)()

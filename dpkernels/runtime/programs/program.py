@@ -14,16 +14,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dpkernels.plumbing import trees
 from dpkernels.plumbing.interrupts import uninterrupted
 from dpkernels.runtime import modes
-from dpkernels.runtime.backend import Device
+from dpkernels.runtime.backend import Call, Device, Replayer, play
 from dpkernels.runtime.geometry import Strided
 from dpkernels.runtime.programs import arena
 from dpkernels.runtime.programs.aliasing import Admission
@@ -41,11 +42,24 @@ def _compiled(source: str) -> CodeType:
     return compile(source, "<program>", "exec")
 
 
+class Sequenced(NamedTuple):
+    """Steps that the device takes as one. A profile has them one by one."""
+
+    run: Callable[..., object]
+    calls: Sequence[Call]
+    steps: Sequence[Step]
+
+    def runner(self) -> Callable[..., None]:
+        timed = [call._replace(run=step.runner()) for call, step in zip(self.calls, self.steps)]
+        return lambda *values: play(timed, values)
+
+
 class Program:
     """`run(given)` takes the tuple that the recording's paths lead into."""
 
-    def __init__(self, recording: Recording, result: object) -> None:
-        writer = _Writer(recording, result)
+    def __init__(self, recording: Recording, result: object, replayed: bool = False) -> None:
+        """`replayed` hands runs of steps to the device as a whole, where it can take them so."""
+        writer = _Writer(recording, result, replayed)
         self._code, self._names = _compiled(writer.source()), writer.names
         self._steps = writer.steps
         self.run = self._bound({name: step.run for name, step in self._steps.items()})
@@ -60,10 +74,10 @@ class Program:
 
 
 class _Writer:
-    def __init__(self, recording: Recording, result: object) -> None:
-        self._recording, self._result = recording, result
+    def __init__(self, recording: Recording, result: object, replayed: bool) -> None:
+        self._recording, self._result, self._replayed = recording, result, replayed
         self.names: dict[str, object] = {"STALE": STALE}
-        self.steps: dict[str, Step] = {}
+        self.steps: dict[str, Step | Sequenced] = {}
         self._lines: list[str] = []
         self._indent = "    "
         self._count = itertools.count()
@@ -88,8 +102,11 @@ class _Writer:
         return f"{self._constant(function)}({', '.join(arguments)})"
 
     def _subscripted(self, path: tuple) -> str:
-        keys = (key if type(key) is int else self._constant(key) for key in path)
-        return self._assigned("given" + "".join(f"[{key}]" for key in keys))
+        text = "given"
+        for key in path:
+            attribute = type(key) is operator.attrgetter
+            text = self._call(key, [text]) if attribute else f"{text}[{self._constant(key)}]"
+        return self._assigned(text)
 
     def _holder(self, buffer: Buffer) -> tuple[str, int]:
         if buffer not in self._holders:
@@ -103,19 +120,19 @@ class _Writer:
             self._holders[buffer] = name, 0
         return self._holders[buffer]
 
-    def _pointer(self, array: Strided) -> str:
+    def _address(self, array: Strided) -> tuple[str, int]:
+        """A pointer's name, and an offset from it."""
         buffer = array.owner
         holder, offset = self._holder(buffer)
         if buffer.role is Role.CAPTURED:
-            return self._constant(array.pointer)
+            return "0", array.pointer
         if holder not in self._pointers:
             self._pointers[holder] = self._assigned(self._call(array.device.pointer_of, [holder]))
-        offset += array.pointer - buffer.whole.pointer
-        return (
-            f"{self._pointers[holder]} + {self._constant(offset)}"
-            if offset
-            else self._pointers[holder]
-        )
+        return self._pointers[holder], offset + array.pointer - buffer.whole.pointer
+
+    def _pointer(self, array: Strided) -> str:
+        name, offset = self._address(array)
+        return f"{name} + {self._constant(offset)}" if offset else name
 
     def _array(self, array: Strided, is_whole: Callable[[Buffer], bool]) -> str:
         (holder, start), whole = self._holder(array.owner), array.owner.whole
@@ -155,25 +172,39 @@ class _Writer:
 
     def _allocate(self, steps: Sequence[Step], returned: Sequence[Strided]) -> None:
         """Results get memory of their own. All is taken before the first step."""
-        for array in returned:
-            self._holder(array.owner)
+        results = dict.fromkeys(array.owner for array in returned)
         temporary: dict[int, tuple[Device, set[Buffer]]] = {}
         for array in (array for step in steps for array in step.arrays):
-            if array.owner.role is Role.NEW and array.owner not in self._holders:
+            if array.owner.role is Role.NEW and array.owner not in results:
                 temporary.setdefault(id(array.device), (array.device, set()))[1].add(array.owner)
         for device, buffers in temporary.values():
             offsets, size = arena.plan(steps, buffers)
             name = self._assigned(self._call(device.allocator((size,), _BYTES)))
             self._holders.update({buffer: (name, offset) for buffer, offset in offsets.items()})
+        for buffer in results:
+            self._holder(buffer)
 
     def _step(self, step: Step) -> None:
         on_device = step.kind is Kind.DEVICE
         given = list(map(self._pointer, step.arrays)) if on_device else self._views(step.arrays)
+        self._invoke(step.stripped(), [*given, *map(self._value, step.numbers)])
+
+    def _invoke(self, step: Step | Sequenced, given: Iterable[str]) -> None:
         name = f"step{len(self.steps)}"
-        self._line(f"{name}({', '.join([*given, *map(self._value, step.numbers)])})")
-        self.steps[name] = Step(
-            step.name, step.device, step.run, (), (), (), step.kind, None, step.listing
-        )
+        self.steps[name] = step
+        self._line(f"{name}({', '.join(given)})")
+
+    def _sequence(self, steps: Sequence[Step], replayer: Replayer) -> None:
+        slots: dict[str, int] = {}
+        calls = []
+        for step in steps:
+            pointers = [
+                (slots.setdefault(name, len(slots)), offset)
+                for name, offset in map(self._address, step.arrays)
+            ]
+            numbers = [slots.setdefault(self._value(each), len(slots)) for each in step.numbers]
+            calls.append(Call(step.run, pointers, numbers))
+        self._invoke(Sequenced(replayer(calls), calls, [step.stripped() for step in steps]), slots)
 
     def _checks(self, steps: Sequence[Step]) -> None:
         """Checks in a row that share a flag share one read of it."""
@@ -194,11 +225,13 @@ class _Writer:
         self._indent = self._indent[:-4]
 
     def _steps(self, steps: Sequence[Step]) -> None:
-        for flag, run in itertools.groupby(
-            steps, lambda s: s.kind is Kind.CHECK and s.arrays[0].owner
-        ):
-            if flag:
-                self._checks(list(run))
+        for (kind, _), alike in itertools.groupby(steps, lambda step: (step.kind, id(step.device))):
+            run = list(alike)
+            replayer = run[0].device.replayer() if self._replayed and len(run) > 1 else None
+            if kind is Kind.CHECK:
+                self._checks(run)
+            elif kind is Kind.DEVICE and replayer:
+                self._sequence(run, replayer)
             else:
                 for step in run:
                     self._step(step)

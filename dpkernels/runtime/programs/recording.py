@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from dpkernels.runtime import modes
 from dpkernels.runtime.backend import Device
 from dpkernels.runtime.geometry import Shape, Strided, c_strides
-from dpkernels.runtime.programs.numbers import LeakError, Number
+from dpkernels.runtime.programs.numbers import Number
 from dpkernels.runtime.programs.steps import Step
-from dpkernels.runtime.programs.virtual import Buffer, Role, Virtual, buffer_of, new_address
+from dpkernels.runtime.programs.virtual import (
+    Buffer,
+    Role,
+    Virtual,
+    buffer_of,
+    new_address,
+    real_view,
+)
 
 T = TypeVar("T")
+UPLOAD = object()  # the key of a step that copies a constant
 
 
 class Recording:
@@ -29,7 +36,18 @@ class Recording:
         self.outside: list[Buffer] = []
         self.flags: dict[object, Strided] = {}  # by context; all its index checks share one
         self.uploads: dict[Buffer, Strided] = {}
+        self.assigned: set[int] = set()  # the ids of objects whose settings the function has set
         self._captured: dict[tuple[object, ...], Buffer] = {}
+
+    def saved(self) -> dict[str, int]:
+        """How far the recording has come, in time that does not grow with it."""
+        return {name: len(each) for name, each in vars(self).items() if type(each) in (list, dict)}
+
+    def restore(self, saved: dict[str, int]) -> None:
+        for name, length in saved.items():
+            each = getattr(self, name)
+            while len(each) > length:
+                each.pop() if type(each) is list else each.popitem()
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -38,7 +56,7 @@ class Recording:
 
     def argument(self, array: Strided, path: tuple) -> Virtual:
         self.outside.append(buffer := Buffer(self, Role.ARGUMENT, array, path))
-        return Virtual(dataclasses.replace(array, owner=buffer))
+        return Virtual(array.on(buffer))
 
     def allocate(self, shape: Shape, dtype: np.dtype, device: Device) -> Virtual:
         geometry = (new_address(), shape, c_strides(shape), dtype, True, True, device)
@@ -51,25 +69,24 @@ class Recording:
             return array
         key = (id(array.device), array.pointer, array.shape, array.strides, array.dtype)
         if key not in self._captured:
-            self._captured[key] = Buffer(self, Role.CAPTURED, array)
+            self._captured[key] = Buffer(self, Role.CAPTURED, array.on(real_view(array)))
             self.outside.append(self._captured[key])
-        return dataclasses.replace(array, owner=self._captured[key])
+        return array.on(self._captured[key])
 
     def add(self, step: Step) -> None:
-        if any(number.recording is not self for number in step.numbers):
-            raise LeakError
         step.arrays = [self.own(array) for array in step.arrays]
         self.steps.append(step)
+        step.announce_writes()
 
     def upload(self, array: Strided, values: Strided) -> None:
         """Each run starts the array from these values, which the program keeps."""
         self.uploads[array.owner] = values
         if array.nbytes:
             run = functools.partial(array.device.copy, array.nbytes)
-            self.add(Step("copy", array.device, run, [array, values], [0], key="upload"))
+            self.add(Step("copy", array.device, run, [array, values], [0], key=UPLOAD))
 
     def has_written(self, array: Strided) -> bool:
-        changing = (step for step in self.steps if step.key != "upload")
+        changing = (step for step in self.steps if step.key is not UPLOAD)
         return any(step.arrays[n].overlaps(array) for step in changing for n in step.written)
 
     def include(
@@ -78,7 +95,7 @@ class Recording:
         """Record the call of an op."""
         return body(values)
 
-    def defer(self, task: object) -> bool:
+    def defer(self, task: Any) -> bool:
         """Whether the recording takes an elementwise task as it is, to fuse it later."""
         return False
 
@@ -86,5 +103,5 @@ class Recording:
         """Let go of the first call's arrays, and make any virtual array that was kept useless."""
         for buffer in self.outside:
             if buffer.role is Role.ARGUMENT:
-                buffer.whole = dataclasses.replace(buffer.whole, owner=None)
+                buffer.whole = buffer.whole.on(None)
         vars(self).clear()

@@ -1,15 +1,16 @@
 """A step is one prepared piece of device work. It runs at once, or joins the open recording."""
 
 import enum
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from dpkernels.runtime import modes, profiling, writes
 from dpkernels.runtime.backend import Device
 from dpkernels.runtime.geometry import Strided
-from dpkernels.runtime.programs.numbers import Number
+from dpkernels.runtime.programs.numbers import LeakError, Number
 from dpkernels.runtime.programs.virtual import buffer_of, real_view
 
 
@@ -29,29 +30,42 @@ class Step:
     written: Sequence[int]
     numbers: Sequence[Number] = ()
     kind: Kind = Kind.DEVICE
-    key: Hashable = None  # if set, equal for steps that compute the same from the same inputs
+    key: object = None  # if set, equal for steps that compute the same from the same inputs
     listing: profiling.Listing | None = None
     relied_on: bool = False  # of a check: later steps are unsafe unless it has passed
 
-    def runner(self) -> Callable[..., object]:
+    def announce_writes(self) -> None:
+        for position in self.written if writes.watchers else ():
+            writes.note(self.arrays[position])
+
+    def stripped(self) -> "Step":
+        """All that running and timing it takes, which holds no array."""
+        return Step(self.name, self.device, self.run, (), (), (), self.kind, None, self.listing)
+
+    def runner(self) -> Callable[..., Any]:
         if self.kind in (Kind.OPAQUE, Kind.CHECK):
             return self.run
         return profiling.timed(self.name, self.device, self.run, self.listing)
 
 
 def perform(step: Step) -> None:
-    if writes.watchers:
-        for position in step.written:
-            writes.note(step.arrays[position])
-    if (recording := modes.current().recording) is not None:
+    if step.numbers and any(n.recording is not modes.current().recording for n in step.numbers):
+        raise LeakError
+    if (recording := modes.current().recording) is None:
+        step.announce_writes()
+        execute(step)
+    else:
         recording.add(step)
-        return
+
+
+def execute(step: Step) -> None:
+    numbers = [number.example for number in step.numbers]
     for array in step.arrays:
         buffer_of(array)
     if step.kind is Kind.DEVICE:
-        step.runner()(*[array.pointer for array in step.arrays])
+        step.runner()(*[array.pointer for array in step.arrays], *numbers)
     elif step.kind is not Kind.CHECK:
-        step.runner()(*map(real_view, step.arrays))
+        step.runner()(*map(real_view, step.arrays), *numbers)
     elif is_raised(step.device, step.arrays[0].pointer):
         step.run(*map(real_view, step.arrays[1:]))
         raise unexplained()

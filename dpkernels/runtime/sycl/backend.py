@@ -22,7 +22,7 @@ import numpy as np
 
 from dpkernels.plumbing.interrupts import uninterrupted
 from dpkernels.runtime import pool
-from dpkernels.runtime.backend import Device, Launcher, Limits, Product, Run
+from dpkernels.runtime.backend import Device, Launcher, Limits, Product, Replayer, Run
 from dpkernels.runtime.geometry import Array, Shape
 from dpkernels.runtime.sycl import blas, commands
 
@@ -155,6 +155,7 @@ class SyclDevice(Device):
     def fill(self, byte: int, count: int, pointer: int) -> None:
         self.synchronize()
         if count < self._direct_bytes:
+            commands.catch_up()
             ctypes.memset(pointer, byte, count)
         else:
             commands.fill_bytes(self.handle, pointer, byte, count)
@@ -162,6 +163,7 @@ class SyclDevice(Device):
     def copy(self, count: int, destination: int, source: int) -> None:
         self.synchronize()
         if count < self._direct_bytes:
+            commands.catch_up()
             ctypes.memmove(destination, source, count)
         else:
             commands.copy_bytes(self.handle, destination, source, count)
@@ -179,6 +181,15 @@ class SyclDevice(Device):
     def multiplier(self, product: Product) -> Run | None:
         return blas.multiplier(product, self.synchronize) if self.kind == "cpu" else None
 
+    def replayer(self) -> Replayer | None:
+        ordered = self.queue.is_in_order
+        return functools.partial(functools.partial, commands.play_in_order) if ordered else None
+
+    def users_of(self, array: Any) -> tuple[int, int]:
+        self.queue.wait()  # until then, dpnp holds the arrays of its own calls
+        memory = array.get_array().usm_data
+        return id(memory), sys.getrefcount(memory) - 2
+
 
 def _ask_for_huge_pages(pointer: int, nbytes: int) -> None:
     start = -(-pointer // mmap.PAGESIZE) * mmap.PAGESIZE
@@ -187,7 +198,7 @@ def _ask_for_huge_pages(pointer: int, nbytes: int) -> None:
 
 
 @functools.cache
-def _shared_context(context: Any, hardware: Any) -> object:
+def _shared_context(context: object, hardware: Any) -> object:
     return object()
 
 

@@ -11,7 +11,8 @@ from typing import Any
 
 import dpctl
 
-from dpkernels.runtime.backend import Run
+from dpkernels.plumbing.interrupts import uninterrupted
+from dpkernels.runtime.backend import Call, Run, play
 from dpkernels.runtime.geometry import Shape
 
 _ARGUMENT_KINDS = {"q": 6, "Q": 7, "f": 8, "d": 9, "P": 10}  # DPCTLKernelArgType
@@ -36,10 +37,37 @@ _delete = _function("DPCTLEvent_Delete", None, c_void_p)
 _wait_for_queue = _function("DPCTLQueue_Wait", None, c_void_p)
 
 
+class _Thread(threading.local):
+    replaying = False  # on an in-order queue, whose commands need no wait between them
+    busy_queue = 0
+
+
+_thread = _Thread()
+
+
+def catch_up() -> None:
+    """Wait for the commands of a replay, before the host itself touches their memory."""
+    if _thread.busy_queue:
+        _wait_for_queue(_thread.busy_queue)
+        _thread.busy_queue = 0
+
+
+def play_in_order(calls: Sequence[Call], *values: object) -> None:
+    with uninterrupted():
+        _thread.replaying = True
+        try:
+            play(calls, values)
+        finally:
+            _thread.replaying = False
+            catch_up()
+
+
 def _run(action: str, queue: int, start: Callable[..., int | None], *arguments: object) -> None:
     """Start a command and wait for it, even if Ctrl-C comes between the two."""
     try:
-        if event := start(*arguments):
+        if (event := start(*arguments)) and _thread.replaying:
+            _thread.busy_queue = queue
+        elif event:
             _wait(event)
     except BaseException:
         _wait_for_queue(queue)

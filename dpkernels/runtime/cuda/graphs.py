@@ -1,0 +1,88 @@
+"""Replaying steps as CUDA graphs.
+
+A graph fixes its addresses. In a loop, CuPy's pool hands the same few out again and again, so a
+graph is captured for each set of addresses that comes twice, and nothing is copied in or out. Steps
+that take a number, or an address that never comes again, are launched between the graphs.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Sequence
+
+import cupy
+
+from dpkernels.runtime.backend import Call, play
+
+_SHORTEST = 3  # steps, for which a graph is launched sooner than they are
+_REMEMBERED = 16  # sets of addresses
+
+_per_thread = threading.local()
+
+
+def _captured(calls: Sequence[Call], values: Sequence[object]) -> cupy.cuda.Graph:
+    streams, card = vars(_per_thread), f"card {cupy.cuda.runtime.getDevice()}"
+    if card not in streams:
+        streams[card] = cupy.cuda.Stream(non_blocking=True)
+    with streams[card] as stream:
+        stream.begin_capture()
+        try:
+            play(calls, values)
+        finally:
+            graph = stream.end_capture()
+    return graph
+
+
+class _Piece:
+    """Steps in a row, and their graphs by the addresses that they use."""
+
+    def __init__(self, calls: Sequence[Call], capturable: bool) -> None:
+        self.calls, self._capturable = calls, capturable and len(calls) >= _SHORTEST
+        self._slots = sorted({slot for call in calls for slot, _ in call.pointers})
+        self._graphs: dict[tuple, cupy.cuda.Graph | None] = {}
+        self._lock = threading.Lock()
+        self._strangers = 0  # the calls in a row whose addresses were new
+
+    def run(self, values: Sequence[object]) -> set[int] | None:
+        """Returns the slots whose addresses have turned out never to repeat."""
+        if not self._capturable:
+            play(self.calls, values)
+            return None
+        key = tuple([values[slot] for slot in self._slots])
+        with self._lock:
+            if key in self._graphs:
+                self._strangers = 0
+                if (graph := self._graphs[key]) is None:
+                    graph = self._graphs[key] = _captured(self.calls, values)
+                graph.launch()
+                return None
+            self._strangers += 1
+            self._graphs[key] = None
+            if len(self._graphs) > _REMEMBERED:
+                del self._graphs[next(iter(self._graphs))]
+            seen = list(self._graphs) if self._strangers >= _REMEMBERED else []
+        play(self.calls, values)
+        kinds = {slot: len(set(each)) for slot, each in zip(self._slots, zip(*seen))}
+        return {slot for slot, count in kinds.items() if 2 * count > max(kinds.values())}
+
+
+class Replay:
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self._calls = calls
+        self._restless: set[int] = set()
+        self._pieces = self._cut()
+
+    def _cut(self) -> list[_Piece]:
+        def is_steady(call: Call) -> bool:
+            return not call.numbers and self._restless.isdisjoint(slot for slot, _ in call.pointers)
+
+        return [
+            _Piece(list(run), steady) for steady, run in itertools.groupby(self._calls, is_steady)
+        ]
+
+    def __call__(self, *values: object) -> None:
+        for piece in self._pieces:
+            if restless := piece.run(values):
+                self._restless |= restless
+                self._pieces = self._cut()

@@ -1,0 +1,125 @@
+"""Telling the user why a function cannot be traced, or keeps being traced."""
+
+import collections
+import inspect
+import traceback
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+
+from dpkernels.runtime.geometry import Traced
+from dpkernels.runtime.programs.numbers import LeakError, Number, ValueNeededError
+
+_LIBRARIES = {"dpnp": "dpnp", "dpctl": "dpctl", "cupy": "CuPy"}
+_TRACES, _AMONG_CALLS = 10, 20
+
+
+def foreign_call(error: Exception) -> TypeError | None:
+    """The error to raise instead, if an array library has choked on a traced value."""
+    if isinstance(error, ValueNeededError):
+        return None
+    library = (
+        "another library" if "Virtual" in str(error) and isinstance(error, TypeError) else None
+    )
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        compiled = frame.f_code.co_filename.endswith(".pyx")
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        given = [
+            x for v in frame.f_locals.values() for x in (v if type(v) in (tuple, list) else [v])
+        ]
+        if package in _LIBRARIES and (
+            compiled or any(isinstance(x, (Traced, Number)) for x in given)
+        ):
+            library = _LIBRARIES[package]
+            break
+    if library is None or isinstance(error, MemoryError):
+        return None
+    return TypeError(
+        f"{library} was called on an array that dk.jit traces, and which has no values yet; use "
+        "dk's function or an operator instead, or put the call in a dk.custom_op, which then runs "
+        "on real arrays"
+    )
+
+
+def argument_names(
+    function: Callable[..., object], count: int, keywords: Sequence[str]
+) -> list[str]:
+    known = positional_names(function)[:count]
+    return [*known, *(f"argument {n}" for n in range(len(known), count)), *keywords]
+
+
+def positional_names(function: Callable[..., object]) -> list[str]:
+    try:
+        listed = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [
+        each.name
+        for each in listed
+        if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
+    ]
+
+
+def statics(
+    function: Callable[..., object], numbers: Sequence[int], names: Sequence[str]
+) -> tuple[set[int], set[str]]:
+    """A static argument is so however it is passed."""
+    positional = positional_names(function)
+    try:
+        listed = inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return set(numbers), set(names)
+    kinds, count = {each.kind for each in listed.values()}, len(positional)
+    open_ended = inspect.Parameter.VAR_POSITIONAL in kinds
+    if not open_ended and (past := [n for n in numbers if not -count <= n < count]):
+        raise ValueError(
+            f"jit: static_argnums has {past[0]}, and the function takes {count} by position"
+        )
+    if inspect.Parameter.VAR_KEYWORD not in kinds and (unknown := set(names) - set(listed)):
+        raise ValueError(
+            f"jit: static_argnames has {min(unknown)!r}, which is not among {list(listed)}"
+        )
+    places = {n if open_ended else n % count for n in numbers}
+    places |= {positional.index(name) for name in names if name in positional}
+    return places, {*names, *(positional[n] for n in places if 0 <= n < count)}
+
+
+def unsigned(function: str, argument: str, value: object, static: bool) -> TypeError:
+    kind = type(value).__name__
+    if type(value) is Number:
+        return LeakError()
+    if static:
+        return TypeError(f"{function}: the static argument {argument} must be hashable, got {kind}")
+    return TypeError(
+        f"{function}: dk.jit takes arrays, numbers and trees of them, but {argument} holds "
+        f"a {kind}; name it in static_argnums or static_argnames, or close over it"
+    )
+
+
+class Retracing:
+    """Warns once, if most of the recent calls were traced."""
+
+    def __init__(self, name: str, warns: bool) -> None:
+        self._name, self._warns = name, warns
+        self.calls = 0
+        self._recent: collections.deque[tuple[int, dict]] = collections.deque(maxlen=_TRACES)
+
+    def note(self, arguments: dict[str, Hashable]) -> None:
+        self._recent.append((self.calls, arguments))
+        if (
+            not self._warns
+            or len(self._recent) < _TRACES
+            or self.calls - self._recent[0][0] > _AMONG_CALLS
+        ):
+            return
+        self._warns = False
+        kinds = {name: len({each.get(name) for _, each in self._recent}) for name in arguments}
+        name = max(kinds, key=kinds.__getitem__, default="")
+        cause = (
+            f"its argument {name} keeps changing in shape, type or static value; pad it to a few "
+            "sizes, or pass numbers as ordinary arguments"
+            if kinds.get(name, 1) > 1
+            else "what it closes over, or how its arguments overlap, keeps changing"
+        )
+        warnings.warn(
+            f"dk.jit keeps tracing {self._name} again: {cause}", RuntimeWarning, stacklevel=6
+        )

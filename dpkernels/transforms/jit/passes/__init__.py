@@ -1,0 +1,1 @@
+"""Each pass takes a graph and returns one with the same results and effects."""

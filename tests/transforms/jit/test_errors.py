@@ -1,0 +1,105 @@
+import math
+import sys
+
+import numpy as np
+import pytest
+
+import dpkernels as dk
+from tests.kernels.test_launch import increment
+from tests.support import assert_equal
+
+
+def library_of(device):
+    return sys.modules["cupy" if device.filter_string.startswith("cuda") else "dpnp"]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x if dk.sum(x) > 0 else -x,
+        lambda x: dk.zeros(dk.sum(x > 0)),
+        lambda x: x[x > 0],
+        lambda x: math.exp(x[0]),
+        lambda x: dk.asnumpy(x),
+        lambda x: dk.segment_sum(x, dk.astype(x, "i4")),
+        lambda x: dk.grad(lambda x: dk.sum(x) if x[0] else 0.0)(x),
+    ],
+)
+def test_python_cannot_have_a_traced_arrays_values(device, function):
+    with pytest.raises(TypeError, match=r"values of a traced array.*dk\.where"):
+        dk.jit(function)(dk.zeros(2))
+
+
+@pytest.mark.parametrize("name", ["exp", "sum", "asarray", "sort", "cumsum", "mean", "ones_like"])
+def test_other_libraries_cannot_take_a_traced_array(device, name):
+    x = dk.zeros(2)
+    for library in (library_of(device), np):
+        if (library, name) not in ((np, "sum"), (np, "mean")):  # these call the array's method
+            with pytest.raises(TypeError, match="dk's function"):
+                dk.jit(getattr(library, name))(x)
+
+
+def test_a_leaked_value_is_refused(device):
+    leaked, x = [], dk.zeros(2)
+    dk.jit(lambda x, k: leaked.extend([x + 1, x, k]))(x, 2.0)
+    uses = [
+        dk.exp,
+        lambda each: each * 2,
+        float,
+        lambda each: dk.add(x, each),
+        dk.jit(lambda each: each),
+    ]
+    for each in leaked:
+        for use in [
+            *uses,
+            lambda each: dk.jit(lambda x: x + each)(x),
+            lambda each: dk.jit(lambda: each)(),
+        ]:
+            with pytest.raises(TypeError, match=r"after its dk\.jit function returned"):
+                use(each)
+
+
+def test_arrays_that_the_library_makes_while_tracing(device):
+    x = dk.zeros(2)
+    library = library_of(device)
+
+    def counting(x):
+        dk.launch(increment, 2, counts := library.zeros(2, dtype="f4"))
+        return x + counts
+
+    with pytest.raises(TypeError, match=r"writes to an array that dpnp or CuPy made.*dk\.zeros"):
+        dk.jit(counting)(x)
+    with pytest.warns(RuntimeWarning, match="now a constant"):
+        assert_equal(dk.jit(lambda y: y + library.exp(x))(x), [1, 1])
+
+
+def test_a_bad_index_raises_the_eager_error_and_changes_nothing_after_it(device):
+    tables, total = dk.embedding.TableBatchedEmbedding([(5, 8)]), dk.zeros(8)
+
+    def train(x, picks, indices, offsets):
+        unused = dk.take(x, picks, 0)  # noqa: F841
+        pooled = tables(indices, offsets)
+        dk.add(total, pooled[0], out=total)
+        tables.step(pooled, indices, offsets)
+
+    step, good = dk.jit(train), [np.ones((3, 8), "f4"), [0, 2], [1, 4], [0, 2]]
+    step(*map(dk.asarray, good))
+    before = [dk.asnumpy(each) for each in (tables.weights[0], total)]
+    for place, bad in ((1, [0, 3]), (2, [1, 5]), (3, [1, 2])):
+        arguments = [dk.asarray(bad if n == place else each) for n, each in enumerate(good)]
+        with pytest.raises((IndexError, ValueError)) as eager:
+            train(*arguments)
+        with pytest.raises(eager.type) as compiled:
+            step(*arguments)
+        assert str(compiled.value) == str(eager.value)
+        dk.tree_map(assert_equal, [tables.weights[0], total], before)
+    step(*map(dk.asarray, good))
+    assert_equal(total, before[1] + before[0][[1, 4]].sum(0))
+
+
+def test_debug_mode_checks_a_programs_kernels(device, monkeypatch):
+    run, x = dk.jit(lambda x: dk.launch(increment, 9, x[:8])), dk.zeros(9)
+    monkeypatch.setenv("DPKERNELS_DEBUG", "1")
+    for _ in range(2):
+        with pytest.raises(IndexError, match="index 8"):
+            run(x)
