@@ -2,7 +2,6 @@
 
 import functools
 import operator
-from typing import Any
 
 import numpy as np
 
@@ -98,7 +97,7 @@ def _places_samples(rng: np.random.Generator) -> list[tuple]:
     return [(rng.standard_normal((5, 8), np.float32), Bags(_lookup(5, 8, 3, False, 2), *batch))]
 
 
-def _pool_largest(weight: Any, bags: Bags) -> Any:
+def _pool_largest(weight: Array, bags: Bags) -> Array:
     places = _places_of_largest(stop_gradient(weight), bags)
     if not weight.size:
         return arrays.zeros(places.shape, weight.dtype, arrays.device_of(places))
@@ -116,7 +115,7 @@ def _lookup(rows: int, width: int, bags: int, mean: bool, padding: int) -> Looku
     )
 
 
-def _bounds(indices: Any, offsets: Any, include_last_offset: bool) -> Any:
+def _bounds(indices: Array, offsets: Array | None, include_last_offset: bool) -> Array:
     if indices.ndim == 2:
         if offsets is not None:
             raise ValueError(
@@ -137,15 +136,15 @@ def _bounds(indices: Any, offsets: Any, include_last_offset: bool) -> Any:
 
 
 def embedding_bag(
-    input: Any,
-    weight: Any,
-    offsets: Any = None,
+    input: Array,
+    weight: Array,
+    offsets: Array | None = None,
     *,
     mode: str = "mean",
-    per_sample_weights: Any = None,
+    per_sample_weights: Array | None = None,
     include_last_offset: bool = False,
     padding_idx: int | None = None,
-) -> Any:
+) -> Array:
     """The sum, mean or max of each bag of rows of `weight`. An empty bag gives zeros."""
     mode = choice(_NAME, "mode", mode, ("sum", "mean", "max"))
     if per_sample_weights is not None and mode != "sum":

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ def _integers(name: str, values: Any, shape: tuple | None = None) -> np.ndarray:
     return host.astype(np.int64)
 
 
-def _expect(name: str, given: Any, derived: Any) -> None:
+def _expect(name: str, given: object, derived: object) -> None:
     if np.asarray(given).tolist() != np.asarray(derived).tolist():
         raise ValueError(f"{_NAME}: {name} is {given}, but the other arguments make it {derived}")
 
@@ -229,7 +229,7 @@ def _by_position(flags: tuple[bool, ...], bags: Bags) -> Array:
 
 @_op.register_reference
 def _reference(*arguments: Any) -> np.ndarray:
-    placed = [
+    placed: list[Any] = [
         arrays.asarray(each) if n in (_INDICES, _OFFSETS) else each
         for n, each in enumerate(arguments)
     ]
@@ -238,7 +238,7 @@ def _reference(*arguments: Any) -> np.ndarray:
 
 
 @_op.register_samples
-def _samples(rng: np.random.Generator) -> Any:
+def _samples(rng: np.random.Generator) -> Iterator[Sequence[object]]:
     tables = (rng.standard_normal(80, np.float32), np.array([0, 40]), np.array([0, 8, 16]), 16, 8)
     batch = (np.array([0, 5, 10]), 4, rng.integers(0, 5, 9), np.array([0, 3, 3, 7, 9]))
     yield *tables, *batch, 1, rng.standard_normal(9, np.float32), None

@@ -1,40 +1,65 @@
 """The fused optimizers. Each sums a row's gradient over the whole batch, then updates it once."""
 
 import math
+import operator
 from dataclasses import dataclass, fields
+from typing import SupportsFloat
 
 import numpy as np
 
 from dpkernels.embedding.lookup.backward import Update
 from dpkernels.plumbing.choices import choice
+from dpkernels.runtime import modes
+from dpkernels.runtime.programs.numbers import derive, fresh
 
 _DECAY_MODES = ("none", "l2", "decoupled")  # FBGEMM's 0, 1 and 2
 
 
-def _non_negative(owner: object, name: str) -> float:
-    value = float(getattr(owner, name))
-    if not 0 <= value < math.inf:
-        raise ValueError(
-            f"{type(owner).__name__}: {name} must be finite and not negative, got {value}"
-        )
+def _checked(label: str, given: SupportsFloat) -> float:
+    if not 0 <= (value := float(given)) < math.inf:
+        raise ValueError(f"{label} must be finite and not negative, got {value}")
     return value
 
 
-@dataclass
-class SGD:
-    """w -= lr * G."""
+def _non_negative(owner: object, name: str) -> float:
+    return derive(_checked, f"{type(owner).__name__}: {name}", getattr(owner, name))
 
-    lr: float = 0.01
+
+class _Settings:
+    def __setattr__(self, name: str, value: object) -> None:
+        if recording := modes.current().recording:
+            recording.assigned.add(id(self))
+        super().__setattr__(name, value)
 
     def __post_init__(self) -> None:
         self._update()
+
+    def _update(self) -> Update:
+        raise NotImplementedError
+
+    def _live_update(self) -> Update:
+        """A compiled step reads the settings at each call, unless it sets them itself."""
+        recording = modes.current().recording
+        if recording is None or id(self) in recording.assigned:
+            return self._update()
+        update = fresh(self._update)
+        return Update(
+            update.example.rule, *(derive(operator.itemgetter(n), update) for n in range(1, 5))
+        )
+
+
+@dataclass
+class SGD(_Settings):
+    """w -= lr * G."""
+
+    lr: float = 0.01
 
     def _update(self) -> Update:
         return Update("sgd", _non_negative(self, "lr"))
 
 
 @dataclass
-class RowwiseAdagrad:
+class RowwiseAdagrad(_Settings):
     """m += mean(H**2); a = lr / (sqrt(m) + eps); w = k * w - a * G, with one m per row.
 
     By `weight_decay_mode`: "none" has H = G and k = 1; "l2" has H = G + weight_decay * w and
@@ -46,15 +71,12 @@ class RowwiseAdagrad:
     weight_decay: float = 0.0
     weight_decay_mode: str | int | None = None
 
-    def __post_init__(self) -> None:
-        self._update()
-
     def _update(self) -> Update:
         lr, eps, decay = (_non_negative(self, name) for name in ("lr", "eps", "weight_decay"))
         given = self.weight_decay_mode or "none"
         named = dict(enumerate(_DECAY_MODES)).get(given, given)  # type: ignore[arg-type]
         mode = choice("RowwiseAdagrad", "weight_decay_mode", named, _DECAY_MODES)
-        if decay and self.weight_decay_mode is None:
+        if self.weight_decay_mode is None and decay:
             raise ValueError(
                 "RowwiseAdagrad: weight_decay needs weight_decay_mode='l2' or 'decoupled'"
             )

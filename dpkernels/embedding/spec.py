@@ -7,15 +7,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from dpkernels.core.placement import Placement
 from dpkernels.embedding.lookup import bags
 from dpkernels.embedding.lookup.bags import BadOffsetsError, Bags
-from dpkernels.embedding.lookup.layout import Table
+from dpkernels.embedding.lookup.layout import Table, open_ended
 from dpkernels.functions.indexing.sorting import MAX_KEYS
 from dpkernels.plumbing.choices import choice
 from dpkernels.runtime import arrays, modes
 from dpkernels.runtime.backend import Device
+from dpkernels.runtime.geometry import Array
 
 _CHOICES = {
     "pooling": ("sum", "mean", "none"),
@@ -34,7 +36,12 @@ class Spec:
 
     @staticmethod
     def checked(
-        caller: str, shapes: Any, feature_table_map: Any, pooling: str, dtype: Any, bad_indices: str
+        caller: str,
+        shapes: Any,
+        feature_table_map: Sequence[int] | None,
+        pooling: str,
+        dtype: DTypeLike,
+        bad_indices: str,
     ) -> "Spec":
         try:
             sizes = tuple((operator.index(rows), operator.index(width)) for rows, width in shapes)
@@ -69,10 +76,10 @@ class Spec:
         self,
         caller: str,
         device: Device,
-        indices: Any,
-        offsets: Any,
-        weights: Any,
-        grad: Any = None,
+        indices: Array | None,
+        offsets: Array | None,
+        weights: Array | None,
+        grad: Array | None = None,
     ) -> tuple[Placement, Any]:
         """A call's arrays on the tables' device, and its checked sample weights."""
         if weights is not None and self.pooling == "none":
@@ -114,14 +121,16 @@ class Spec:
         caller: str,
         tables: Sequence[Table],
         call: Placement,
-        batch_sizes: Any,
+        batch_sizes: Array | Sequence | None,
         use: Callable[[Bags], Any],
+        padded: bool = False,
     ) -> Any:
         """`use(bags)`, which checks them before it changes anything; again if they get repaired."""
         indices, offsets = call.arrays[:2]
         features = tuple([tables[number] for number in self.feature_table_map])
         sizes = self.batch_sizes(caller, batch_sizes)
         given = bags.arrange(caller, features, self.pooling, indices, offsets, sizes)
+        given = given._replace(lookup=open_ended(given.lookup)) if padded else given
         if self.bad_indices == "raise" or offsets.size == 1:
             return use(given)
         if modes.current().recording is None:  # a compiled function has no second try

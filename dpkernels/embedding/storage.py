@@ -58,7 +58,7 @@ def _randomise_reference(out: np.ndarray, stream: int, first: int, bound: float)
     state = np.uint64(stream) + np.arange(first, first + out.size, dtype=np.uint64) * _GOLDEN
     for shift, factor in ((30, _MIX_A), (27, _MIX_B), (31, np.uint64(1))):
         state = (state ^ state >> np.uint64(shift)) * factor
-    out.flat = ((state >> np.uint64(40)) / 2**23 - 1) * bound
+    out[...] = ((state.reshape(out.shape) >> np.uint64(40)) / 2**23 - 1) * bound
 
 
 _randomise.register_samples(lambda: [(np.zeros((3, 8), np.float32), 2**63 + 5, 16, 0.5)])
@@ -92,7 +92,7 @@ class Storage:
             stream = np.random.SeedSequence([seed, shard.table]).generate_state(1, np.uint64)[0]
             _randomise(weights, int(stream), shard.first_row * width, 1 / math.sqrt(rows))
 
-    def _flat_momenta(self) -> Any:
+    def _flat_momenta(self) -> Array:
         if self._momenta is None:
             with modes.changed(recording=None):
                 rows = sum(shard.rows for shard in self.shards)
@@ -106,9 +106,11 @@ class Storage:
             arrays.view(self._flat_momenta(), (t.rows,), offset=t.first_key) for t in self.tables
         ]
 
-    def step(self, optimizer: Optimizer, grad: Any, bags: Bags, factors: Any) -> Any:
+    def step(
+        self, optimizer: Optimizer, grad: Array, bags: Bags, factors: Array | None
+    ) -> Array | None:
         """Update the rows, once all is checked. Returns the factors' gradient at the old rows."""
-        update = optimizer._update()
+        update = optimizer._live_update()
         grad = checked_gradient(grad, bags)
         for_factors = None if factors is None else pooling.factor_gradient(grad, self.flat, bags)
         momenta = self._flat_momenta() if update.rule == "adagrad" else None
@@ -116,7 +118,7 @@ class Storage:
         return for_factors
 
 
-def checked_gradient(grad: Any, bags: Bags) -> Any:
+def checked_gradient(grad: Array | None, bags: Bags) -> Array:
     caller, shape = bags.lookup.caller, bags.lookup.shape
     if grad is None or grad.dtype.kind != "f":
         raise TypeError(

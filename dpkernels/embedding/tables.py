@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -16,14 +17,15 @@ from dpkernels.embedding.quantized.tables import QuantizedEmbedding
 from dpkernels.embedding.spec import Spec
 from dpkernels.embedding.storage import Shard, Storage
 from dpkernels.plumbing.files import user_path
-from dpkernels.runtime import devices
+from dpkernels.runtime import devices, modes
 from dpkernels.runtime.backend import Device
+from dpkernels.runtime.geometry import Array
 from dpkernels.transforms.reverse import stop_gradient
 
 _NAME = "TableBatchedEmbedding"
 
 
-def checked_optimizer(caller: str, optimizer: Any) -> Optimizer:
+def checked_optimizer(caller: str, optimizer: Optimizer | None) -> Optimizer:
     if optimizer is None:
         return SGD()
     if not isinstance(optimizer, Optimizer):
@@ -31,6 +33,14 @@ def checked_optimizer(caller: str, optimizer: Any) -> Optimizer:
             f"{caller}: optimizer must be SGD(...) or RowwiseAdagrad(...), got {optimizer!r}"
         )
     return optimizer
+
+
+def depend_on_optimizer(tables: object) -> None:
+    """A compiled step is traced again once the tables have another optimizer than it left them."""
+    if recording := modes.current().recording:
+        left: dict[None, object] = {}
+        current = functools.partial(getattr, tables, "optimizer")
+        recording.guards[lambda: left.setdefault(None, current()) is current()] = ()
 
 
 def whole_tables(spec: Spec) -> list[Shard]:
@@ -82,22 +92,29 @@ class TableBatchedEmbedding:
         return tuple(self._storage.momenta(self.optimizer) or ())
 
     def __call__(
-        self, indices: Any, offsets: Any, per_sample_weights: Any = None, *, batch_sizes: Any = None
-    ) -> Any:
+        self,
+        indices: Array,
+        offsets: Array,
+        per_sample_weights: Array | None = None,
+        *,
+        batch_sizes: Array | Sequence | None = None,
+        padded: bool = False,
+    ) -> Array:
         """Pool feature-major bags into a float32 (batch, all widths) array.
 
-        With `batch_sizes` the result is 1-D; without pooling it has a row per index.
+        With `batch_sizes` the result is 1-D; without pooling it has a row per index. With
+        `padded`, indices past the last offset are ignored.
         """
         storage = self._storage
         call, factors = storage.spec.place(
             _NAME, storage.device, indices, offsets, per_sample_weights
         )
 
-        def look_up(bags: Bags) -> Any:
+        def look_up(bags: Bags) -> Array:
             return pooling.pooled(storage.flat, factors, bags, np.float32)
 
         return call.result(
-            storage.spec.with_bags(_NAME, storage.tables, call, batch_sizes, look_up)
+            storage.spec.with_bags(_NAME, storage.tables, call, batch_sizes, look_up, padded)
         )
 
     def step(
@@ -108,16 +125,20 @@ class TableBatchedEmbedding:
         per_sample_weights: Any = None,
         *,
         batch_sizes: Any = None,
+        padded: bool = False,
     ) -> Any:
         """Update the rows that a batch read. Returns the sample weights' gradient, or None."""
         storage = self._storage
+        depend_on_optimizer(self)
         batch = stop_gradient((indices, offsets, per_sample_weights, grad_output))
         call, factors = storage.spec.place(_NAME, storage.device, *batch)
 
-        def update(bags: Bags) -> Any:
+        def update(bags: Bags) -> Array | None:
             return storage.step(self.optimizer, call.arrays[3], bags, factors)
 
-        return call.result(storage.spec.with_bags(_NAME, storage.tables, call, batch_sizes, update))
+        return call.result(
+            storage.spec.with_bags(_NAME, storage.tables, call, batch_sizes, update, padded)
+        )
 
     def quantize(self, bits: int = 8) -> QuantizedEmbedding:
         """A lookup-only copy with row-wise 8-bit or 4-bit rows."""

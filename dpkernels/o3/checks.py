@@ -1,7 +1,5 @@
 """Argument checks that the O(3) layers share."""
 
-from typing import Any
-
 import numpy as np
 
 from dpkernels.o3.algebra.irreps import Irreps
@@ -17,7 +15,7 @@ def expect_one_precision(caller: str, **named: Array | None) -> None:
         raise TypeError(f"{caller}: expected all float32 or all float64, but {listed}")
 
 
-def expect_features(caller: str, name: str, array: Any, irreps: Irreps) -> None:
+def expect_features(caller: str, name: str, array: Array | None, irreps: Irreps) -> None:
     if array is None or array.shape[-1:] != (irreps.dim,):
         got = None if array is None else f"shape {array.shape}"
         raise ValueError(

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dpkernels.o3.algebra.irreps import Irreps, checked_layout
+from dpkernels.o3.algebra.irreps import Irreps, IrrepsLike, checked_layout
 from dpkernels.runtime import arrays
 
 
@@ -40,8 +40,8 @@ def _listed(irreps: Any) -> list[Irreps | None]:
 
 def assert_equivariant(
     function: Callable[..., Any],
-    irreps_in: Any,
-    irreps_out: Any,
+    irreps_in: IrrepsLike,
+    irreps_out: IrrepsLike,
     args: Sequence[Any] | None = None,
     *,
     layout: str = "mul_ir",

@@ -30,12 +30,14 @@ from dpkernels.functions.indexing import runs
 from dpkernels.functions.indexing.alarm import Alarm
 from dpkernels.functions.indexing.runs import CHUNK
 from dpkernels.functions.indexing.sorting import POSITION_BITS, POSITION_MASK, sort_records
-from dpkernels.kernels.kernel import Kernel, serial_kernel
+from dpkernels.kernels.kernel import Kernel, kernel, serial_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language import promotion
 from dpkernels.language.types import Item, Lanes, Memory
 from dpkernels.plumbing.interrupts import uninterrupted
 from dpkernels.runtime import arrays
+from dpkernels.runtime.geometry import Array
+from dpkernels.runtime.programs.numbers import Number
 
 _SPAN = {"cpu": 256, "gpu": 4}  # sorted positions whose rows one team updates
 _BAG_TEAM = {"cpu": 1, "gpu": 8}
@@ -48,10 +50,10 @@ class Update(NamedTuple):
     """What to do with a row's gradient: "store" it, or take an "sgd" or "adagrad" step."""
 
     rule: str
-    lr: float = 0.0
-    eps: float = 0.0
-    l2: float = 0.0
-    decoupled: float = 0.0
+    lr: float | Number = 0.0
+    eps: float | Number = 0.0
+    l2: float | Number = 0.0
+    decoupled: float | Number = 0.0
 
 
 def _bag_factor(
@@ -95,6 +97,17 @@ def _listing_kernel(weighted: bool, team: int) -> Kernel:
     return list_lookups
 
 
+@kernel
+def skip_the_rest(
+    item: Item, offsets: Memory, skipped_key: int, records: Memory, owners: Memory
+) -> None:
+    at = item.get_id(0)
+    if at >= offsets[offsets.size - 1]:
+        records[at] = skipped_key << POSITION_BITS
+        if at < owners.size:
+            owners[at] = 0
+
+
 @functools.cache
 def _row_kernels(width: int, rule: str, weighted: bool, tuning: str) -> tuple[Kernel, Kernel]:
     lanes, team, exact = Tiling.of(width, tuning)
@@ -131,9 +144,13 @@ def _row_kernels(width: int, rule: str, weighted: bool, tuning: str) -> tuple[Ke
         owners: Memory,
         factors: Memory,
         partials: Memory,
+        skipped_key: int,
     ) -> None:
         chunk, member = item.get_id(0) // team, item.get_id(0) % team
-        if not runs.is_one_run(records, chunk):
+        if (
+            not runs.is_one_run(records, chunk)
+            or records[chunk * CHUNK] >> POSITION_BITS == skipped_key
+        ):
             return
         if details[bag_of(records, owners, chunk * CHUNK), _ROW_WIDTH] == width:
             for column in range(member * lanes, width, team * lanes):
@@ -225,10 +242,10 @@ def _row_kernels(width: int, rule: str, weighted: bool, tuning: str) -> tuple[Ke
 class SortedLookups(NamedTuple):
     """A record pairs a row with its bag, or, if there are sample weights, with its position."""
 
-    records: Any
-    details: Any
-    scales: Any  # each bag's c
-    owners: Any  # each position's bag
+    records: Array
+    details: Array
+    scales: Array  # each bag's c
+    owners: Array | None  # each position's bag
     factors: Any
 
 
@@ -241,7 +258,7 @@ def sort_lookups(bags: Bags, factors: Any, dtype: np.dtype) -> SortedLookups:
         raise ValueError(f"{lookup.caller}: a gradient takes at most {POSITION_MASK:,} bags")
     listed = SortedLookups(
         arrays.empty(count, np.int64, device),
-        arrays.empty((bag_count, 3), np.int64, device),
+        arrays.empty((max(bag_count, 1), 3), np.int64, device),
         arrays.empty(bag_count, promotion.working(dtype), device),
         arrays.empty(count, np.int32, device) if weighted else None,
         contiguous(factors) if weighted else None,
@@ -252,20 +269,28 @@ def sort_lookups(bags: Bags, factors: Any, dtype: np.dtype) -> SortedLookups:
             _listing_kernel(weighted, team), plan.range(team), *bags[1:], plan.blocks,
             lookup.pooling, lookup.padding, lookup.keys, *listed[:-1], alarm.flag,
         )  # fmt: skip
+    if lookup.open_ended:
+        owners = listed.owners if weighted else arrays.empty(0, np.int32, device)
+        launch(skip_the_rest, count, bags.offsets, lookup.keys, listed.records, owners)
     conclude(bags, alarm, relied_on=True)
     return listed._replace(records=sort_records(listed.records, lookup.keys + 1))
 
 
 def apply_gradient(
-    grad: Any, bags: Bags, lookups: SortedLookups, update: Update, weights: Any, momenta: Any = None
+    grad: Array,
+    bags: Bags,
+    lookups: SortedLookups,
+    update: Update,
+    weights: Array,
+    momenta: Array | None = None,
 ) -> None:
     source, count = flat(grad), lookups.records.size
     device, tuning = source.device, source.device.tuning
     chunks, widths = count // CHUNK, [plan.width for plan in plans(bags.lookup, device)]
     # Whatever may fail does so before the first row changes: all memory, then all compiling.
     partials = arrays.empty(chunks * max(widths, default=0), lookups.scales.dtype, device)
-    inputs = (source, *lookups, partials)
-    targets = (bags.lookup.keys, flat(weights), momenta, *update[1:])
+    inputs = (source, *lookups, partials, bags.lookup.keys)
+    targets = (flat(weights), momenta, *update[1:])
 
     def update_widths(running: bool) -> None:
         for width in widths:
@@ -321,13 +346,15 @@ def _dot_kernel(width: int, tuning: str) -> Kernel:
     return dot_rows
 
 
-def sample_weight_gradient(grad: Any, weights: Any, bags: Bags) -> Any:
+def sample_weight_gradient(grad: Array, weights: Array, bags: Bags) -> Array:
     """c * dot(g[bag of p], row(p)) for every position p."""
     lookup, device = bags.lookup, arrays.device_of(grad)
     out, alarm = (
         arrays.empty(bags.indices.size, promotion.working(weights.dtype), device),
         Alarm(device),
     )
+    if lookup.open_ended:
+        arrays.fill(arrays.describe(out))
     inputs = (flat(grad), flat(weights), bags.indices, bags.offsets)
     for plan in plans(lookup, device):
         kernel, extent = (

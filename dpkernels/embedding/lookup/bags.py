@@ -8,6 +8,7 @@ import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from dpkernels.core.registry import custom_op
 from dpkernels.embedding.lookup import layout
@@ -39,11 +40,11 @@ class BadOffsetsError(ValueError):
 
 class Bags(NamedTuple):
     lookup: Lookup
-    indices: Any
-    offsets: Any
+    indices: Array
+    offsets: Array
 
 
-def index_vector(caller: str, name: str, values: Any) -> Any:
+def index_vector(caller: str, name: str, values: Any) -> Array:
     expect_integers(caller, name, values)
     if values.ndim != 1:
         raise ValueError(f"{caller}: {name} must be 1-D, got shape {values.shape}")
@@ -51,8 +52,8 @@ def index_vector(caller: str, name: str, values: Any) -> Any:
 
 
 def sample_weights(
-    caller: str, name: str, values: Any, indices: Any, dtype: Any = np.float32
-) -> Any:
+    caller: str, name: str, values: Any, indices: Array, dtype: DTypeLike = np.float32
+) -> Array | None:
     if values is None:
         return None
     if values.dtype.kind != "f":
@@ -76,7 +77,8 @@ def find_bag(
     block, sample, member = item.get_id(0), item.get_id(1) // team, item.get_id(1) % team
     bag, first, end = -1, 0, 0
     if pooling == NONE:
-        bag, first, end, last = sample, sample, sample + 1, blocks.shape[0] - 1
+        bag, first, last = sample, sample, blocks.shape[0] - 1
+        end = sample + (sample < offsets[offsets.size - 1])
         while block < last:
             middle = (block + last + 1) >> 1
             if offsets[blocks[middle, FIRST_BAG]] <= sample:
@@ -98,14 +100,10 @@ def find_bag(
 
 
 @kernel
-def check_offsets(item: Item, offsets: Memory, count: int, alarm: Memory) -> None:
+def check_offsets(item: Item, offsets: Memory, least: int, count: int, alarm: Memory) -> None:
     at = item.get_id(0)
     following = offsets[at + 1] if at + 1 < offsets.size else count
-    if (
-        offsets[at] > following
-        or (at == 0 and offsets[at] != 0)
-        or offsets[offsets.size - 1] != count
-    ):
+    if offsets[at] > following or offsets[0] != 0 or offsets[offsets.size - 1] < least:
         alarm[0] = 1
 
 
@@ -149,13 +147,16 @@ def row_counts(lookup: Lookup, offsets: np.ndarray) -> np.ndarray:
 
 def conclude(bags: Bags, alarm: Alarm, relied_on: bool = False) -> None:
     """After kernels that ring on a bad index: check the offsets too, and raise on either."""
-    launch(check_offsets, bags.offsets.size, bags.offsets, bags.indices.size, alarm.flag)
+    count = bags.indices.size
+    ends = (0 if bags.lookup.open_ended else count, count)
+    launch(check_offsets, bags.offsets.size, bags.offsets, *ends, alarm.flag)
     explain = functools.partial(_expect_valid, bags.lookup)
     alarm.check(explain, bags.indices, bags.offsets, relied_on=relied_on)
 
 
 def _expect_valid(lookup: Lookup, *batch: Array) -> None:
     indices, offsets = map(arrays.asnumpy, batch)
+    indices = indices[: max(offsets[-1], 0)] if lookup.open_ended else indices
     expect_valid_offsets(lookup.caller, offsets, indices.size)
     rows = row_counts(lookup, offsets)
     if not (outside := (indices < 0) | (indices >= rows)).any():
@@ -172,8 +173,8 @@ def arrange(
     caller: str,
     features: tuple[Table, ...],
     pooling: str,
-    indices: Any,
-    offsets: Any,
+    indices: Array,
+    offsets: Array,
     sizes: Any = None,
 ) -> Bags:
     """The bags of a feature-major batch. `sizes[feature, rank]` makes its batch sizes variable."""
@@ -211,8 +212,9 @@ def in_single_bags(bags: Bags) -> Bags:
 
 def _mended(indices: np.ndarray, offsets: np.ndarray, lookup: Lookup, warns: bool) -> tuple:
     ordered = np.maximum.accumulate(np.clip(np.concatenate([[0], offsets[1:]]), 0, indices.size))
-    ordered[-1] = indices.size
-    bad = (indices < 0) | (indices >= row_counts(lookup, ordered))
+    ordered[-1] = end = ordered[-1] if lookup.open_ended else indices.size
+    bad = np.zeros(indices.size, bool)
+    bad[:end] = (indices[:end] < 0) | (indices[:end] >= row_counts(lookup, ordered))
     try:
         _expect_valid(lookup, indices, offsets)
     except (IndexError, BadOffsetsError) as error:

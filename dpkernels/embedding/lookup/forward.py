@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import Any
 
 import numpy as np
 
@@ -22,7 +21,7 @@ from dpkernels.kernels.kernel import Kernel, serial_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language.types import Item, Memory
 from dpkernels.runtime import arrays
-from dpkernels.runtime.geometry import Strided
+from dpkernels.runtime.geometry import Array, Strided
 
 _BYTES_AHEAD = 8192  # how far a CPU prefetches
 _CACHED_BYTES = 8 << 20  # tables this small come from the last cache, and need less warning
@@ -32,7 +31,7 @@ def rows_ahead(row_bytes: int) -> int:
     return min(max(_BYTES_AHEAD // row_bytes, 4), 32)
 
 
-def flat(array: Any) -> Strided:
+def flat(array: Array) -> Strided:
     """An array's elements as one run. uint16 holds bfloat16 here."""
     found = arrays.describe(array)
     found = found if found.contiguous else arrays.describe(contiguous(array))
@@ -91,7 +90,7 @@ def _pool_kernel(width: int, weighted: bool, padded: bool, tuning: str) -> Kerne
     return pool_bags
 
 
-def pool(weights: Any, factors: Any, bags: Bags, dtype: np.dtype) -> Any:
+def pool(weights: Array, factors: Array | None, bags: Bags, dtype: np.dtype) -> Array:
     lookup, source = bags.lookup, flat(weights)
     device, tuning = source.device, source.device.tuning
     out, alarm = arrays.allocate(lookup.shape, dtype, device), Alarm(device)

@@ -1,10 +1,11 @@
 """Which bags read which table, and where their sums go. Every kind of lookup reduces to this."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -62,6 +63,7 @@ class Lookup(Immutable):
     shape: Shape  # of the output
     pooling: int = SUM
     padding: int = NO_PADDING  # an index that is skipped
+    open_ended: bool = False  # positions past the last offset are ignored
 
     @functools.cached_property
     def elements(self) -> int:
@@ -97,7 +99,7 @@ def plans(lookup: Lookup, device: Device) -> Iterator[Plan]:
         yield Plan(width, _matrix(own, device, device.context), extent)
 
 
-def batch_of(caller: str, offsets: Any, features: int) -> int:
+def batch_of(caller: str, offsets: Array, features: int) -> int:
     batch, rest = divmod(offsets.size - 1, features)
     if rest or batch < 0:
         raise ValueError(
@@ -141,6 +143,11 @@ def unpooled(caller: str, features: tuple[Table, ...], batch: int, count: int) -
         raise ValueError(f"{caller}: without pooling all widths must be equal, got {widths}")
     blocks = (Block(n * batch, batch, 0, widths[0], table) for n, table in enumerate(features))
     return Lookup(caller, tuple(blocks), (count, widths[0]), NONE)
+
+
+@functools.lru_cache(maxsize=256)
+def open_ended(lookup: Lookup) -> Lookup:
+    return dataclasses.replace(lookup, open_ended=True)
 
 
 def single_bags(lookup: Lookup, offsets: np.ndarray) -> Lookup:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from dpkernels.core.registry import custom_op
 from dpkernels.embedding.lookup import backward, forward, layout
@@ -17,7 +18,7 @@ from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.numbers import Number
 
 
-def expect_fit(bags: Bags, table_size: int, factors: Any, grad: Any) -> None:
+def expect_fit(bags: Bags, table_size: int, factors: Array | None, grad: Array | None) -> None:
     lookup = bags.lookup
     if table_size < lookup.elements:
         raise ValueError(
@@ -34,14 +35,14 @@ def expect_fit(bags: Bags, table_size: int, factors: Any, grad: Any) -> None:
 
 
 @custom_op("dk::_pool", prepared=True)
-def pooled(weights: Array, factors: Array | None, bags: Bags, dtype: Any) -> Array:
+def pooled(weights: Array, factors: Array | None, bags: Bags, dtype: DTypeLike) -> Array:
     expect_fit(bags, weights.size, factors, None)
     return forward.pool(weights, factors, bags, np.dtype(dtype))
 
 
 @custom_op("dk::_pool_table_gradient", prepared=True)
 def table_gradient(
-    grad: Array, factors: Array | None, bags: Bags, shape: tuple, dtype: Any
+    grad: Array, factors: Array | None, bags: Bags, shape: tuple, dtype: DTypeLike
 ) -> Array:
     expect_fit(bags, math.prod(shape), factors, grad)
     lookups = backward.sort_lookups(bags, factors, np.dtype(dtype))
@@ -88,21 +89,35 @@ def gradients(grad: Any, weights: Any, factors: Any, bags: Bags, needs: Sequence
 
 @pooled.register_vjp
 def _pooled_vjp(
-    grad: Any, out: Any, weights: Any, factors: Any, bags: Bags, dtype: Any, needs: tuple
+    grad: Array,
+    out: Array,
+    weights: Array,
+    factors: Array | None,
+    bags: Bags,
+    dtype: DTypeLike,
+    needs: tuple,
 ) -> tuple:
     return *gradients(grad, weights, factors, bags, needs), None, None
 
 
 @table_gradient.register_vjp
 def _table_vjp(
-    table: Any, out: Any, grad: Any, factors: Any, bags: Bags, *_: Any, needs: tuple
+    table: Array,
+    out: Array,
+    grad: Array,
+    factors: Array | None,
+    bags: Bags,
+    *_: object,
+    needs: tuple,
 ) -> tuple:
     for_grad = pooled(table, factors, bags, grad.dtype) if needs[0] else None
     return for_grad, factor_gradient(grad, table, bags) if needs[1] else None, None, None, None
 
 
 @factor_gradient.register_vjp
-def _factor_vjp(factors: Any, out: Any, grad: Any, weights: Any, bags: Bags, needs: tuple) -> tuple:
+def _factor_vjp(
+    factors: Array | None, out: Array, grad: Array, weights: Array, bags: Bags, needs: tuple
+) -> tuple:
     for_grad = pooled(weights, factors, bags, grad.dtype) if needs[0] else None
     return for_grad, gradients(grad, weights, factors, bags, (needs[1], False))[0], None
 
@@ -138,7 +153,7 @@ def _terms(bags: Bags) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.
 
 
 def _scattered(
-    source: np.ndarray, factors: Any, bags: Bags, shape: tuple, to_table: bool
+    source: np.ndarray, factors: Array | None, bags: Bags, shape: tuple, to_table: bool
 ) -> np.ndarray:
     out = np.zeros(math.prod(shape))
     for positions, scale, outputs, rows in _terms(bags):
@@ -150,14 +165,14 @@ def _scattered(
 
 @pooled.register_reference
 def pooled_reference(
-    weights: np.ndarray, factors: Any, bags: Bags, dtype: Any = None
+    weights: np.ndarray, factors: np.ndarray | None, bags: Bags, dtype: DTypeLike = None
 ) -> np.ndarray:
     return _scattered(weights, factors, bags, bags.lookup.shape, to_table=False)
 
 
 @table_gradient.register_reference
 def _table_reference(
-    grad: np.ndarray, factors: Any, bags: Bags, shape: tuple, dtype: Any
+    grad: np.ndarray, factors: np.ndarray | None, bags: Bags, shape: tuple, dtype: DTypeLike
 ) -> np.ndarray:
     return _scattered(grad, factors, bags, shape, to_table=True)
 
@@ -195,24 +210,24 @@ def _sample(rng: np.random.Generator) -> tuple:
 
 
 @pooled.register_samples
-def _pooled_samples(rng: np.random.Generator) -> Any:
+def _pooled_samples(rng: np.random.Generator) -> Iterator[Sequence[object]]:
     weights, factors, _, bags = _sample(rng)
     yield weights, factors, bags, np.float32
 
 
 @table_gradient.register_samples
-def _table_samples(rng: np.random.Generator) -> Any:
+def _table_samples(rng: np.random.Generator) -> Iterator[Sequence[object]]:
     weights, factors, grad, bags = _sample(rng)
     yield grad, factors, bags, weights.shape, np.float32
 
 
 @factor_gradient.register_samples
-def _factor_samples(rng: np.random.Generator) -> Any:
+def _factor_samples(rng: np.random.Generator) -> Iterator[Sequence[object]]:
     weights, _, grad, bags = _sample(rng)
     yield grad, weights, bags
 
 
 @update_rows.register_samples
-def _update_samples(rng: np.random.Generator) -> Any:
+def _update_samples(rng: np.random.Generator) -> Iterator[Sequence[object]]:
     weights, factors, grad, bags = _sample(rng)
     yield weights, rng.random(10, np.float32), grad, factors, bags, "adagrad", 0.1, 1e-8, 0.01, 0.0

@@ -229,7 +229,7 @@ def _pool_samples(rng: np.random.Generator) -> list[tuple]:
     return [(quantize_rows(rng.standard_normal((5, 8), np.float32)), 8, None, Bags(lookup, *batch))]
 
 
-def quantize_rows(x: Any, bits: int = 8) -> Any:
+def quantize_rows(x: Array, bits: int = 8) -> Array:
     """A (rows, width) float array as (rows, bytes) uint8, byte for byte as FBGEMM gives it."""
     call = Placement("quantize_rows", x=x)
     (x,) = call.arrays
@@ -244,7 +244,7 @@ def quantize_rows(x: Any, bits: int = 8) -> Any:
     return call.result(out)
 
 
-def dequantize_rows(rows: Any, bits: int = 8, width: int | None = None) -> Any:
+def dequantize_rows(rows: Array, bits: int = 8, width: int | None = None) -> Array:
     """The float32 values of quantised rows. 4-bit rows of odd width need `width`."""
     call = Placement("dequantize_rows", rows=rows)
     (rows,) = call.arrays

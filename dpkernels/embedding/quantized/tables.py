@@ -18,6 +18,7 @@ from dpkernels.plumbing.files import user_path
 from dpkernels.plumbing.tensor_files import open_tensors, save_tensors
 from dpkernels.runtime import arrays, devices
 from dpkernels.runtime.backend import Device
+from dpkernels.runtime.geometry import Array
 
 _NAME = "QuantizedEmbedding"
 _KIND, _VERSION = "dpkernels.embedding.quantized", 1
@@ -55,13 +56,21 @@ class QuantizedEmbedding:
         )
 
     def __call__(
-        self, indices: Any, offsets: Any, per_sample_weights: Any = None, *, batch_sizes: Any = None
-    ) -> Any:
+        self,
+        indices: Array,
+        offsets: Array,
+        per_sample_weights: Array | None = None,
+        *,
+        batch_sizes: Array | Sequence | None = None,
+        padded: bool = False,
+    ) -> Array:
         if type(per_sample_weights) is Tracer:
             raise TypeError(f"{_NAME} is for inference, and has no gradient")
         call, factors = self._spec.place(_NAME, self.device, indices, offsets, per_sample_weights)
         look_up = functools.partial(pool, self._flat, self.bits, factors)
-        return call.result(self._spec.with_bags(_NAME, self._tables, call, batch_sizes, look_up))
+        return call.result(
+            self._spec.with_bags(_NAME, self._tables, call, batch_sizes, look_up, padded)
+        )
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the tables to one safetensors file, atomically."""

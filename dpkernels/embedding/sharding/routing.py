@@ -156,7 +156,7 @@ def _move(source: Array, legs: tuple, bags: Bags, partials: int, collects: bool)
 def _sample(rng: np.random.Generator) -> "Outgoing":
     lookup = fixed_batch("sample", (Table(0, 6, 8, 0),), 3, MEAN)
     bags = Bags(lookup, *map(arrays.asarray, (rng.integers(0, 6, 9), np.array([0, 3, 3, 9]))))
-    return Outgoing(bags, routes_of(ShardingPlan([(6, 8)], 2, ["row"]), [0]), 1, 2, np.int32)
+    return Outgoing(bags, routes_of(ShardingPlan(((6, 8),), 2, ("row",)), [0]), 1, 2, np.int32)
 
 
 @_bucket.register_samples

@@ -25,12 +25,14 @@ from dpkernels.embedding.sharding.collectives import Collectives
 from dpkernels.embedding.sharding.planner import ShardingPlan
 from dpkernels.embedding.spec import Spec, packed
 from dpkernels.embedding.storage import Storage, checked_gradient
-from dpkernels.embedding.tables import TableBatchedEmbedding, checked_optimizer
+from dpkernels.embedding.tables import TableBatchedEmbedding, checked_optimizer, depend_on_optimizer
 from dpkernels.functions.indexing.segments import segment_sum, take
 from dpkernels.plumbing.choices import choice
 from dpkernels.plumbing.files import saving, user_path
-from dpkernels.runtime import arrays, devices
+from dpkernels.runtime import arrays, devices, modes
 from dpkernels.runtime.backend import Device
+from dpkernels.runtime.devices import DeviceLike
+from dpkernels.runtime.geometry import Array
 from dpkernels.transforms.reverse import stop_gradient
 
 _NAME = "ShardedEmbedding"
@@ -41,20 +43,20 @@ class LocalShard(NamedTuple):
 
     table: int
     first_row: int
-    weights: Any
+    weights: Array
 
 
 class _Routed(NamedTuple):
     call: Placement
     outgoing: routing.Outgoing
     bags: Bags  # those that this rank serves
-    factors: Any
+    factors: Array | None
     index_counts: np.ndarray  # received from each rank
     partial_counts: np.ndarray
-    spread_gradient: Any
+    spread_gradient: Array | None
 
 
-def _plan(spec: Spec, ranks: int, given: Any) -> ShardingPlan:
+def _plan(spec: Spec, ranks: int, given: object) -> ShardingPlan:
     if isinstance(given, ShardingPlan):
         if (given.tables, given.ranks) != (spec.shapes, ranks):
             raise ValueError(f"{_NAME}: the plan is for other tables or another number of ranks")
@@ -67,7 +69,7 @@ def _plan(spec: Spec, ranks: int, given: Any) -> ShardingPlan:
     return ShardingPlan(spec.shapes, ranks, ["row"] * len(spec.shapes) if given == "row" else given)  # type: ignore[arg-type]
 
 
-def _device(given: Any, place: int) -> Device:
+def _device(given: object, place: int) -> Device:
     """Unless told otherwise, the ranks of a host take its GPUs in turn."""
     if given is not None:
         return devices.device(given)
@@ -109,7 +111,7 @@ class ShardedEmbedding:
         with self._mpi.together():
             self._storage.initialise(seed)
 
-    def _lay_out(self, spec: Spec, plan: Any, device: Any, seed: int | None) -> None:
+    def _lay_out(self, spec: Spec, plan: Any, device: DeviceLike, seed: int | None) -> None:
         mpi, place = self._mpi, self._mpi.place_on_host()
         with mpi.together():
             self.plan = _plan(spec, mpi.size, plan)
@@ -153,9 +155,14 @@ class ShardedEmbedding:
     def _alone(self) -> TableBatchedEmbedding:
         return TableBatchedEmbedding._over(self._storage, self.optimizer)
 
-    def _route(self, batch: tuple, batch_sizes: Any, stepping: bool) -> _Routed:
+    def _route(self, batch: tuple, batch_sizes: Array | Sequence | None, stepping: bool) -> _Routed:
         """Check this rank's batch, and trade indices with the others."""
         mpi, storage, spec = self._mpi, self._storage, self._storage.spec
+        if modes.current().recording:
+            raise TypeError(
+                f"{_NAME}: ranks trade a different number of indices at each call, which dk.jit "
+                "cannot replay; call the tables outside the compiled function"
+            )
 
         def bucket(bags: Bags) -> routing.Outgoing:
             return routing.Outgoing(
@@ -199,8 +206,13 @@ class ShardedEmbedding:
         return _Routed(call, out, bags, moved[2], index_counts, partial_counts, spread)
 
     def __call__(
-        self, indices: Any, offsets: Any, per_sample_weights: Any = None, *, batch_sizes: Any = None
-    ) -> Any:
+        self,
+        indices: Array,
+        offsets: Array,
+        per_sample_weights: Array | None = None,
+        *,
+        batch_sizes: Array | Sequence | None = None,
+    ) -> Array:
         """The pooled rows for this rank's batch, which may be of any size, or empty."""
         if self._mpi.size == 1:
             return self._alone()(indices, offsets, per_sample_weights, batch_sizes=batch_sizes)
@@ -224,6 +236,7 @@ class ShardedEmbedding:
         """One exact update for all ranks' batches together. Returns the sample weights'
         gradient."""
         if self._mpi.size == 1:
+            depend_on_optimizer(self)
             return self._alone().step(
                 grad_output, indices, offsets, per_sample_weights, batch_sizes=batch_sizes
             )

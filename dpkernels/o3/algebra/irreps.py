@@ -6,13 +6,14 @@ import functools
 import itertools
 import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dpkernels.o3.algebra.wigner import checked_orthogonal, wigner_D
 from dpkernels.plumbing.choices import choice
+from dpkernels.runtime.geometry import Array
 
 LAYOUTS = ("mul_ir", "ir_mul")
 # Far above any model. Past them, merely listing what irreps hold would hang or exhaust memory.
@@ -71,7 +72,7 @@ class Irrep(tuple):
     def __repr__(self) -> str:
         return f"{self.l}{'e' if self.p == 1 else 'o'}"
 
-    def __mul__(self, other: Any) -> Iterator[Irrep]:  # type: ignore[override]
+    def __mul__(self, other: object) -> Iterator[Irrep]:  # type: ignore[override]
         """The irreps that the two couple to."""
         other = Irrep(other)
         return (
@@ -114,7 +115,7 @@ def _segment(given: Any) -> MulIrrep:
 class Irreps(tuple):
     """Segments `mul x irrep`, kept as written: `Irreps("32x0e + 8x1o")`."""
 
-    def __new__(cls, irreps: Any = "") -> Irreps:
+    def __new__(cls, irreps: IrrepsLike = "") -> Irreps:
         if isinstance(irreps, Irrep):
             parts: Any = [irreps]
         else:
@@ -170,7 +171,7 @@ class Irreps(tuple):
         )
         return Irreps([(sum(mul for mul, _ in run), ir) for ir, run in runs])
 
-    def D_from_matrix(self, matrix: Any, layout: str = "mul_ir") -> np.ndarray:
+    def D_from_matrix(self, matrix: Array, layout: str = "mul_ir") -> np.ndarray:
         """The (dim, dim) matrix by which a 3 x 3 rotation or reflection acts."""
         result = np.zeros((_within("a D matrix's side", self.dim, MAX_MATRIX_DIM),) * 2)
         for (mul, _), part, block in zip(self, self.slices(), self._blocks(matrix)):
@@ -209,3 +210,6 @@ class Irreps(tuple):
         return Irreps(list(self) * times)
 
     __rmul__ = __mul__
+
+
+IrrepsLike = Irreps | Irrep | str | Sequence[object]

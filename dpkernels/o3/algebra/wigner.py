@@ -91,7 +91,7 @@ def wigner_3j(l1: int, l2: int, l3: int, cg_signs: str = "0.5") -> np.ndarray:
     return tensor
 
 
-def checked_orthogonal(caller: str, matrix: Any) -> np.ndarray:
+def checked_orthogonal(caller: str, matrix: np.ndarray) -> np.ndarray:
     matrix = np.asarray(matrix, np.float64)
     if matrix.shape != (3, 3) or not np.allclose(matrix @ matrix.T, np.eye(3), atol=1e-5):
         raise ValueError(f"{caller}: expected an orthogonal 3 x 3 matrix, got {matrix.tolist()}")

@@ -19,6 +19,7 @@ from dpkernels.o3.algebra.wigner import checked_degree, nonzeros, sign_conventio
 from dpkernels.o3.checks import expect_one_precision
 from dpkernels.o3.layers.channel_map import ChannelMap, Part, Slot, apply_map
 from dpkernels.o3.product.form import Segment, segments_of
+from dpkernels.runtime.geometry import Array
 
 _NAME = "SymmetricContraction"
 MAX_CORRELATION = 4
@@ -211,7 +212,7 @@ class SymmetricContraction:
     def __repr__(self) -> str:
         return f"{_NAME}({self.irreps_in} -> {self.irreps_out} | correlation {self.correlation})"
 
-    def __call__(self, x: Any, w: Any, species: Any) -> Any:
+    def __call__(self, x: Array, w: Array, species: Array) -> Array:
         """`species` holds each node's element number. The result is (nodes, irreps_out.dim)."""
         call = Placement(_NAME, x=x, w=w, species=species)
         x, w, species = call.arrays

@@ -16,6 +16,7 @@ from dpkernels.o3.algebra.irreps import Irreps, checked_layout
 from dpkernels.o3.checks import expect_features, expect_one_precision
 from dpkernels.o3.layers.channel_map import ChannelMap, Part, Slot, apply_map
 from dpkernels.o3.product.form import segments_of
+from dpkernels.runtime.geometry import Array
 
 _NAME = "Gate"
 # e3nn estimates these by sampling, so weights trained with it need its figures, not the exact ones.
@@ -131,12 +132,12 @@ class Gate:
             reads = (given[n], given[n + len(runs)])
             parts.append(Part(activations[gate].gating(reads[1][1].dim), reads, made[n], Symbol))
         kept = tuple(part for part in parts if part.channels)
-        self._map = _mapping(kept, self.irreps_in.dim, self.irreps_out.dim)
+        self._map = _mapping(kept, self.irreps_in.dim, self.irreps_out.dim)  # type: ignore[arg-type]
 
     def __repr__(self) -> str:
         return f"{_NAME}({self.irreps_in} -> {self.irreps_out})"
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: Array) -> Array:
         call = Placement(_NAME, x=x)
         (x,) = call.arrays
         expect_one_precision(_NAME, x=x)

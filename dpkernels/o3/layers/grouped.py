@@ -1,7 +1,5 @@
 """OpenEquivariance's grouped matrix multiplication, in both ragged forms."""
 
-from typing import Any
-
 import numpy as np
 
 from dpkernels.core.placement import Placement
@@ -10,11 +8,12 @@ from dpkernels.functions.products.matmul import matmul
 from dpkernels.functions.shapes import concatenate, reshape, split, stack, transpose
 from dpkernels.o3.checks import expect_one_precision
 from dpkernels.runtime import arrays
+from dpkernels.runtime.geometry import Array
 
 _NAME = "grouped_matmul"
 
 
-def grouped_matmul(a: Any, b: Any, counts: Any, ragged_inner: int = 0) -> Any:
+def grouped_matmul(a: Array, b: Array, counts: Array, ragged_inner: int = 0) -> Array:
     """Products over rows that are sorted into groups of `counts` rows. `b` is (rows, F, K).
 
     With `ragged_inner=0`, `a` is (groups, F, M, K) and out[r, f] = a[group of r, f] @ b[r, f].

@@ -12,6 +12,7 @@ from dpkernels.functions import reductions
 from dpkernels.functions.elementwise.catalogue import rsqrt, square, where
 from dpkernels.functions.elementwise.fuse import fixed
 from dpkernels.functions.shapes import reshape
+from dpkernels.language.expression import Symbol
 from dpkernels.language.formula import Formula
 from dpkernels.o3.algebra.irreps import Irreps
 from dpkernels.o3.algebra.wigner import checked_degree
@@ -19,6 +20,7 @@ from dpkernels.o3.checks import expect_one_precision
 from dpkernels.o3.layers.channel_map import ChannelMap, Part, Slot, apply_map
 from dpkernels.o3.product.form import Segment
 from dpkernels.plumbing.choices import choice
+from dpkernels.runtime.geometry import Array
 
 _NAME = "spherical_harmonics"
 MAX_DEGREES = 1024
@@ -30,7 +32,7 @@ _SQUARED_SCALES = {
 }
 
 
-def _to_unit(x: Any, length2: Any) -> Any:
+def _to_unit(x: Symbol, length2: Symbol) -> Symbol:
     long_enough = ~(length2 <= _SHORTEST**2)
     return x * where(long_enough, rsqrt(where(long_enough, length2, 1)), 1 / _SHORTEST)
 
@@ -67,7 +69,9 @@ def _mapping(degrees: tuple[int, ...], normalization: str) -> ChannelMap:
     return ChannelMap(_NAME, (part,), (Slot("x", 3),), (Slot("y", width),))
 
 
-def spherical_harmonics(l: Any, x: Any, normalize: bool, normalization: str = "integral") -> Any:
+def spherical_harmonics(
+    l: Any, x: Array, normalize: bool, normalization: str = "integral"
+) -> Array:
     """The harmonics of vectors (..., 3) for a degree, a list of degrees or irreps, side by side.
 
     `normalize` first divides each vector by max(length, 1e-12).

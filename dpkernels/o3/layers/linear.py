@@ -12,6 +12,7 @@ from dpkernels.o3.product.instructions import within_limit
 from dpkernels.o3.product.tensor_product import TensorProduct
 from dpkernels.plumbing.choices import choice
 from dpkernels.runtime import arrays
+from dpkernels.runtime.geometry import Array
 
 _NAME = "Linear"
 
@@ -60,7 +61,7 @@ class Linear:
     def __repr__(self) -> str:
         return f"{_NAME}({self.irreps_in} -> {self.irreps_out} | {self.weight_numel} weights)"
 
-    def __call__(self, x: Any, w: Any, b: Any = None) -> Any:
+    def __call__(self, x: Array, w: Array | None, b: Array | None = None) -> Array:
         call = Placement(_NAME, x=x, w=w, b=b)
         x, w, b = call.arrays
         if (0 if b is None else b.shape[-1] if b.ndim else None) != self.bias_numel:

@@ -14,6 +14,7 @@ from dpkernels.o3.product.form import Form, Path, Segment, X, Y, Z, form_of
 from dpkernels.o3.product.graph import Edges
 from dpkernels.o3.product.partials import partials
 from dpkernels.runtime import arrays
+from dpkernels.runtime.geometry import Array
 
 _SMALLEST_SIDE = 16
 _CACHED_WEIGHTS = 2**16
@@ -47,7 +48,7 @@ class DenseMixing:
         )
         return convolves or tuning == "gpu" or any(awkward)
 
-    def __call__(self, x: Any, y: Any, w: Any, edges: Edges | None) -> Any:
+    def __call__(self, x: Array, y: Array, w: Array, edges: Edges | None) -> Array:
         blocks = dict(zip([0, *self._cuts], split(w, self._cuts)))
         count = y.shape[0] if edges is None else edges.receivers.rows
         pieces, done = [], 0
@@ -72,7 +73,7 @@ class DenseMixing:
         return _joined(pieces, 1)
 
 
-def _joined(pieces: Sequence[Any], axis: int) -> Any:
+def _joined(pieces: Sequence[Any], axis: int) -> Array:
     return pieces[0] if len(pieces) == 1 else concatenate(pieces, axis)
 
 

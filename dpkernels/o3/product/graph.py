@@ -1,23 +1,29 @@
 """A directed graph, checked and indexed once for any number of convolutions."""
 
-import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dpkernels.core.placement import Placement
 from dpkernels.core.registry import custom_op
+from dpkernels.core.signatures import Holder
 from dpkernels.functions.indexing.grouping import Groups, RowIndex
 from dpkernels.functions.indexing.sorting import POSITION_BITS, POSITION_MASK
-from dpkernels.kernels.kernel import kernel
+from dpkernels.functions.shapes import concatenate
+from dpkernels.kernels.kernel import kernel, serial_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language.types import Item, Memory
 from dpkernels.plumbing.pickling import Immutable
+from dpkernels.plumbing.trees import tree_map
 from dpkernels.runtime import arrays, devices, modes
 from dpkernels.runtime.backend import Device
+from dpkernels.runtime.devices import DeviceLike
 from dpkernels.runtime.geometry import Array
+from dpkernels.runtime.programs.numbers import Number
+
+_CLEARERS = 4  # work-items that share a row of padding
 
 
 @kernel
@@ -27,23 +33,49 @@ def list_links(item: Item, by_receiver: Memory, senders: Memory, links: Memory) 
     links[at, 0], links[at, 1] = edge, senders[edge] >> POSITION_BITS
 
 
+@kernel
+def mark_padding(item: Item, live: int, nodes: int, records: Memory) -> None:
+    if item.get_id(0) >= live:
+        records[item.get_id(0)] = nodes << POSITION_BITS | item.get_id(0)
+
+
+@serial_kernel
+def clear_padding(item: Item, starts: Memory, x: Memory) -> None:
+    if item.get_id(0) >= starts[starts.size - 1]:
+        for column in range(item.get_id(1), x.shape[1], _CLEARERS):
+            x[item.get_id(0), column] = 0
+
+
 class Edges(NamedTuple):
-    """A graph's indices on one device. `links` holds (edge, sender), ordered by receiver."""
+    """A graph's indices on a device. `links` holds (edge, sender), ordered by receiver.
+
+    If it is `padded`, the last edges may be in no node's group.
+    """
 
     receivers: RowIndex
     senders: RowIndex
     links: Array
+    padded: bool
 
     @property
     def size(self) -> int:
         return self.senders.size
 
+    def clear_padding(self, x: Array) -> None:
+        """In the body of an op, of an array with a row for each edge."""
+        if self.padded:
+            launch(clear_padding, (self.size, _CLEARERS), self.receivers.grouped().starts, x)
+
 
 @custom_op("dk::_index_edges", prepared=True)
-def _index_edges(rows: Array, cols: Array, nodes: int, senders: int) -> tuple[Array, ...]:
+def _index_edges(
+    rows: Array, cols: Array, nodes: int, senders: int, live: int | Number | None
+) -> tuple[Array, ...]:
     ends = [
         RowIndex.of("Graph", *each) for each in (("rows", rows, nodes), ("cols", cols, senders))
     ]
+    for each in ends if live is not None else ():
+        launch(mark_padding, rows.size, live, each.rows, each.records)
     incoming, outgoing = (each.grouped() for each in ends)
     links = arrays.empty((rows.size, 2), np.int32, arrays.device_of(rows))
     launch(list_links, rows.size, incoming.records, ends[1].records, links)
@@ -51,7 +83,13 @@ def _index_edges(rows: Array, cols: Array, nodes: int, senders: int) -> tuple[Ar
 
 
 @_index_edges.register_reference
-def _reference(rows: np.ndarray, cols: np.ndarray, nodes: int, senders: int) -> tuple:
+def _reference(
+    rows: np.ndarray, cols: np.ndarray, nodes: int, senders: int, live: int | None
+) -> tuple:
+    if live is not None:
+        rows, cols = (
+            np.where(np.arange(len(x)) < live, x, n) for x, n in ((rows, nodes), (cols, senders))
+        )
     found: list[np.ndarray] = []
     for ids, count in ((rows, nodes), (cols, senders)):
         records = ids.astype(np.int64) << POSITION_BITS | np.arange(ids.size)
@@ -60,20 +98,33 @@ def _reference(rows: np.ndarray, cols: np.ndarray, nodes: int, senders: int) -> 
     return *found, np.stack([order, cols[order]], 1)
 
 
-_index_edges.register_samples(lambda rng: [(*rng.integers(0, 300, (2, 700)), 300, 310)])
+_index_edges.register_samples(
+    lambda rng: [(*rng.integers(0, 300, (2, 700)), 300, 310, live) for live in (None, 500)]
+)
 
 
-def edges_of(rows: Array, cols: Array, nodes: int, senders: int) -> Edges:
-    found = _index_edges(rows, cols, nodes, senders)
+def edges_of(rows: Array, cols: Array, nodes: int, senders: int, live: int | None = None) -> Edges:
+    found = _index_edges(rows, cols, nodes, senders, live)
     receiving = RowIndex(found[0], nodes, Groups(*found[1:3]))
-    return Edges(receiving, RowIndex(found[3], senders, Groups(*found[4:6])), found[6])
+    return Edges(
+        receiving, RowIndex(found[3], senders, Groups(*found[4:6])), found[6], live is not None
+    )
 
 
-class Graph(Immutable):
+def _padded(ends: Any, capacity: int) -> Array:
+    if not arrays.is_device_array(ends):  # on the host, so that the device sees one size
+        return np.pad(ends if len(ends) else np.zeros(0, np.int64), (0, capacity - len(ends)))
+    return concatenate(
+        [ends, arrays.zeros(capacity - len(ends), ends.dtype, arrays.device_of(ends))]
+    )
+
+
+class Graph(Holder, Immutable):
     """Edge e brings a message from node `cols[e]` to node `rows[e]`. Any order will do.
 
-    `num_senders` above `num_nodes` allows ghost atoms, which send and do not receive. The graph
-    keeps its own copy of the indices.
+    `num_senders` above `num_nodes` allows ghost atoms, which send and do not receive. With a
+    `capacity`, `num_edges` is that, and the edges past those given carry nothing. The graph keeps
+    its own copy of the indices.
     """
 
     def __init__(
@@ -83,40 +134,57 @@ class Graph(Immutable):
         num_nodes: int,
         num_senders: int | None = None,
         *,
-        device: Any = None,
+        device: DeviceLike = None,
+        capacity: int | None = None,
     ) -> None:
-        self.num_nodes = operator.index(num_nodes)
-        self.num_senders = self.num_nodes if num_senders is None else operator.index(num_senders)
-        if not all(0 <= count <= POSITION_MASK for count in (self.num_nodes, self.num_senders)):
+        nodes = operator.index(num_nodes)
+        senders = nodes if num_senders is None else operator.index(num_senders)
+        if not all(0 <= count <= POSITION_MASK for count in (nodes, senders)):
             raise ValueError(
                 f"Graph: node counts must be from 0 to 2**31 - 1, got {num_nodes} and {num_senders}"
             )
-        home = None if device is None else ("the graph", devices.device(device))
-        call = Placement("Graph", home, rows=rows, cols=cols)
-        rows, cols = call.arrays
-        if rows.ndim != 1 or rows.shape != cols.shape:
+        shapes, live = [np.shape(rows), np.shape(cols)], None
+        if len(shapes[0]) != 1 or shapes[0] != shapes[1]:
             raise ValueError(
-                "Graph: rows and cols must be 1-D and of one length, "
-                f"got {rows.shape} and {cols.shape}"
+                f"Graph: rows and cols must be 1-D and of one length, got the shapes {shapes}"
             )
-        self.num_edges = rows.size
-        self._first = edges_of(rows, cols, self.num_nodes, self.num_senders)
-        self._placed = {call.device.context: self._first}
+        if capacity is not None:
+            (live,), most = shapes[0], POSITION_MASK if nodes and senders else 0
+            if not live <= operator.index(capacity) <= most:
+                raise ValueError(
+                    f"Graph: capacity must be from its {live} edges to {most}, got {capacity}"
+                )
+            rows, cols = _padded(rows, capacity), _padded(cols, capacity)
+        home = None if device is None else ("the graph", devices.device(device))
+        rows, cols = Placement("Graph", home, rows=rows, cols=cols).arrays
+        self._hold(edges_of(rows, cols, nodes, senders, live))
+
+    def _hold(self, edges: Edges) -> None:
+        self.num_nodes, self.num_senders = edges.receivers.rows, edges.senders.rows
+        self.num_edges, self._first = edges.size, edges
+        self._placed = {arrays.device_of(edges.links).context: edges}
+
+    @property
+    def held(self) -> tuple:
+        return (self._first,)
+
+    @classmethod
+    def holding(cls, held: Sequence[Edges]) -> "Graph":
+        graph = cls.__new__(cls)
+        graph._hold(*held)
+        return graph
 
     def __repr__(self) -> str:
         return f"Graph({self.num_nodes} nodes, {self.num_senders} senders, {self.num_edges} edges)"
 
     def __reduce__(self) -> tuple[Callable[..., "Graph"], tuple[object, ...]]:
-        ends = (index.to_numpy() for index in (self._first.receivers, self._first.senders))
-        build = functools.partial(Graph, device=arrays.device_of(self._first.senders.records))
-        return build, (*ends, self.num_nodes, self.num_senders)
+        return Graph.holding, (self.held,)
 
     def edges(self, device: Device) -> Edges:
         if device.context not in self._placed:
             with modes.changed(recording=None):
-                first = self._first
-                rows, cols = (arrays.upload(index.to_numpy(), device) for index in first[:2])
-                self._placed[device.context] = edges_of(
-                    rows, cols, self.num_nodes, self.num_senders
+                self._placed[device.context] = tree_map(
+                    lambda x: arrays.asarray(x, device=device) if arrays.is_array(x) else x,
+                    self._first,
                 )
         return self._placed[device.context]

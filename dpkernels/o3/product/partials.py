@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,7 @@ def permute_columns(item: Item, x: Memory, order: Memory, out: Memory) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _transposition(form: Form, back: bool, context: Any, device: Device) -> Any:
+def _transposition(form: Form, back: bool, context: object, device: Device) -> Array | None:
     """The columns of x in `ir_mul`, where a vector of channels is one load; None if they are so."""
     order = np.arange(form.dims[X], dtype=np.int32)
     for x in {path.x for path in form.paths}:
@@ -49,7 +49,7 @@ def _transposition(form: Form, back: bool, context: Any, device: Device) -> Any:
     return arrays.constant(np.argsort(order).astype(np.int32) if back else order, device)
 
 
-def _transposed(form: Form, x: Any, back: bool) -> Any:
+def _transposed(form: Form, x: Any, back: bool) -> Array:
     device = arrays.device_of(x)
     order = _transposition(form, back, device.context, device)
     if order is None:
@@ -120,9 +120,12 @@ class _Call:
                     if generated.slots > 1
                     else arrays.view(parts, self.shape(Y))
                 )
+            for slot in (Y, W):
+                if slot in found and edges is not None:
+                    edges.clear_padding(found[slot])
         return found
 
-    def _run(self, generated: channelwise.Generated, *arguments: Any) -> None:
+    def _run(self, generated: channelwise.Generated, *arguments: object) -> None:
         group = (1, channelwise.WARP) if self.tuning == "gpu" else None
         launch(
             generated.kernel,
@@ -131,7 +134,7 @@ class _Call:
             local_size=group,
         )
 
-    def by_path(self, slot: int) -> Any:
+    def by_path(self, slot: int) -> Array:
         form, edges, span, shape = self.form, self.edges, 1, self.shape(slot)
         if not any(path[slot] for path in form.paths):
             return self.new(shape, True)
@@ -141,8 +144,7 @@ class _Call:
         graph: list[Any] = [None] * 4
         if edges is not None:
             graph[:2] = edges.senders.records, edges.receivers.records
-            if slot in (X, Z):
-                graph[2:] = (edges.senders if slot == X else edges.receivers).grouped()
+            graph[2:] = (edges.senders if slot == X else edges.receivers).grouped()
         out, inputs = (
             self.new(shape, True),
             [None if n == slot else each for n, each in enumerate(self.slots)],
@@ -207,12 +209,19 @@ def _channels(path: Path) -> list[np.ndarray]:
 
 @partials.register_reference
 def partials_reference(
-    x: Any, y: Any, w: Any, z: Any, form: Form, edges: Edges | None, wanted: tuple
+    x: np.ndarray,
+    y: np.ndarray,
+    w: np.ndarray | None,
+    z: np.ndarray | None,
+    form: Form,
+    edges: Edges | None,
+    wanted: tuple,
 ) -> tuple:
     every = np.arange(len(y))
     rows = [every, every, 0 * every if form.shared else every, every]
     if edges is not None:
         rows[X], rows[Z] = edges.senders.to_numpy(), edges.receivers.to_numpy()
+        rows = [each[rows[Z] < edges.receivers.rows] for each in rows]
     z = (
         np.zeros((len(y) if edges is None else edges.receivers.rows, form.dims[Z]))
         if z is None
@@ -241,11 +250,11 @@ def partials_reference(
 
 
 @partials.register_samples
-def _samples(rng: np.random.Generator) -> Any:
+def _samples(rng: np.random.Generator) -> Iterator[Sequence[object]]:
     x, y, z = Segment(0, 2, 3, 3, 1), Segment(0, 1, 3, 3, 1), Segment(0, 2, 3, 3, 1)
     form = form_of((Path(x, y, Segment(0, 2, 1, 1, 1), z, "uvu", 1.0),), (6, 3, 2, 6), False)
     rows, cols = map(arrays.asarray, rng.integers(0, 3, (2, 7)))
-    edges = edges_of(rows, cols, 3, 3)
+    edges = edges_of(rows, cols, 3, 3, live=6)
     yield (
         *(rng.standard_normal(shape, np.float32) for shape in ((3, 6), (7, 3), (7, 2))),
         None,

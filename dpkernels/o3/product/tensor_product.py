@@ -16,6 +16,7 @@ from dpkernels.o3.product.graph import Edges, Graph
 from dpkernels.o3.product.instructions import couplings, normalised, within_limit
 from dpkernels.o3.product.partials import partials
 from dpkernels.runtime import arrays
+from dpkernels.runtime.geometry import Array
 
 
 class TensorProduct:
@@ -78,7 +79,7 @@ class TensorProduct:
             f"{len(self.instructions)} paths | {self.weight_numel} weights)"
         )
 
-    def _checked(self, caller: str, x: Any, y: Any, w: Any) -> Any:
+    def _checked(self, caller: str, x: Array, y: Array, w: Any) -> Array | None:
         """Returns the weights, or None if the product has none."""
         expect_features(caller, "x", x, self.irreps_in1)
         expect_features(caller, "y", y, self.irreps_in2)
@@ -86,7 +87,7 @@ class TensorProduct:
         expect_one_precision(caller, x=x, y=y, w=w)
         return w
 
-    def _checked_weights(self, caller: str, w: Any) -> Any:
+    def _checked_weights(self, caller: str, w: Array | None) -> Array | None:
         if not self.weight_numel and (w is None or not w.size):
             w = None
         elif (
@@ -120,7 +121,7 @@ class TensorProduct:
         batched = [x, y] if w is None or self.shared_weights else [x, y, w]
         leading = leading_axes(caller, *batched)
 
-        def as_rows(each: Any) -> Any:
+        def as_rows(each: Any) -> Array:
             each = (
                 each
                 if each.shape[:-1] == leading
@@ -132,7 +133,7 @@ class TensorProduct:
         z = self._apply(x, y, w, None)
         return z if len(leading) == 1 else reshape(z, (*leading, self.irreps_out.dim))
 
-    def __call__(self, x: Any, y: Any, w: Any = None) -> Any:
+    def __call__(self, x: Array, y: Array, w: Array | None = None) -> Array:
         """Leading axes broadcast. `w` holds the weighted instructions' blocks, in their order."""
         call = Placement("TensorProduct", x=x, y=y, w=w)
         return call.result(self._on_samples("TensorProduct", *call.arrays))

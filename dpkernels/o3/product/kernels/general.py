@@ -146,6 +146,8 @@ def partial_kernel(form: Form, slot: int, graph: bool, tuning: str) -> Kernel:
         "def general_partial(item, x, y, w, z, senders, receivers, order, starts, span, edges, out)"
     ):
         source.line(f"row, member = item.get_id(0) // {team}, item.get_id(0) % {team}")
+        if graph and not by_node:
+            source.line("edges = starts[starts.size - 1]  # without the padding")
         bounds = (
             "starts[row], starts[row + 1]"
             if by_node
