@@ -3,15 +3,25 @@
 from typing import Any, ClassVar
 
 import numpy as np
+from ase import Atoms
 from ase.calculators.calculator import Calculator, all_changes
 from ase.stress import full_3x3_to_voigt_6_stress
 
 import dpkernels as dk
-from dpkernels.atomistic.sevennet.model import SevenNet
+from dpkernels.atomistic.sevennet.model import Params, Prediction, SevenNet
+from dpkernels.atomistic.structure import Structure
+from dpkernels.transforms.jit.compiled import Compiled
+
+
+def _predict(model: SevenNet, params: Params, structure: Structure) -> Prediction:
+    return model.predict(params, structure)
 
 
 class SevenNetCalculator(Calculator):
-    """Takes a checkpoint's path or a SevenNet. There is a stress only if the cell has a volume."""
+    """Takes a checkpoint's path or a SevenNet. There is a stress only if the cell has a volume.
+
+    With `jit`, each size of structure is traced once and then replayed.
+    """
 
     implemented_properties: ClassVar[list[str]] = [
         "energy",
@@ -21,28 +31,31 @@ class SevenNetCalculator(Calculator):
         "stress",
     ]
 
-    def __init__(self, model: Any, device: Any = None, **options: Any) -> None:
+    def __init__(self, model: Any, device: Any = None, *, jit: bool = True, **options: Any) -> None:
         super().__init__(**options)  # which takes its own options, and passes the rest to `set`
         if not isinstance(model, SevenNet):
             model = SevenNet.load(model, device)
         elif device is not None and dk.device(device) != model.device:
             model = SevenNet(model._settings, model.params, device)
-        self.model = model
+        self.model, self._jit = model, jit
+        self._compiled = Compiled(_predict, static_argnums=[0], warns=False)
 
     def set(self, **parameters: object) -> dict[str, object]:
         if parameters:
             raise TypeError(
                 f"SevenNetCalculator has no option {', '.join(parameters)}; it takes a model, "
-                "device, and ASE's own atoms, label and directory"
+                "device, jit, and ASE's own atoms, label and directory"
             )
         return {}
 
     def calculate(
-        self, atoms: Any = None, properties: Any = None, system_changes: Any = all_changes
+        self, atoms: Atoms = None, properties: object = None, system_changes: object = all_changes
     ) -> None:
         self.results: dict[str, Any] = {}
         super().calculate(atoms, properties, system_changes)
-        predicted = self.model.predict(self.model.params, self.atoms)
+        structure = self.model.prepare(self.atoms, padded=self._jit)
+        predict = self._compiled if self._jit else _predict
+        predicted = predict(self.model, self.model.params, structure)
         energies, forces, virial = (dk.asnumpy(each, np.float64) for each in predicted)
         energy = float(energies.sum())
         self.results = {

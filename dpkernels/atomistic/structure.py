@@ -5,29 +5,33 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import vesin
+from ase import Atoms
 from ase.geometry import minkowski_reduce
 
 import dpkernels as dk
 from dpkernels import o3
+from dpkernels.runtime.devices import DeviceLike
+from dpkernels.runtime.geometry import Array
 
 _OVERLAP = 1e-3  # angstroms
 _THINNEST_CELL = 0.05
 _SKEWED, _SINGULAR = 4, 1e10  # a cell's condition number
 MAX_CROWDING = 1000  # diamond has 22 atoms in a cube of 5 angstroms
 MAX_DISTANCE = 1e8
+_LEAST_PADDING = 32
 
 
 class Structure(NamedTuple):
     """Edge e goes from atom `senders[e]` to `receivers[e]`; `vectors[e]` points at the sender."""
 
     species: Any
-    receivers: Any
-    senders: Any
-    vectors: Any
+    receivers: Array
+    senders: Array
+    vectors: Array
     graph: o3.Graph
 
 
-def _box(atoms: Any) -> np.ndarray:
+def _box(atoms: Atoms) -> np.ndarray:
     """Short periodic cell vectors, with unit vectors across them for the open directions."""
     periodic = atoms.cell.array[atoms.pbc]
     if not np.isfinite(atoms.cell.array).all():
@@ -65,7 +69,15 @@ def _refuse_crowding(
         )
 
 
-def neighbour_graph(atoms: Any, rows: Mapping[int, int], cutoff: float, device: Any) -> Structure:
+def capacity_for(edges: int) -> int:
+    """At most a sixteenth more. It depends on nothing else, so neither does a result."""
+    step = max(1 << max(edges.bit_length() - 5, 0), _LEAST_PADDING)
+    return max(-(-edges // step), 1) * step
+
+
+def neighbour_graph(
+    atoms: Atoms, rows: Mapping[int, int], cutoff: float, device: DeviceLike, padded: bool = False
+) -> Structure:
     if not len(atoms):
         raise ValueError("the structure has no atoms")
     species = np.array([rows.get(number, -1) for number in atoms.numbers.tolist()])
@@ -90,8 +102,12 @@ def neighbour_graph(atoms: Any, rows: Mapping[int, int], cutoff: float, device: 
             f"atoms {receivers[edge]} and {senders[edge]} overlap: "
             f"they are {lengths[edge]:.2g} angstroms apart"
         )
-    species, receivers, senders = (
-        dk.asarray(each, np.int64, device) for each in (species, receivers, senders)
-    )
-    graph = o3.Graph(receivers, senders, len(atoms))
-    return Structure(species, receivers, senders, dk.asarray(vectors, np.float32, device), graph)
+    ends = [each.astype(np.int64) for each in (receivers, senders)]
+    capacity = capacity_for(len(vectors)) if padded else None
+    graph = o3.Graph(ends[0], ends[1], len(atoms), device=device, capacity=capacity)
+    if capacity is not None:
+        extra = capacity - len(vectors)
+        ends = [np.pad(each, (0, extra)) for each in ends]
+        vectors = np.concatenate([vectors, np.tile([cutoff, 0, 0], (extra, 1))], dtype=np.float32)
+    kinds, first, second = (dk.asarray(each, np.int64, device) for each in (species, *ends))
+    return Structure(kinds, first, second, dk.asarray(vectors, np.float32, device), graph)

@@ -45,7 +45,7 @@ class Unread:
 
 
 def _tensor(
-    storage: np.ndarray, offset: int, shape: tuple, strides: tuple, *unused: Any
+    storage: np.ndarray, offset: int, shape: tuple, strides: tuple, *unused: object
 ) -> np.ndarray:
     if 0 in shape:
         return np.zeros(shape, storage.dtype)

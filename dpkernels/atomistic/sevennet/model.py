@@ -8,6 +8,7 @@ import os
 from typing import Any, NamedTuple
 
 import numpy as np
+from ase import Atoms
 
 import dpkernels as dk
 from dpkernels import o3
@@ -15,9 +16,11 @@ from dpkernels.atomistic.sevennet.architecture import Settings, layers_of, param
 from dpkernels.atomistic.sevennet.convert import read_sevennet
 from dpkernels.atomistic.structure import Structure, neighbour_graph
 from dpkernels.functions.indexing.segments import sum_rows
+from dpkernels.language.expression import Symbol
 from dpkernels.o3.layers.gate import Activation
 from dpkernels.plumbing.files import user_path
 from dpkernels.plumbing.tensor_files import open_tensors, refusing_damage, save_tensors
+from dpkernels.runtime.geometry import Array
 
 _KIND, _VERSION = "dpkernels.sevennet", 1
 _SILU_GAIN = Activation(dk.silu).gain
@@ -28,18 +31,18 @@ Params = dict[str, Any]
 class Prediction(NamedTuple):
     """In eV and angstroms. The stress is `virial / volume`."""
 
-    energies: Any
-    forces: Any
-    virial: Any
+    energies: Array
+    forces: Array
+    virial: Array
 
 
 @dk.fuse
-def _activated(x: Any, scale: float, gain: float) -> Any:
+def _activated(x: Symbol, scale: float, gain: float) -> Symbol:
     return dk.silu(x * scale) * gain
 
 
 @dk.fuse
-def _switched_bessel(r: Any, frequency: Any, cutoff: float, start: float) -> Any:
+def _switched_bessel(r: Symbol, frequency: Symbol, cutoff: float, start: float) -> Symbol:
     falling = (
         (cutoff**2 - r**2) ** 2
         * (cutoff**2 + 2 * r**2 - 3 * start**2)
@@ -49,7 +52,7 @@ def _switched_bessel(r: Any, frequency: Any, cutoff: float, start: float) -> Any
 
 
 @dk.fuse
-def _polynomial_bessel(r: Any, frequency: Any, cutoff: float, p: int) -> Any:
+def _polynomial_bessel(r: Symbol, frequency: Symbol, cutoff: float, p: int) -> Symbol:
     t = r / cutoff
     envelope = 1 - t**p * ((p + 1) * (p + 2) / 2 - p * (p + 2) * t + p * (p + 1) / 2 * t**2)
     return 2 / cutoff * dk.sin(frequency * r) / r * envelope
@@ -127,10 +130,11 @@ class SevenNet:
         vars(self).update(state)
         self.params = {name: dk.asarray(p, device=self.device) for name, p in self.params.items()}
 
-    def prepare(self, atoms: Any) -> Structure:
+    def prepare(self, atoms: Atoms, *, padded: bool = False) -> Structure:
+        """`padded` rounds the number of edges up, so that a compiled function meets few shapes."""
         if isinstance(atoms, Structure):
             return atoms
-        return neighbour_graph(atoms, self.element_rows, self.cutoff, self.device)
+        return neighbour_graph(atoms, self.element_rows, self.cutoff, self.device, padded)
 
     def atomic_energies(self, params: Params, structure: Any) -> Any:
         settings, structure = self._settings, self.prepare(structure)
@@ -180,16 +184,16 @@ class SevenNet:
         scale, shift = (dk.take(params[name], structure.species) for name in ("scale", "shift"))
         return dk.muladd(dk.reshape(unscaled, -1), scale, shift)
 
-    def energy(self, params: Params, structure: Any) -> Any:
+    def energy(self, params: Params, structure: Structure | Atoms) -> Array:
         """The total energy, as a 0-d array."""
         return dk.sum(self.atomic_energies(params, structure))
 
-    def predict(self, params: Params, structure: Any) -> Prediction:
+    def predict(self, params: Params, structure: Structure | Atoms) -> Prediction:
         """Per-atom energies, forces and the virial, each differentiable with respect to
         `params`."""
         structure = self.prepare(structure)
 
-        def total(vectors: Any) -> tuple[Any, Any]:
+        def total(vectors: Array) -> tuple[Any, Any]:
             energies = self.atomic_energies(params, structure._replace(vectors=vectors))
             return dk.sum(energies), energies
 

@@ -60,6 +60,17 @@ def test_a_prediction_is_at_most_180_events(model):
     assert len(profile.events) <= 180
 
 
+def test_a_changing_edge_count_meets_few_programs(model):
+    atoms, counts = bulk("Cu", cubic=True).repeat((2, 1, 1)), set()
+    compiled, eager = (atomistic.SevenNetCalculator(model, jit=jit) for jit in (True, False))
+    for seed in range(12):
+        moved = atoms.copy()
+        moved.rattle(0.1, seed=seed)
+        counts.add(model.prepare(moved).graph.num_edges)
+        assert_close(compiled.get_forces(moved), eager.get_forces(moved), 1e-4)
+    assert len(compiled._compiled._traces._cache) <= 2 < len(counts)
+
+
 def test_forces_match_finite_differences(model, rng):
     atoms = atoms_of(cases("structures")["ethanol"], model)
     direction, start, energies = rng.standard_normal((len(atoms), 3)), atoms.get_positions(), []
