@@ -32,6 +32,11 @@ def loss_of(params, pooled, dense, clicks, total):
     return dk.sum(dk.softplus(logits) - clicks * logits) / total
 
 
+@dk.jit
+def descend(params, gradients, rate):
+    return dk.tree_map(lambda value, gradient: value - rate * gradient, params, gradients)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=200)
@@ -48,7 +53,7 @@ def main():
     def all_reduced(array):
         host = dk.asnumpy(array).copy()
         comm.Allreduce(MPI.IN_PLACE, host)
-        return host
+        return dk.asarray(host, device=tables.device)
 
     same, own = np.random.default_rng(0), np.random.default_rng([1, comm.rank])
     shapes = {
@@ -61,18 +66,16 @@ def main():
         for name, shape in shapes.items()
     }
     losses, every = [], max(options.steps // 5, 1)
+    differentiated = dk.jit(dk.value_and_grad(loss_of, (0, 1)))
     for step in range(1, options.steps + 1):
         bags, dense, clicks = synthetic_batch(own, options.batch)
         bags = [dk.asarray(each, device=tables.device) for each in bags]
-        differentiated = dk.value_and_grad(loss_of, (0, 1))
         loss, (d_params, d_pooled) = differentiated(
             params, tables(*bags), dense, clicks, options.batch * comm.size
         )
         tables.step(d_pooled, *bags)
-        params = dk.tree_map(
-            lambda value, gradient: dk.muladd(all_reduced(gradient), -0.1, value), params, d_params
-        )
-        losses.append(all_reduced(loss))
+        params = descend(params, dk.tree_map(all_reduced, d_params), 0.1)
+        losses.append(float(all_reduced(loss)))
         if step % every == 0:
             say(f"step {step}: loss {np.mean(losses[-every:]):.3f} on fresh samples")
     if options.save:

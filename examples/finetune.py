@@ -15,7 +15,6 @@ import dpkernels as dk
 from dpkernels.atomistic import SevenNet
 
 
-@dk.fuse
 def rmsprop(value, gradient, squares, rate, memory):
     squares = memory * squares + (1 - memory) * gradient**2
     return value - rate * gradient / (dk.sqrt(squares) + 1e-12), squares
@@ -24,11 +23,22 @@ def rmsprop(value, gradient, squares, rate, memory):
 def labelled(model, seed):
     atoms = bulk("Cu", cubic=True).repeat((2, 1, 1))
     atoms.rattle(0.1, seed=seed)
-    return model.prepare(atoms), dk.asarray(EMT().get_forces(atoms), np.float32)
+    return model.prepare(atoms, padded=True), dk.asarray(EMT().get_forces(atoms), np.float32)
 
 
 def force_error(params, model, structure, forces):
     return dk.mean(dk.square(dk.subtract(model.predict(params, structure).forces, forces)))
+
+
+@dk.jit(static_argnames="model")
+def train(params, squares, model, structure, forces, rate, memory):
+    gradients = dk.grad(force_error)(params, model, structure, forces)
+    params, squares = dict(params), dict(squares)
+    for name in squares:
+        params[name], squares[name] = rmsprop(
+            params[name], gradients[name], squares[name], rate, memory
+        )
+    return params, squares
 
 
 def main():
@@ -47,16 +57,12 @@ def main():
         print(f"{label}: held-out force error {1e3 * error:.1f} meV/A")
 
     report("before", model)
-    squares = dict.fromkeys(model.params, np.float32(0))
+    tuned = [name for name in model.params if name.startswith(("layer", "readout"))]
+    squares = {name: dk.zeros(model.params[name].shape) for name in tuned}
     for step in track(range(options.steps), "Fine-tuning"):
-        gradients = dk.grad(force_error)(
-            model.params, model, *labelled(model, len(held_out) + step)
-        )
+        example = labelled(model, len(held_out) + step)
         rate, memory = 1e-3 * (1 - step / options.steps), min(step / (step + 1), 0.9)
-        for name in (name for name in gradients if name.startswith(("layer", "readout"))):
-            model.params[name], squares[name] = rmsprop(
-                model.params[name], gradients[name], squares[name], rate, memory
-            )
+        model.params, squares = train(model.params, squares, model, *example, rate, memory)
     report("after", model)
     model.save(options.output)
     report(f"loaded from {options.output}", SevenNet.load(options.output))
