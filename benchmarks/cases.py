@@ -1,5 +1,6 @@
 """What is compared with what, and the ratio of times (theirs over ours) that we aim for."""
 
+import math
 from typing import Any, NamedTuple
 
 from benchmarks import workloads
@@ -39,6 +40,33 @@ _16M = 2**24
 _TRAINING = {"count": 26, "rows": 100_000, "width": 128, "batch": 2048}
 _SEVENNET = {"repeats": [3, 3, 3], "checkpoint": "build/sevennet/sevennet-0.pth"}
 _CURRENT = ("current stack", None, "current")
+
+
+def _sevennet(repeats: list[int], jit: bool, *others: tuple, memory: bool = False) -> Case:
+    atoms = 8 * math.prod(repeats)
+    name = f"{'jit: ' * jit}SevenNet-0, {atoms:,} atoms"
+    parameters = {**_SEVENNET, "repeats": repeats}
+    function = "sevennet" if jit else "eager_sevennet"
+    return _case(name, function, parameters, *others, memory=memory)
+
+
+_SEVENN = ("peers", "sevennet")
+_OEQ = ("peers", "sevennet_with_oeq")
+_COMPILING = [
+    _case(
+        "jit: 100 small ops",
+        "small_ops",
+        {"count": 100, "jit": True},
+        ("without jit", None, "ours", "small_ops", {"jit": False}),
+        ("one eager op", None, "ours", "small_ops", {"count": 1, "jit": False}),
+    ),
+    _case(
+        "jit: tracing 40 layers",
+        "lowering",
+        {"layers": 40},
+        ("400 layers", None, "ours", "lowering", {"layers": 400}),
+    ),
+]
 
 
 def on_cpu(avx512: bool) -> list[Case]:
@@ -121,14 +149,20 @@ def on_cpu(avx512: bool) -> list[Case]:
         _case(
             "symmetric contraction, 1,000 nodes", "contraction", {"nodes": 1000}, ("mace-torch", 5)
         ),
-        _case(
-            "SevenNet-0, 216 atoms",
-            "sevennet",
-            _SEVENNET,
-            ("sevenn", 9),
+        _sevennet([3, 3, 3], False, ("sevenn", 9, *_SEVENN), memory=True),
+        _sevennet(
+            [3, 3, 3],
+            True,
+            ("sevenn", 11),
             ("2,160 atoms", None, "ours", "sevennet", {"repeats": [5, 6, 9]}),
             memory=True,
         ),
+        _sevennet(
+            [1, 1, 1], True, ("sevenn", 7), ("with tracing", None, "ours", "first_sevennet_step")
+        ),
+        _case("jit: a chain of 8 ops, 16M", "chain", {"size": _16M}, ("torch", 25)),
+        _case("jit: a training step", "network_step", {"batch": 256}, ("torch", 1)),
+        *_COMPILING,
     ]
 
 
@@ -180,18 +214,15 @@ def on_gpu() -> list[Case]:
             for problem in workloads.CHANNELWISE
             for passes in ("forward", "backward")
         ),
+        _sevennet([3, 3, 3], False, ("sevenn", None, *_SEVENN), ("sevenn with OEQ", 1, *_OEQ)),
+        _sevennet([3, 3, 3], True, ("sevenn with OEQ", 8, *_OEQ)),
+        _sevennet([5, 6, 9], True, ("sevenn with OEQ", None, *_OEQ)),
         _case(
-            "SevenNet-0, 216 atoms",
-            "sevennet",
-            _SEVENNET,
-            ("sevenn", None),
-            ("sevenn with OEQ", 1, "peers", "sevennet_with_oeq"),
+            "jit: a training step",
+            "network_step",
+            {"batch": 256},
+            ("torch", 3),
+            ("jax.jit", 1, "peers", "jax_network_step"),
         ),
-        _case(
-            "SevenNet-0, 2,160 atoms",
-            "sevennet",
-            {**_SEVENNET, "repeats": [5, 6, 9]},
-            ("sevenn", None),
-            ("sevenn with OEQ", None, "peers", "sevennet_with_oeq"),
-        ),
+        *_COMPILING,
     ]

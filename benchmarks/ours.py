@@ -3,6 +3,7 @@
 Each function prepares its inputs on the default device, and returns the call to be timed.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -190,9 +191,61 @@ def contraction(nodes: int) -> Call:
     return lambda: layer(x, w, species)
 
 
-def sevennet(repeats: list[int], checkpoint: str) -> Call:
+def chain(size: int) -> Call:
+    x, y = _normal((size,), (size,))
+    compiled = dk.jit(functools.partial(workloads.chain, dk))
+    return lambda: compiled(x, y)
+
+
+def network_step(batch: int) -> Call:
+    *params, x, y = _normal(*workloads.network_shapes(batch))
+    step = functools.partial(
+        workloads.network_step, dk.grad, functools.partial(workloads.network_loss, dk)
+    )
+    step = dk.jit(step)
+    return lambda: step(params, x, y)[-2]
+
+
+def small_ops(count: int, jit: bool = True) -> Call:
+    """Every other op is one that nothing fuses with."""
+    (x,) = _normal((4, 4))
+
+    def function(x: Any) -> Any:
+        for number in range(count):
+            x = dk.softmax(x) if number % 2 else dk.tanh(x)
+        return x
+
+    compiled = dk.jit(function) if jit else function
+    return lambda: compiled(x)
+
+
+def lowering(layers: int) -> Call:
+    """Tracing, the passes, the program and one run, for a gradient through many layers."""
+    x, w = _normal((4, 4), (4, 4))
+
+    def loss(w: Any, x: Any) -> Any:
+        for _ in range(layers):
+            x = dk.tanh(x @ w * 0.1 + x)
+        return dk.sum(x)
+
+    return lambda: dk.jit(dk.grad(loss))(w, x)
+
+
+def first_sevennet_step(repeats: list[int], checkpoint: str) -> Call:
+    """With a new calculator each time, so that it traces and lowers."""
+    from dpkernels.atomistic import SevenNet, SevenNetCalculator
+
+    atoms, model = workloads.rock_salt(repeats), SevenNet.load(checkpoint)
+    return lambda: SevenNetCalculator(model).get_forces(atoms)
+
+
+def eager_sevennet(repeats: list[int], checkpoint: str) -> Call:
+    return sevennet(repeats, checkpoint, jit=False)
+
+
+def sevennet(repeats: list[int], checkpoint: str, jit: bool = True) -> Call:
     from dpkernels.atomistic import SevenNetCalculator
 
     atoms = workloads.rock_salt(repeats)
-    atoms.calc = SevenNetCalculator(checkpoint)
+    atoms.calc = SevenNetCalculator(checkpoint, jit=jit)
     return workloads.stepping(atoms)

@@ -1,5 +1,7 @@
 """The peers' side of each workload. It runs in an environment with PyTorch, on its GPU if any."""
 
+import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +14,12 @@ Call = Callable[[], Any]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
+_unfinished: list[Any] = []  # JAX's last result
+
+
 def synchronize() -> None:
+    while _unfinished:
+        _unfinished.pop().block_until_ready()
     if DEVICE == "cuda":
         torch.cuda.synchronize()
 
@@ -225,6 +232,48 @@ def contraction(nodes: int) -> Call:
         each.copy_(values)
     species = torch.eye(elements)[torch.arange(nodes) % elements]
     return lambda: layer(x, species)
+
+
+def chain(size: int) -> Call:
+    x, y = _normal((size,), (size,))
+    return lambda: workloads.chain(torch, x, y)
+
+
+def network_step(batch: int) -> Call:
+    """As torch is written: fused layers, and the update in one call for all parameters."""
+    *params, x, y = _normal(*workloads.network_shapes(batch))
+    for each in params:
+        each.requires_grad_()
+
+    def step() -> torch.Tensor:
+        hidden = x
+        for layer, (w, b) in enumerate(zip(params[::2], params[1::2])):
+            hidden = torch.addmm(b, hidden, w, alpha=len(w) ** -0.5)
+            hidden = torch.tanh(hidden) if layer < 2 else hidden
+        gradients = torch.autograd.grad(torch.nn.functional.mse_loss(hidden, y), params)
+        with torch.no_grad():
+            return torch._foreach_add(params, gradients, alpha=-0.1)[-2]
+
+    return step
+
+
+def jax_network_step(batch: int) -> Call:
+    """In float32 throughout, as the others: JAX's default rounds a product's inputs to 10 bits."""
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    import jax
+
+    jax.config.update("jax_default_matmul_precision", "highest")
+    *params, x, y = (
+        jax.numpy.asarray(to_host(each)) for each in _normal(*workloads.network_shapes(batch))
+    )
+    loss = functools.partial(workloads.network_loss, jax.numpy)
+    compiled = jax.jit(functools.partial(workloads.network_step, jax.grad, loss))
+
+    def step() -> Any:
+        _unfinished[:] = [compiled(params, x, y)[-2]]
+        return _unfinished[0]
+
+    return step
 
 
 def sevennet_with_oeq(repeats: list[int], checkpoint: str) -> Call:

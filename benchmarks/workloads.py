@@ -69,6 +69,27 @@ def regular_graph(nodes: int, degree: int = 40) -> tuple[np.ndarray, np.ndarray,
     return rows, cols, np.lexsort((rows, cols))
 
 
+def chain(library: Any, x: Any, y: Any) -> Any:
+    z = x * y + 0.5
+    return library.where(z > 0, z, z * 0.1) * library.sigmoid(y) - x * x
+
+
+def network_shapes(batch: int) -> list[tuple[int, ...]]:
+    """Of the weights and biases of a 784-512-512-10 network, its inputs and its targets."""
+    return [(784, 512), (512,), (512, 512), (512,), (512, 10), (10,), (batch, 784), (batch, 10)]
+
+
+def network_loss(library: Any, params: list, x: Any, y: Any) -> Any:
+    for layer, (w, b) in enumerate(zip(params[::2], params[1::2])):
+        x = library.add(library.multiply(library.matmul(x, w), len(w) ** -0.5), b)
+        x = library.tanh(x) if layer < 2 else x
+    return library.mean(library.square(library.subtract(x, y)))
+
+
+def network_step(grad: Any, loss: Any, params: list, x: Any, y: Any) -> list:
+    return [value - 0.1 * slope for value, slope in zip(params, grad(loss)(params, x, y))]
+
+
 def rock_salt(repeats: list[int]) -> Any:
     from ase.build import bulk
 
