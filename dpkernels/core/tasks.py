@@ -1,10 +1,10 @@
 """Elementwise work before it has a kernel, which is the form in which `jit` fuses it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from dpkernels.language.expression import Expression
-from dpkernels.runtime.geometry import Strided
+from dpkernels.runtime.geometry import Shape, Strided
 
 
 class Named(NamedTuple):
@@ -21,3 +21,15 @@ class ElementwiseTask(NamedTuple):
     function: Named
     operands: Sequence[object]  # a Strided, or a number
     targets: Sequence[Strided]
+
+
+class Reducer(Protocol):
+    """Takes a task's one result, computed in `shape`, to its target by a reduction."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    def accepts(self, array: Strided) -> bool:
+        """Whether its kernel can read such an operand."""
+
+    def launch(self, task: ElementwiseTask) -> None: ...

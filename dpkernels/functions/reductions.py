@@ -1,8 +1,4 @@
-"""Sums and extremes over any axes, in a fixed order, so that results repeat bit for bit.
-
-Each pass reduces chunks of an axis to partial results. Sums are taken sixteen terms at a time,
-which keeps rounding errors close to those of pairwise summation.
-"""
+"""Sums and extremes over any axes, in a fixed order, so that results repeat bit for bit."""
 
 import builtins
 import functools
@@ -11,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from dpkernels import language as dl
 from dpkernels.core.op import Op
 from dpkernels.core.registry import custom_op, ops
-from dpkernels.functions import teams
+from dpkernels.core.tasks import ElementwiseTask
 from dpkernels.functions.elementwise.catalogue import (
     astype,
     contiguous,
@@ -24,124 +19,44 @@ from dpkernels.functions.elementwise.catalogue import (
     multiply,
     where,
 )
+from dpkernels.functions.elementwise.evaluation import COPY
 from dpkernels.functions.elementwise.fuse import fixed
+from dpkernels.functions.reducers import kernels
+from dpkernels.functions.reducers.fused import RowReducer
 from dpkernels.functions.shapes import broadcast_to, checked_axes, reshape, transpose
-from dpkernels.kernels.kernel import Kernel, serial_kernel
-from dpkernels.kernels.launch import launch
 from dpkernels.language import promotion
-from dpkernels.language.types import Item, Lanes, Memory
-from dpkernels.runtime import arrays
+from dpkernels.runtime import arrays, modes
 from dpkernels.runtime.geometry import Array, Axes, Shape
 from dpkernels.transforms.reverse import stop_gradient
 
-_BLOCK = 16
-_AHEAD = 1024
-_ROW_CHUNK = 16384
-_COLUMN_CHUNK = _BLOCK * _BLOCK
-_COLUMN_LANES = {"cpu": 64, "gpu": 1}
-
-
-def _add(a: Lanes, b: Lanes) -> Lanes:
-    return a + b
-
-
-_STEPS: dict[str, tuple[Any, Any, Any]] = {
-    "sum": (_add, dl.lane_sum, dl.group_sum),
-    "max": (builtins.max, dl.lane_max, dl.group_max),
-    "min": (builtins.min, dl.lane_min, dl.group_min),
-}
-
-
-def _neutral(operation: str, dtype: np.dtype) -> Any:
-    if operation == "sum" or dtype.kind == "b":
-        return dtype.type(operation == "min")
-    low, high = (
-        (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    )
-    return dtype.type(low if operation == "max" else high)
-
-
-@functools.cache
-def _row_kernel(operation: str, source: np.dtype, tuning: str) -> Kernel:
-    combine, across_lanes, across_team = _STEPS[operation]
-    lanes, cooperates = teams.LANES[tuning], tuning == "gpu"
-    fill = _neutral(operation, source)
-    least = builtins.min
-
-    def reduce_rows(
-        item: Item,
-        units: int,
-        team: int,
-        x: Memory,
-        length: int,
-        chunk: int,
-        parts: int,
-        out: Memory,
-    ) -> None:
-        unit, member = item.get_id(0) // team, item.get_id(0) % team
-        first = unit // parts * length + unit % parts * chunk
-        end = first + least(chunk, length - unit % parts * chunk) if unit < units else first
-        total = neutral = dl.full(lanes, fill, out.dtype)
-        for block in range(first + member * lanes, end, team * lanes * _BLOCK):
-            part = neutral
-            for at in range(block, least(end, block + team * lanes * _BLOCK), team * lanes):
-                if not cooperates:
-                    dl.prefetch(x, at + _AHEAD, lanes)
-                part = combine(part, dl.cast(dl.load(x, at, lanes, 1, end - at, fill), out.dtype))
-            total = combine(total, part)
-        result = across_lanes(total)
-        if cooperates and team > 1:
-            result = across_team(item, result)
-        if member == 0 and unit < units:
-            out[unit] = result
-
-    return serial_kernel(reduce_rows, f"{operation}_of_rows")
-
-
-@functools.cache
-def _column_kernel(operation: str, source: np.dtype, tuning: str) -> Kernel:
-    combine, lanes = _STEPS[operation][0], _COLUMN_LANES[tuning]
-    fill = _neutral(operation, source)
-    least = builtins.min
-
-    def reduce_columns(
-        item: Item, x: Memory, length: int, width: int, parts: int, out: Memory
-    ) -> None:
-        unit, column = item.get_id(0), item.get_id(1) * lanes
-        first = unit // parts * length + unit % parts * _COLUMN_CHUNK
-        end = first + least(_COLUMN_CHUNK, length - unit % parts * _COLUMN_CHUNK)
-        total = neutral = dl.full(lanes, fill, out.dtype)
-        for block in range(first, end, _BLOCK):
-            part = neutral
-            for row in range(block, least(end, block + _BLOCK)):
-                values = dl.load(x, row * width + column, lanes, 1, width - column)
-                part = combine(part, dl.cast(values, out.dtype))
-            total = combine(total, part)
-        dl.store(out, unit * width + column, total, 1, width - column)
-
-    return serial_kernel(reduce_columns, f"{operation}_of_columns")
-
 
 def _reduce_once(
-    operation: str, x: Array, shape: Shape, dtype: np.dtype, by_rows: bool, final: Shape
-) -> tuple[Any, int]:
-    """Reduce chunks along the middle axis of (outer, length, width). Returns how many there
-    were."""
+    operation: str, x: Array, shape: Shape, dtype: np.dtype, final: Shape, split: int | None
+) -> tuple[Array, int]:
+    """Reduce chunks along the middle axis of (outer, length, width). Returns how many there were.
+
+    If the axes of x from `split` on are reduced, that is done by rows.
+    """
     (outer, length, width), source = shape, arrays.describe(x)
-    device, flat = source.device, source.flat(0, math.prod(shape))
-    tuning = device.tuning
-    chunk = _ROW_CHUNK if by_rows else _COLUMN_CHUNK
-    parts = builtins.max(-(-length // chunk), 1)
-    result = arrays.allocate(final if parts == 1 else (outer * parts * width,), dtype, device)
-    out = arrays.describe(result).flat(0, outer * parts * width)
-    if by_rows:
-        kernel, team = _row_kernel(operation, source.dtype, tuning), teams.team_size(length, tuning)
-        teams.launch_teams(kernel, outer * parts, team, tuning, flat, length, chunk, parts, out)
-    else:
-        extent = (outer * parts, -(-width // _COLUMN_LANES[tuning]))
-        launch(
-            _column_kernel(operation, source.dtype, tuning), extent, flat, length, width, parts, out
-        )
+    chunk = kernels.COLUMN_CHUNK if split is None else kernels.ROW_CHUNK
+    parts, recording = builtins.max(-(-length // chunk), 1), modes.current().recording
+    result = arrays.allocate(
+        final if parts == 1 else (outer * parts * width,), dtype, source.device
+    )
+    flat, out = (
+        source.flat(0, math.prod(shape)),
+        arrays.describe(result).flat(0, outer * parts * width),
+    )
+    if split is None:
+        kernels.reduce_columns(operation, flat, length, width, out)
+        return result, parts
+    task = ElementwiseTask(COPY._replace(name=operation), [source], [out])
+    # Later passes read partial results, which nothing is fused with.
+    fuses = (
+        x.dtype == dtype and (math.prod(x.shape[:split]), math.prod(x.shape[split:])) == shape[:2]
+    )
+    if not (recording and fuses and recording.defer(task, RowReducer(operation, x.shape, split))):
+        kernels.reduce_rows(operation, flat, length, out)
     return result, parts
 
 
@@ -173,7 +88,8 @@ def _reduce(operation: str, x: Array, axis: Axes | None, keepdims: bool) -> Arra
         kept = [n for n in range(x.ndim) if n not in axes]
         x, outer, inner = transpose(x, [*kept, *axes]), shape, ()
     count, width = math.prod(outer), math.prod(inner)
-    once = functools.partial(_reduce_once, operation, dtype=dtype, by_rows=not inner, final=shape)
+    split = None if inner else x.ndim - len(axes)
+    once = functools.partial(_reduce_once, operation, dtype=dtype, final=shape, split=split)
     out, length = once(contiguous(x), (count, length, width))
     if length == 1 and x.dtype != dtype:  # load the kernel that a longer axis would go on with
         once(out, (0, 1, width))

@@ -7,6 +7,7 @@ import keyword
 import linecache
 import math
 import re
+import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -83,7 +84,10 @@ class Source:
         return f"{self.constant('repeated', formula)}((dl.full({lanes}, 0, {like}.dtype),))"
 
     def kernel(self, name: str, float64: bool = False) -> Kernel:
-        """The function `name` of the text. `float64` says that it means to compute in that type."""
+        """`float64` says that it means to compute in that type."""
+        return Kernel(self.function(name), vectorise=False, float64=float64)
+
+    def function(self, name: str) -> types.FunctionType:
         text = "\n".join([*self._lines, ""])
         stem = f"{name}-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
         filename = f"<{stem}>"
@@ -92,4 +96,4 @@ class Source:
             cache.keep_source(stem, text)
         namespace = {**self._globals, "__name__": "dpkernels.generated"}
         exec(compile(text, filename, "exec"), namespace)
-        return Kernel(namespace[name], vectorise=False, float64=float64)
+        return namespace[name]

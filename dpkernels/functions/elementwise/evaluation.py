@@ -24,7 +24,7 @@ _USUAL_RANK = 3
 _SHORT_ROW = 8
 STREAM_BYTES = 16 << 20  # an output this large will not stay in a CPU's cache anyway
 
-_COPY = Named("copy", ("x",), Expression.trace(lambda x: x, 1))
+COPY = Named("copy", ("x",), Expression.trace(lambda x: x, 1))
 
 
 def _collapsed(shape: Shape, strides: list[Shape], rank: int) -> tuple[Shape, list[Shape]]:
@@ -50,7 +50,7 @@ def _broadcast_shape(name: str, shapes: Sequence[Shape]) -> Shape:
         raise ValueError(f"{name}: the shapes {list(shapes)} do not broadcast together") from None
 
 
-def _kinds(operands: Sequence[Any]) -> tuple[Operand, ...]:
+def kinds_of(operands: Sequence[Any]) -> tuple[Operand, ...]:
     kinds = map(promotion.type_of, operands)
     return tuple((k, type(x) is Strided, promotion.is_weak(k)) for k, x in zip(kinds, operands))
 
@@ -60,15 +60,19 @@ def _expect_natural(name: str, exponent: object) -> None:
         raise ValueError(f"{name}: integers cannot be raised to the negative power {exponent}")
 
 
+def expect_natural_exponents(task: ElementwiseTask, exponents: Sequence[int]) -> None:
+    for index in exponents:
+        kind, detail, *_ = task.function.expression.steps[index]
+        exponent = task.operands[index] if kind == "input" else getattr(detail, "value", None)
+        derive(_expect_natural, task.function.name, None if type(exponent) is Strided else exponent)
+
+
 def launch_task(task: ElementwiseTask) -> None:
     function, operands, targets = task
     shape, rank = targets[0].shape, max(len(targets[0].shape), _USUAL_RANK)
     dtypes, tuning = tuple(target.dtype for target in targets), targets[0].device.tuning
-    generated = generator.generate(function, _kinds(operands), dtypes, rank, tuning)
-    for index in generated.exponents:
-        kind, detail, *_ = function.expression.steps[index]
-        exponent = operands[index] if kind == "input" else getattr(detail, "value", None)
-        derive(_expect_natural, function.name, exponent)
+    generated = generator.generate(function, kinds_of(operands), dtypes, rank, tuning)
+    expect_natural_exponents(task, generated.exponents)
     walked: list[Any] = [*(operands[n] for n in generated.arrays), *targets]
     sizes, walks = _collapsed(shape, [each.broadcast(shape).strides for each in walked], rank)
     arguments: list[object] = []
@@ -112,7 +116,7 @@ def _without_overlap(name: str, operands: Sequence[Any], outs: list[Strided | No
         )
 
     return [
-        arrays.describe(evaluate(_COPY, [operand], [None])[0])
+        arrays.describe(evaluate(COPY, [operand], [None])[0])
         if type(operand) is Strided and endangered(operand)
         else operand
         for operand in operands
@@ -144,7 +148,7 @@ def evaluate(function: Named, operands: Sequence[Any], outs: Sequence[Array | No
         operands = [*operands, *on_host(*operands)]
     expression, device = function.expression, _device(operands, given)
     try:
-        kinds = infer(expression, _kinds(operands)).kinds
+        kinds = infer(expression, kinds_of(operands)).kinds
     except TypeError as error:
         raise TypeError(f"{name}: {error}") from None
     results = list(outs)
@@ -169,4 +173,4 @@ def evaluate(function: Named, operands: Sequence[Any], outs: Sequence[Array | No
 
 def assign(destination: Array, source: object) -> None:
     """`destination[...] = source`, for a device array or a number."""
-    evaluate(_COPY, [source], [destination])
+    evaluate(COPY, [source], [destination])

@@ -76,8 +76,7 @@ def generate(
     body = Statements(source, function.expression, operands, function.inputs, load, lanes_name)
     values = [body.value(*pair) for pair in zip(function.expression.results, dtypes)]
     written = [_Walked.named(source, "out") for _ in values]
-    scalar = body.needs_scalars or any(dtype.kind == "c" for dtype in body.used)
-    lanes, on_cpu = 1 if scalar else _LANES[tuning], tuning == "cpu"
+    lanes, on_cpu = 1 if body.is_scalar else _LANES[tuning], tuning == "cpu"
     source.define(lanes_name, lanes)
     span, walked = _CPU_SPAN if on_cpu else lanes, [*read.values(), *written]
     parameters = [*(f"{each.array}, {each.walk}" for each in walked), *body.scalars.values()]
@@ -98,5 +97,5 @@ def generate(
                     store(", True")
             with source.block("else" if on_cpu else None):
                 store("")
-    kernel = source.kernel(name, any(dtype.char in "dD" for dtype in body.used))
+    kernel = source.kernel(name, body.uses_float64)
     return Generated(kernel, span, list(read), list(body.scalars), body.exponents)

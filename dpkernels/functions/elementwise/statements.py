@@ -82,8 +82,8 @@ class Statements:
         self._variables: dict[int, str] = {}
         self.scalars: dict[tuple[int, np.dtype, Conversion], str] = {}
         self.lines: list[str] = []
-        self.used: set[np.dtype] = set()
-        self.needs_scalars = False
+        self._used: set[np.dtype] = set()
+        self._needs_scalars = False
         self.exponents: list[int] = []  # the steps that are exponents of integers
         for index in expression.ancestors(expression.results):
             step = self._steps[index]
@@ -92,8 +92,17 @@ class Statements:
             elif index in self._typed.casts:
                 self._compute(index)
 
+    @property
+    def is_scalar(self) -> bool:
+        """Whether something in it has no form for vectors."""
+        return self._needs_scalars or any(dtype.kind == "c" for dtype in self._used)
+
+    @property
+    def uses_float64(self) -> bool:
+        return any(dtype.char in "dD" for dtype in self._used)
+
     def _assign(self, index: int, wish: str, text: str) -> None:
-        self.used.add(self._typed.kinds[index])
+        self._used.add(self._typed.kinds[index])
         if not text.isidentifier():
             self.lines.append(f"{(name := self._source.name(wish))} = {text}")
             text = name
@@ -127,7 +136,7 @@ class Statements:
             narrows = dtypes[0] == np.float16
             return f"dl.from_half_bits(dl.to_half_bits({texts[0]}))" if narrows else texts[0]
         kind, result = dtypes[-1].kind, self._typed.kinds[index]
-        self.needs_scalars |= kind in "iu" and name in _SCALAR_ONLY
+        self._needs_scalars |= kind in "iu" and name in _SCALAR_ONLY
         if name == "power" and kind in "iu":
             self._source.define("integer_power", integer_power)
             self.exponents += [step[2]] * (kind == "i")
@@ -143,7 +152,7 @@ class Statements:
         return f"{_dtype_name(number.dtype)}({number.item()!r})"
 
     def value(self, index: int, dtype: np.dtype, convert: Conversion = promotion.converted) -> str:
-        self.used.add(dtype)
+        self._used.add(dtype)
         step = self._steps[index]
         if name := self._variables.get(index):
             same = promotion.working(self._typed.kinds[index]) == promotion.working(dtype)

@@ -95,7 +95,7 @@ class Recording:
         """Record the call of an op."""
         return body(values)
 
-    def defer(self, task: Any) -> bool:
+    def defer(self, task: Any, reducer: Any = None) -> bool:
         """Whether the recording takes an elementwise task as it is, to fuse it later."""
         return False
 

@@ -12,7 +12,7 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from dpkernels.core.tasks import ElementwiseTask, Named
+from dpkernels.core.tasks import ElementwiseTask, Named, Reducer
 from dpkernels.runtime.geometry import Strided
 from dpkernels.runtime.programs.numbers import Number
 from dpkernels.runtime.programs.steps import Kind, Step
@@ -26,8 +26,10 @@ class Elementwise(Step):
     function: Named | None = None
     scalars: Sequence[object] = ()  # for each operand, its number or None
 
+    reducer: Reducer | None = None
+
     @staticmethod
-    def of(task: ElementwiseTask) -> Elementwise:
+    def of(task: ElementwiseTask, reducer: Reducer | None = None) -> Elementwise:
         """Without the inputs that no result depends on."""
         (name, inputs, expression), operands, targets = task
         used = [n for n in expression.ancestors(expression.results) if n < expression.inputs]
@@ -38,10 +40,10 @@ class Elementwise(Step):
         spelled = tuple(
             id(each) if type(each) is Number else (type(each), repr(each)) for each in scalars
         )
-        key, name = (function.expression, spelled), name.rpartition("::")[2]
+        key, name = (function.expression, spelled, reducer), name.rpartition("::")[2]
         return Elementwise(
             name, targets[0].device, _unlowered, [*read, *targets], written,
-            key=key, function=function, scalars=scalars,
+            key=key, function=function, scalars=scalars, reducer=reducer,
         )  # fmt: skip
 
     @property

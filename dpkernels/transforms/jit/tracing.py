@@ -7,7 +7,7 @@ from typing import Any
 
 from dpkernels.core import hooks
 from dpkernels.core.tape import ForeignTapeError
-from dpkernels.core.tasks import ElementwiseTask
+from dpkernels.core.tasks import ElementwiseTask, Reducer
 from dpkernels.plumbing import trees
 from dpkernels.runtime import arrays, devices, modes
 from dpkernels.runtime.geometry import in_c_order
@@ -34,10 +34,10 @@ class Trace(Recording):
             step.arrays = [self.own(array) for array in step.arrays]
             self._lowered.append(step)
 
-    def defer(self, task: ElementwiseTask) -> bool:
+    def defer(self, task: ElementwiseTask, reducer: Reducer | None = None) -> bool:
         if any(type(each) is Number and each.recording is not self for each in task.operands):
             raise LeakError
-        self.add(Elementwise.of(task))
+        self.add(Elementwise.of(task, reducer))
         return True
 
     def lowered(self, steps: Sequence[Step]) -> list[Step]:
@@ -47,7 +47,9 @@ class Trace(Recording):
             with self.opened():
                 for step in steps:
                     if type(step) is Elementwise:
-                        hooks.launch_elementwise(step.task)
+                        (step.reducer.launch if step.reducer else hooks.launch_elementwise)(
+                            step.task
+                        )
                     else:
                         lowered.append(step)
         finally:

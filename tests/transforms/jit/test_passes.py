@@ -57,6 +57,17 @@ def test_a_value_that_others_read_is_written_by_the_same_launch(x):
     assert events(shared, x) == ["tanh_exp", "matmul"]
 
 
+@pytest.mark.parametrize("length", [0, 5, 37, 40_000])
+def test_an_expression_is_reduced_without_being_stored(device, rng, length):
+    x = dk.asarray(rng.random((3, length), "f4"))
+    centre, second_pass = dk.asarray(rng.random((3, 1), "f4")), length > 20_000
+    names = events(lambda x, c: dk.sum(dk.log(dk.square(x - c) + x + 2.0), 1), x, centre)
+    assert len(names) == 1 + second_pass
+    if length:
+        assert len(events(lambda x: dk.max(-x[:, ::-1] - 1.0), x)) >= 1 + second_pass
+        assert len(events(lambda x: dk.max(-x - 1.0), x)) == 1 + second_pass
+
+
 def test_half_precision_is_rounded_between_fused_ops(device):
     x = dk.asarray(np.array([1, 2048, 3e-4], "f2"))
     assert_equal(dk.jit(lambda x: (x + 1) - x)(x), np.array([1, 0, 0.9995], "f2"))

@@ -1,7 +1,8 @@
 """Fusing elementwise neighbours into one launch.
 
 From the last step to the first, each joins the group that first reads its results, and is then
-computed at that group's elements. A result that anything else reads is still written.
+computed at that group's elements. A result that anything else reads is still written. A reduction
+of rows ends a group, and takes only what nothing else reads.
 """
 
 from __future__ import annotations
@@ -75,7 +76,8 @@ class _Group:
         self._operations = self._numbers = 0
         if type(step) is Elementwise:
             function, operands, made = step.task
-            self.shape = made[0].shape
+            self._reducer = step.reducer
+            self.shape = step.reducer.shape if step.reducer else made[0].shape
             spread = [x.broadcast(self.shape) if type(x) is Strided else x for x in operands]
             self._add(ElementwiseTask(function, spread, made), made)
 
@@ -125,6 +127,7 @@ class _Group:
             or self._operations + len(operations) > MOST_OPERATIONS
             or self._numbers + len(operands) - len(read) > MOST_NUMBERS
             or arrays > MOST_ARRAYS
+            or (self._reducer and (any(needed) or not all(map(self._reducer.accepts, read))))
         ):
             return False
         self._add(moved, [target for target, kept in zip(moved.targets, needed) if kept])
@@ -162,7 +165,8 @@ class _Group:
         )
         expression = Expression(len(inputs), tuple(steps), results, True)
         function = Named(name, tuple(name for name, _ in inputs), expression)
-        return Elementwise.of(ElementwiseTask(function, [each for _, each in inputs], self.stored))
+        task = ElementwiseTask(function, [each for _, each in inputs], self.stored)
+        return Elementwise.of(task, self._reducer)
 
 
 def _memory(array: Strided) -> Buffer | None:
@@ -185,7 +189,7 @@ def with_fused_steps(graph: Graph) -> Graph:
     for position, step in reversed(list(enumerate(graph.steps))):
         made, group = targets(step), None
         whole = all(a.owner in graph.values and a.same_elements(a.owner.whole) for a in made)
-        if type(step) is Elementwise and whole:
+        if type(step) is Elementwise and whole and not step.reducer:
             later = (each for array in made for each in readers[array.owner])
             group = min(later, key=lambda each: each.position, default=None)
         if (
