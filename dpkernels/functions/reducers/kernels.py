@@ -18,7 +18,7 @@ from dpkernels.language.types import Item, Lanes, Memory
 from dpkernels.runtime.geometry import Strided
 
 _BLOCK = 16
-_AHEAD = 1024
+_CPU_STREAMS = 4  # a core reads memory sooner in several places at once; prefetching slows it
 ROW_CHUNK = 16384
 COLUMN_CHUNK = _BLOCK * _BLOCK
 _COLUMN_LANES = 64  # on a CPU
@@ -50,6 +50,8 @@ def row_reducer(
 ) -> Callable[..., None]:
     """A kernel's body. `term(x, length, row, at, count)` is a vector, with `fill` past `count`."""
     combine, across_lanes, across_team = _STEPS[operation]
+    streams = 1 if cooperates else _CPU_STREAMS
+    span, turns = ROW_CHUNK // streams, _BLOCK // streams
 
     def reduce_rows(
         item: Item, units: int, team: int, x: Memory, length: int, parts: int, out: Memory
@@ -58,10 +60,14 @@ def row_reducer(
         row, first = unit // parts, unit % parts * ROW_CHUNK
         end = min(first + ROW_CHUNK, length) if unit < units else first
         total = start = dl.full(lanes, fill, out.dtype)
-        for block in range(first + member * lanes, end, team * lanes * _BLOCK):
+        stride, last = team * lanes, min(end, first + span)
+        for block in range(first + member * lanes, last, stride * turns):
             part = start
-            for at in range(block, min(end, block + team * lanes * _BLOCK), team * lanes):
-                part = combine(part, dl.cast(term(x, length, row, at, end - at), out.dtype))
+            for along in range(block, min(last, block + stride * turns), stride):
+                for stream in range(streams):
+                    at = along + stream * span
+                    if streams == 1 or at < end:
+                        part = combine(part, dl.cast(term(x, length, row, at, end - at), out.dtype))
             total = combine(total, part)
         result = across_lanes(total)
         if cooperates and team > 1:
@@ -77,8 +83,6 @@ def _row_kernel(operation: str, source: np.dtype, tuning: str) -> Kernel:
     lanes, on_cpu, fill = teams.LANES[tuning], tuning == "cpu", neutral(operation, source)
 
     def stored(x: Memory, length: int, row: int, at: int, count: int) -> Lanes:
-        if on_cpu:
-            dl.prefetch(x, row * length + at + _AHEAD, lanes)
         return dl.load(x, row * length + at, lanes, 1, count, fill)
 
     body = row_reducer(operation, stored, fill, lanes, not on_cpu)
