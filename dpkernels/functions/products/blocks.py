@@ -4,7 +4,7 @@ The blocks are a table on the device, so one kernel serves every layer.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +25,9 @@ class Matrix(NamedTuple):
     row: int
     column: int
 
+    def moved(self, offset: int) -> "Matrix":
+        return self._replace(start=self.start + offset)
+
     @property
     def transposed(self) -> "Matrix":
         return Matrix(self.start, self.column, self.row)
@@ -35,20 +38,29 @@ class Term(NamedTuple):
     b: Matrix
     depth: int
     scale: float
+    layer: int = 0  # from one layer of a to the next
 
 
 class Block(NamedTuple):
-    """Without terms, it is filled with zeros."""
+    """Without terms, it is filled with zeros. Its layers have their own a and c, and share b."""
 
     c: Matrix
     height: int
     width: int
     terms: tuple[Term, ...]
+    layers: int = 1
+    layer: int = 0
+
+    def flattened(self) -> Iterator["Block"]:
+        for n in range(self.layers):
+            terms = tuple(t._replace(a=t.a.moved(n * t.layer)) for t in self.terms)
+            yield Block(self.c.moved(n * self.layer), self.height, self.width, terms)
 
 
 # The columns of the two tables.
 _C, _C_ROW, _C_COLUMN, _HEIGHT, _WIDTH, _FIRST_TERM, _END_TERM, _FIRST_TILE = range(8)
-_A, _A_ROW, _A_COLUMN, _B, _B_ROW, _B_COLUMN, _DEPTH = range(7)
+_LAYERS, _C_LAYER = 8, 9
+_A, _A_ROW, _A_COLUMN, _B, _B_ROW, _B_COLUMN, _DEPTH, _A_LAYER = range(8)
 _CPU_ROWS, _CPU_DEPTH, _CPU_BYTES = 144, 256, 64
 _GPU_ROWS, _GPU_COLUMNS, _GPU_DEPTH, _GPU_GROUP = 64, 32, 32, 128
 _A_LINE, _B_LINE = _GPU_ROWS + 4, _GPU_COLUMNS + 4  # in local memory, padded across its banks
@@ -67,6 +79,15 @@ def _find_tile(blocks: Memory, tile: int, rows: int, columns: int) -> tuple[int,
     return block, own // across * rows, own % across * columns
 
 
+def _list_rows(places: Memory, top: int, rows: int, layers: int, down: int, layer: int) -> None:
+    """Rows count through the layers first. The last one is repeated, up to a multiple of six."""
+    row, level = top // layers, top % layers
+    for n in range((rows + 5) // 6 * 6):
+        dl.store(places, n, row * down + level * layer)
+        if n < rows - 1:
+            row, level = (row + 1, 0) if level == layers - 1 else (row, level + 1)
+
+
 @functools.cache
 def _cpu_kernel(lanes: int, name: str) -> Kernel:
     def add_row(sums: Memory, row: int, vector: Lanes) -> None:
@@ -82,14 +103,12 @@ def _cpu_kernel(lanes: int, name: str) -> Kernel:
         rows, columns = min(blocks[block, _HEIGHT] - top, _CPU_ROWS), blocks[block, _WIDTH] - left
         panel = dl.private_array(_CPU_DEPTH * lanes, c.dtype)
         sums, zero = dl.private_array(_CPU_ROWS * lanes, c.dtype), dl.full(lanes, 0, c.dtype)
+        places, layers = dl.private_array(_CPU_ROWS, dl.int64), blocks[block, _LAYERS]
         for row in range((rows + 5) // 6 * 6):
             dl.store(sums, row * lanes, zero)
         for term in range(blocks[block, _FIRST_TERM], blocks[block, _END_TERM]):
-            down, along, across = (
-                terms[term, _A_ROW],
-                terms[term, _A_COLUMN],
-                terms[term, _B_COLUMN],
-            )
+            along, across = terms[term, _A_COLUMN], terms[term, _B_COLUMN]
+            _list_rows(places, top, rows, layers, terms[term, _A_ROW], terms[term, _A_LAYER])
             whole = min(terms[term, _DEPTH], deepest - batch * terms[term, _DEPTH])
             for first in range(0, whole, _CPU_DEPTH):
                 depth, next_row = min(whole - first, _CPU_DEPTH), terms[term, _B_ROW]
@@ -97,15 +116,14 @@ def _cpu_kernel(lanes: int, name: str) -> Kernel:
                 for k in range(depth):
                     values = dl.load(b, start + k * next_row, lanes, across, columns)
                     dl.store(panel, k * lanes, values * scales[term])
-                start = terms[term, _A] + batch * steps[0] + top * down + first * along
                 for row in range(0, rows, 6):
-                    at, last = start + row * down, rows - 1 - row
-                    a1, a2, a3 = min(1, last) * down, min(2, last) * down, min(3, last) * down
-                    a4, a5 = min(4, last) * down, min(5, last) * down
+                    at = terms[term, _A] + batch * steps[0] + first * along
+                    a0, a1, a2 = places[row], places[row + 1], places[row + 2]
+                    a3, a4, a5 = places[row + 3], places[row + 4], places[row + 5]
                     s0 = s1 = s2 = s3 = s4 = s5 = zero
                     for k in range(depth):
                         line = dl.load(panel, k * lanes, lanes)
-                        s0 = dl.fma(line, dl.load(a, at, 1), s0)
+                        s0 = dl.fma(line, dl.load(a, at + a0, 1), s0)
                         s1 = dl.fma(line, dl.load(a, at + a1, 1), s1)
                         s2 = dl.fma(line, dl.load(a, at + a2, 1), s2)
                         s3 = dl.fma(line, dl.load(a, at + a3, 1), s3)
@@ -118,10 +136,11 @@ def _cpu_kernel(lanes: int, name: str) -> Kernel:
                     add_row(sums, row + 3, s3)
                     add_row(sums, row + 4, s4)
                     add_row(sums, row + 5, s5)
-        down, across = blocks[block, _C_ROW], blocks[block, _C_COLUMN]
-        start = blocks[block, _C] + batch * steps[2] + top * down + left * across
+        _list_rows(places, top, rows, layers, blocks[block, _C_ROW], blocks[block, _C_LAYER])
+        across = blocks[block, _C_COLUMN]
+        start = blocks[block, _C] + batch * steps[2] + left * across
         for row in range(rows):
-            dl.store(c, start + row * down, dl.load(sums, row * lanes, lanes), across, columns)
+            dl.store(c, start + places[row], dl.load(sums, row * lanes, lanes), across, columns)
 
     return serial_kernel(multiply_blocks, name)
 
@@ -202,13 +221,14 @@ def _tables(
 ) -> tuple[Array, Array, Array, int]:
     listed, tiles = [], 0
     terms: list[Term] = []
-    for c, height, width, own in blocks:
-        listed.append((*c, height, width, len(terms), len(terms) + len(own), tiles))
+    for c, height, width, own, layers, layer in blocks:
+        span = (len(terms), len(terms) + len(own))
+        listed.append((*c, height * layers, width, *span, tiles, layers, layer))
         terms += own
-        tiles += -(-height // rows) * -(-width // columns)
+        tiles += -(-height * layers // rows) * -(-width // columns)
     hosts = (
-        np.array(listed, np.int64).reshape(-1, 8),
-        np.array([(*term.a, *term.b, term.depth) for term in terms], np.int64).reshape(-1, 7),
+        np.array(listed, np.int64).reshape(-1, 10),
+        np.array([(*t.a, *t.b, t.depth, t.layer) for t in terms], np.int64).reshape(-1, 8),
         np.array([term.scale for term in terms], dtype),
     )
     first, second, third = (arrays.constant(host, device) for host in hosts)
@@ -231,6 +251,7 @@ def multiply_blocks(
     on_cpu, lanes = device.tuning == "cpu", _CPU_BYTES // dtype.itemsize
     tile = (_CPU_ROWS, lanes) if on_cpu else (_GPU_ROWS, _GPU_COLUMNS)
     kept = tuple(block for block in blocks if block.height and block.width)
+    kept = kept if on_cpu else tuple(each for block in kept for each in block.flattened())
     *tables, tiles = _tables(kept, *tile, dtype, device, device.context)
     launch(
         _cpu_kernel(lanes, name) if on_cpu else _gpu_kernel(name),

@@ -22,32 +22,34 @@ _NAMES = {Z: "linear", X: "linear_input_gradient", W: "linear_weight_gradient"}
 _SHORTEST_SPAN, _MOST_SPANS = 512, 32  # of the rows that a shared weight's gradient sums apart
 
 
-def _matrices(segment: Segment, width: int, rows: int | None) -> Iterator[tuple[Matrix, int]]:
-    """Matrices of channels with their heights: for each component a matrix over the rows, or,
-    within one row, a matrix over the components."""
-    if rows is None:
-        yield Matrix(segment.offset, segment.component_step, segment.channel_step), segment.dim
-    else:
-        yield from (
-            (Matrix(offset, width, segment.channel_step), rows) for offset in segment.offsets
-        )
+def _product(form: Form, path: Path, wanted: int, rows: int | None) -> Block:
+    """With shared weights, each component is a matrix over the rows. Otherwise (`rows` is None)
+    each row is a matrix over the components."""
+    assert path.w is not None
+    w, scale = Matrix(path.w.offset, path.z.mul, 1), path.terms()[0][-1]
+    height, layers = (path.x.dim, 1) if rows is None else (rows, path.x.dim)
+    x, z = (
+        Matrix(each.offset, each.component_step if rows is None else width, each.channel_step)
+        for each, width in ((path.x, form.dims[X]), (path.z, form.dims[Z]))
+    )
+    of_x, of_z = path.x.component_step, path.z.component_step
+    if wanted == Z:
+        return Block(z, height, path.z.mul, (Term(x, w, path.x.mul, scale, of_x),), layers, of_z)
+    if wanted == X:
+        term = Term(z, w.transposed, path.z.mul, scale, of_z)
+        return Block(x, height, path.x.mul, (term,), layers, of_x)
+    terms = (
+        Term(x.moved(n * of_x).transposed, z.moved(n * of_z), height, scale) for n in range(layers)
+    )
+    return Block(w, path.x.mul, path.z.mul, tuple(terms))
 
 
 @functools.lru_cache(maxsize=1024)
 def _blocks(form: Form, wanted: int, rows: int | None) -> list[Block]:
-    sums: dict[tuple[Matrix, int, int], list[Term]] = {}
-    for path in form.paths:
-        assert path.w is not None
-        w, scale = Matrix(path.w.offset, path.z.mul, 1), path.terms()[0][-1]
-        pairs = zip(_matrices(path.x, form.dims[X], rows), _matrices(path.z, form.dims[Z], rows))
-        for (x, height), (z, _) in pairs:
-            target, term = {
-                Z: ((z, height, path.z.mul), Term(x, w, path.x.mul, scale)),
-                X: ((x, height, path.x.mul), Term(z, w.transposed, path.z.mul, scale)),
-                W: ((w, path.x.mul, path.z.mul), Term(x.transposed, z, height, scale)),
-            }[wanted]
-            sums.setdefault(target, []).append(term)
-    blocks, done = [Block(*target, tuple(terms)) for target, terms in sums.items()], 0
+    sums: dict[Block, list[Term]] = {}
+    for block in (_product(form, path, wanted, rows) for path in form.paths):
+        sums.setdefault(block._replace(terms=()), []).extend(block.terms)
+    blocks, done = [block._replace(terms=tuple(terms)) for block, terms in sums.items()], 0
     reached: set[Any] = {path[wanted] for path in form.paths}
     for offset, mul, dim, *_ in [*sorted(reached), (form.dims[wanted], 0, 0)]:
         height = 1 if rows is None or wanted == W else rows

@@ -40,10 +40,13 @@ def mark_padding(item: Item, live: int, nodes: int, records: Memory) -> None:
 
 
 @serial_kernel
-def clear_padding(item: Item, starts: Memory, x: Memory) -> None:
-    if item.get_id(0) >= starts[starts.size - 1]:
-        for column in range(item.get_id(1), x.shape[1], _CLEARERS):
-            x[item.get_id(0), column] = 0
+def clear_padding(item: Item, starts: Memory, first: Memory, second: Memory) -> None:
+    edge = item.get_id(0)
+    if edge >= starts[starts.size - 1]:
+        for column in range(item.get_id(1), first.shape[1], _CLEARERS):
+            first[edge, column] = 0
+        for column in range(item.get_id(1), second.shape[1], _CLEARERS):
+            second[edge, column] = 0
 
 
 class Edges(NamedTuple):
@@ -61,10 +64,11 @@ class Edges(NamedTuple):
     def size(self) -> int:
         return self.senders.size
 
-    def clear_padding(self, x: Array) -> None:
-        """In the body of an op, of an array with a row for each edge."""
-        if self.padded:
-            launch(clear_padding, (self.size, _CLEARERS), self.receivers.grouped().starts, x)
+    def clear_padding(self, found: Sequence[Array]) -> None:
+        """In the body of an op, of at most two arrays with a row for each edge."""
+        if self.padded and found:
+            starts = self.receivers.grouped().starts
+            launch(clear_padding, (self.size, _CLEARERS), starts, found[0], found[-1])
 
 
 @custom_op("dk::_index_edges", prepared=True)

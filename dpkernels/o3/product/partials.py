@@ -120,9 +120,8 @@ class _Call:
                     if generated.slots > 1
                     else arrays.view(parts, self.shape(Y))
                 )
-            for slot in (Y, W):
-                if slot in found and edges is not None:
-                    edges.clear_padding(found[slot])
+            if edges is not None:
+                edges.clear_padding([found[slot] for slot in (Y, W) if slot in found])
         return found
 
     def _run(self, generated: channelwise.Generated, *arguments: object) -> None:
