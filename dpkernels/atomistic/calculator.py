@@ -53,9 +53,11 @@ class SevenNetCalculator(Calculator):
     ) -> None:
         self.results: dict[str, Any] = {}
         super().calculate(atoms, properties, system_changes)
-        structure = self.model.prepare(self.atoms, padded=self._jit)
-        predict = self._compiled if self._jit else _predict
-        predicted = predict(self.model, self.model.params, structure)
+        model = self.model
+        if self._jit and type(model) is SevenNet:  # a subclass may do what cannot be traced
+            predicted = self._compiled(model, model.params, model.prepare(self.atoms, padded=True))
+        else:
+            predicted = model.predict(model.params, self.atoms)
         energies, forces, virial = (dk.asnumpy(each, np.float64) for each in predicted)
         energy = float(energies.sum())
         self.results = {
