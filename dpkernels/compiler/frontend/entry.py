@@ -21,7 +21,7 @@ Position = Callable[[Emitter, list, list, list], dict[str, list]]
 _FORMATS = {"q": I64, "Q": I64, "f": ir.FloatType(), "d": ir.DoubleType()}
 
 
-def numba_type(argument: list) -> Any:
+def numba_type(argument: list) -> types.Type:
     kind, *details = argument
     if kind == "tuple":
         return types.Tuple([numba_type(member) for member in details])

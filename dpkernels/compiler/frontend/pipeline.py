@@ -11,6 +11,7 @@ from numba import types
 from numba.core import lowering, typed_passes, untyped_passes
 from numba.core.compiler_machinery import PassManager, register_pass
 from numba.core.errors import TypingError
+from numba.core.ir import Expr, Stmt, Var
 from numba.core.typing import signature
 from numba_dpex.core.descriptor import dpex_kernel_target
 from numba_dpex.core.passes.passes import NoPythonBackend, QualNameDisambiguationLowering
@@ -43,7 +44,7 @@ _OPERATORS: dict[Callable[..., object], Rule] = {
 
 
 @functools.cache
-def _cast_rule(dtype: Any) -> Rule:
+def _cast_rule(dtype: types.Type) -> Rule:
     return lambda e, value: e.cast(value, element_of(dtype))
 
 
@@ -81,7 +82,9 @@ def _apply(rule: Rule, e: Emitter, values: list[Value], keywords: dict[str, Valu
 
 
 @functools.lru_cache(maxsize=4096)
-def _result_type(rule: Rule, kinds: tuple, keywords: tuple, default_float: Any) -> Any:
+def _result_type(
+    rule: Rule, kinds: tuple, keywords: tuple, default_float: types.Type
+) -> types.Type:
     """A rule's result type, found by emitting it into a function that is thrown away."""
     context = dpex_kernel_target.target_context
     try:
@@ -91,14 +94,14 @@ def _result_type(rule: Rule, kinds: tuple, keywords: tuple, default_float: Any) 
     function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), []), "trial")
     e = Emitter(context, ir.IRBuilder(function.append_basic_block()), default_float)
 
-    def unknown(kind: Any) -> Value:
+    def unknown(kind: types.Type) -> Value:
         return Value(kind, ir.Constant(context.get_value_type(kind), ir.Undefined))
 
     named = {name: unknown(kind) for name, kind in keywords}
     return _apply(rule, e, [unknown(kind) for kind in kinds], named).type
 
 
-def _loaded(kind: Any) -> Any:
+def _loaded(kind: types.Type) -> Any:
     return types.float32 if isinstance(kind, Narrow) else kind
 
 
@@ -111,13 +114,13 @@ def _as_index(kind: types.Type) -> types.Type:
 class _Typing:
     """numba-dpex's typing context, seen through the language's rules."""
 
-    def __init__(self, stock: Any, default_float: Any) -> None:
+    def __init__(self, stock: Any, default_float: types.Type) -> None:
         self._stock, self.default_float = stock, default_float
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stock, name)
 
-    def resolve_value_type(self, value: Any) -> Any:
+    def resolve_value_type(self, value: object) -> Any:
         if isinstance(value, Operation):
             return value
         if type(value) is float:
@@ -131,7 +134,7 @@ class _Typing:
             )
         return self._stock.resolve_value_type(value)
 
-    def resolve_getattr(self, kind: Any, name: str) -> Any:
+    def resolve_getattr(self, kind: types.Type, name: str) -> Any:
         if not isinstance(kind, Item):
             return self._stock.resolve_getattr(kind, name)
         if name in cooperation.METHODS:
@@ -149,7 +152,7 @@ class _Typing:
         named = tuple(dict(keywords).items())
         return signature(_result_type(rule, (*receiver, *kinds), named, self.default_float), *kinds)
 
-    def resolve_static_getitem(self, value: Any, index: Any) -> Any:
+    def resolve_static_getitem(self, value: types.Type, index: object) -> Any:
         if isinstance(value, Vector):
             return signature(value.dtype, value, types.intp) if isinstance(index, int) else None
         return self._stock.resolve_static_getitem(value=value, index=index)
@@ -157,7 +160,7 @@ class _Typing:
     def resolve_setitem(self, target: types.Type, index: types.Type, value: types.Type) -> Any:
         return self._stock.resolve_setitem(target, _as_index(index), value)
 
-    def unify_pairs(self, first: Any, second: Any) -> Any:
+    def unify_pairs(self, first: types.Type, second: types.Type) -> types.Type | None:
         """A variable that holds a float32 at one time and an integer at another is a float32."""
         if first == second:
             return first
@@ -177,14 +180,14 @@ class _Typing:
 
 
 class _Lowering(lowering.Lower):
-    def lower_inst(self, inst: Any) -> None:
+    def lower_inst(self, inst: Stmt) -> None:
         self.builder.site = self.func_ir.func_id.func.site_base + inst.loc.line
         super().lower_inst(inst)
 
-    def _value(self, variable: Any) -> Value:
+    def _value(self, variable: Var) -> Value:
         return Value(self.typeof(variable.name), self.loadvar(variable.name))
 
-    def _own_result(self, expr: Any) -> Value | None:
+    def _own_result(self, expr: Expr) -> Value | None:
         e = Emitter(self.context, self.builder, self.func_ir.func_id.func.default_float)
         keywords, receiver = {}, []
         if expr.op == "call" and expr.vararg is None:
@@ -212,7 +215,7 @@ class _Lowering(lowering.Lower):
         named = {name: self._value(variable) for name, variable in keywords.items()}
         return _apply(rule, e, [*receiver, *map(self._value, variables)], named)
 
-    def lower_expr(self, resty: Any, expr: Any) -> Any:
+    def lower_expr(self, resty: types.Type, expr: Expr) -> Any:
         result = self._own_result(expr)
         if result is None:
             return super().lower_expr(resty, expr)

@@ -37,7 +37,7 @@ def _operation(name: str) -> Operation:
 class Rebuilt:
     """The program's functions; `kernel` is the first."""
 
-    def __init__(self, program: list[dict], places: list[list], default_float: Any) -> None:
+    def __init__(self, program: list[dict], places: list[list], default_float: types.Type) -> None:
         self._program, self._places, self._default_float = program, places, default_float
         self._functions: dict[int, Any] = {}
         self.kernel = self._function(0)

@@ -316,7 +316,7 @@ def round_(e: Emitter, value: Value) -> Value:
     return e.cast(whole, types.uint64 if value.dtype == types.uint64 else types.int64)
 
 
-def reinterpret(e: Emitter, value: Value, dtype: Any) -> Value:
+def reinterpret(e: Emitter, value: Value, dtype: types.Type) -> Value:
     if getattr(value.dtype, "bitwidth", 1) != getattr(dtype, "bitwidth", 0):
         raise TypingError(f"bitcast needs types of one size, got {value.dtype} and {dtype}")
     element = e.context.get_value_type(dtype)

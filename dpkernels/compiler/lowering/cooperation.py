@@ -112,7 +112,7 @@ def _reduce(scope: int, operation: str, e: Emitter, item: Value, value: Value) -
     )
 
 
-def _family(dtype: Any, operation: str) -> str:
+def _family(dtype: types.Type, operation: str) -> str:
     return (
         "F" if is_float(dtype) else "I" if operation == "Add" else "S" if is_signed(dtype) else "U"
     )

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils, imputils
+from numba.core.base import BaseContext
 from numba.core.errors import TypingError
 
 from dpkernels.compiler.lowering.kernel_types import (
@@ -48,16 +49,16 @@ class ExactFields(NamedTuple):
     fractional: Value  # whether `real` is the number; the first two are then its whole part
 
 
-def element_of(kind: Any) -> Any:
+def element_of(kind: types.Type) -> types.Type:
     kind = kind.dtype if isinstance(kind, Vector) else types.unliteral(kind)
     return types.float32 if isinstance(kind, Narrow) else kind
 
 
-def is_float(dtype: Any) -> bool:
+def is_float(dtype: types.Type) -> bool:
     return isinstance(dtype, types.Float)
 
 
-def is_signed(dtype: Any) -> bool:
+def is_signed(dtype: types.Type) -> bool:
     return isinstance(dtype, types.Integer) and dtype.signed
 
 
@@ -70,7 +71,7 @@ def constant_of(value: Value, what: str) -> Any:
     return value.type.literal_value
 
 
-def dtype_of(value: Value) -> Any:
+def dtype_of(value: Value) -> types.Type:
     if not isinstance(value.type, types.DTypeSpec):
         raise TypingError(f"expected a dtype such as dl.float32 or x.dtype, got {value.type}")
     return element_of(value.type.dtype)
@@ -103,10 +104,12 @@ def mangled(name: str, kinds: Sequence[ir.Type]) -> str:
 
 
 class Emitter:
-    def __init__(self, context: Any, builder: ir.IRBuilder, default_float: Any) -> None:
+    def __init__(
+        self, context: BaseContext, builder: ir.IRBuilder, default_float: types.Type
+    ) -> None:
         self.context, self.builder, self.default_float = context, builder, default_float
 
-    def constant(self, number: Any, dtype: Any = types.int64) -> Value:
+    def constant(self, number: Any, dtype: types.Type = types.int64) -> Value:
         return Value(dtype, self.context.get_constant(dtype, number))
 
     def index(self, value: Value | int) -> ir.Value:
@@ -116,7 +119,7 @@ class Emitter:
             raise TypingError(f"an index must be an integer, got {value.type}")
         return self.cast(value, types.int64).ir
 
-    def call(self, name: str, result: ir.Type, arguments: Sequence[Any], *traits: str) -> Any:
+    def call(self, name: str, result: ir.Type, arguments: Sequence[Any], *traits: str) -> ir.Value:
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
         function = cgutils.get_or_insert_function(self.builder.module, signature, name)
         if not name.startswith("llvm."):
@@ -127,7 +130,7 @@ class Emitter:
 
     def call_builtin(
         self, name: str, result: ir.Type, arguments: Sequence[Any], *traits: str
-    ) -> Any:
+    ) -> ir.Value:
         kinds = [argument.type for argument in arguments]
         return self.call(mangled(name, kinds), result, arguments, *traits)
 
@@ -154,12 +157,12 @@ class Emitter:
             raise TypingError(f"vectors of {value.lanes} and {lanes} lanes cannot be combined")
         return [self.builder.extract_value(value.ir, n) for n in range(len(sizes))]
 
-    def join(self, pieces: Sequence[ir.Value], dtype: Any, lanes: int) -> Value:
+    def join(self, pieces: Sequence[ir.Value], dtype: types.Type, lanes: int) -> Value:
         if lanes == 1:
             return Value(dtype, pieces[0])
         return Value(Vector(dtype, lanes), cgutils.make_anonymous_struct(self.builder, pieces))
 
-    def lanewise(self, function: Callable[..., Any], dtype: Any, *values: Value) -> Value:
+    def lanewise(self, function: Callable[..., Any], dtype: types.Type, *values: Value) -> Value:
         lanes = max(value.lanes for value in values)
         pieces = zip(*(self.split(value, lanes) for value in values))
         return self.join([function(*operands) for operands in pieces], dtype, lanes)
@@ -206,7 +209,7 @@ class Emitter:
             whole = builder.select(negative.ir, builder.fsub(whole.type(0), whole), whole)
         return Value(dtype, builder.select(fractional.ir, self.cast(real, dtype).ir, whole))
 
-    def cast(self, value: Value, dtype: Any) -> Value:
+    def cast(self, value: Value, dtype: types.Type) -> Value:
         source, builder = value.dtype, self.builder
         if not isinstance(source, (types.Number, types.Boolean, Exact)):
             raise TypingError(f"expected a number or a vector, got {value.type}")
@@ -263,6 +266,10 @@ CASTS = imputils.Registry("dpkernels")
 @CASTS.lower_cast(types.Integer, Exact)
 @CASTS.lower_cast(types.Boolean, Exact)
 def _cast_for_numba(
-    context: Any, builder: ir.IRBuilder, source: types.Type, target: types.Type, value: ir.Value
+    context: BaseContext,
+    builder: ir.IRBuilder,
+    source: types.Type,
+    target: types.Type,
+    value: ir.Value,
 ) -> ir.Value:
     return Emitter(context, builder, None).cast(Value(source, value), element_of(target)).ir

@@ -33,7 +33,7 @@ def splat_constant(kind: ir.Type, value: float) -> ir.Constant:
 
 
 class Vector(types.Type):
-    def __init__(self, dtype: Any, lanes: int) -> None:
+    def __init__(self, dtype: types.Type, lanes: int) -> None:
         self.dtype, self.lanes = dtype, lanes
         super().__init__(f"{dtype}x{lanes}")
 
@@ -45,10 +45,10 @@ class Narrow(types.Float):
         types.Number.__init__(self, name)
         self.bitwidth = 32
 
-    def can_convert_to(self, context: Any, other: Any) -> Any:
+    def can_convert_to(self, context: Any, other: types.Type) -> Any:
         return context.can_convert(types.float32, other)
 
-    def can_convert_from(self, context: Any, other: Any) -> Any:
+    def can_convert_from(self, context: Any, other: types.Type) -> Any:
         return Conversion.unsafe if context.can_convert(other, types.float32) else None
 
 
@@ -147,13 +147,13 @@ HALF, BFLOAT = Narrow("float16 storage"), Narrow("bfloat16 storage")
 CONVERSIONS = {HALF: (widen_half, narrow_half), BFLOAT: (widen_bfloat, narrow_bfloat)}
 
 
-def scalar_type(name: str) -> Any:
+def scalar_type(name: str) -> types.Type:
     special = {"float16": HALF, "bfloat16": BFLOAT, "bool": types.boolean}
     return special.get(name) or getattr(types, name)
 
 
 @functools.cache
-def array_type(dtype: Any, ndim: int, layout: str, space: int) -> Any:
+def array_type(dtype: types.Type, ndim: int, layout: str, space: int) -> types.Type:
     return USMNdArray(ndim, layout, dtype, addrspace=space)
 
 

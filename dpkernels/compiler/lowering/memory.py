@@ -11,6 +11,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
 from numba.core.errors import TypingError
 
 from dpkernels.compiler.lowering import kernel_types
@@ -29,7 +30,9 @@ _CACHE_LINE = 64
 _UNROLLED_LANES = 4
 
 
-def guarded(e: Emitter, pointer: Any, base: Any, spans: Sequence[tuple[Any, Any]]) -> Any:
+def guarded(
+    e: Emitter, pointer: ir.Value, base: ir.Value, spans: Sequence[tuple[Any, Any]]
+) -> ir.Value:
     """`pointer` if each (index, extent) is in bounds. A checked build records and diverts
     others."""
     site = I64(getattr(e.builder, "site", -1))
@@ -40,7 +43,12 @@ def guarded(e: Emitter, pointer: Any, base: Any, spans: Sequence[tuple[Any, Any]
     return e.builder.select(functools.reduce(e.builder.and_, checks), pointer, harmless)
 
 
-def add_bytes(builder: ir.IRBuilder, pointer: Any, offset: Any, return_type: Any = None) -> Any:
+def add_bytes(
+    builder: ir.IRBuilder,
+    pointer: ir.Value,
+    offset: ir.Value | int,
+    return_type: ir.Type | None = None,
+) -> ir.Value:
     """Stands in for numba's, whose casts to integers the CPU driver's vectoriser miscompiles."""
     raw = builder.bitcast(pointer, I8.as_pointer(pointer.type.addrspace))
     moved = builder.gep(raw, [I64(offset) if isinstance(offset, int) else offset])
@@ -48,16 +56,16 @@ def add_bytes(builder: ir.IRBuilder, pointer: Any, offset: Any, return_type: Any
 
 
 def item_pointer(
-    context: Any,
+    context: BaseContext,
     builder: ir.IRBuilder,
-    data: Any,
+    data: ir.Value,
     shape: Sequence[Any],
     strides: Sequence[Any],
     layout: str,
     inds: Sequence[Any],
     wraparound: bool = False,
     boundscheck: bool = False,
-) -> Any:
+) -> ir.Value:
     """Stands in for numba's addressing, to add the bounds check. `inds` may omit the last axes."""
     if not inds:
         return data
@@ -91,7 +99,7 @@ class Flat:
         self.contiguous = kind.layout == "C"
         self.element = self.data.type.pointee
 
-    def pointer(self, index: Any, count: int = 1) -> Any:
+    def pointer(self, index: ir.Value, count: int = 1) -> ir.Value:
         builder = self.e.builder
         if not self.contiguous:
             strides = [builder.extract_value(self.fields.strides, 0)]
@@ -102,32 +110,32 @@ class Flat:
         pointer = builder.gep(self.data, [index])
         return guarded(self.e, pointer, self.data, [(end, self.size) for end in ends])
 
-    def decode(self, raw: Any) -> Any:
+    def decode(self, raw: ir.Value) -> ir.Value:
         if self.stored == types.boolean:
             return self.e.builder.icmp_unsigned("!=", raw, ir.Constant(raw.type, None))
         return (
             CONVERSIONS[self.stored][0](self.e.builder, raw) if self.stored in CONVERSIONS else raw
         )
 
-    def encode(self, piece: Any) -> Any:
+    def encode(self, piece: ir.Value) -> ir.Value:
         builder = self.e.builder
         if self.stored == types.boolean:
             return builder.zext(piece, kernel_types.shaped_like(I8, piece.type))
         return CONVERSIONS[self.stored][1](builder, piece) if self.stored in CONVERSIONS else piece
 
-    def read(self, start: Any, lanes: int) -> list[Any]:
+    def read(self, start: ir.Value, lanes: int) -> list[Any]:
         return [
             self._access("load", self.pointer(self.e.builder.add(start, I64(offset)), size), size)
             for offset, size in _pieces(lanes)
         ]
 
-    def write(self, start: Any, raws: Sequence[Any], lanes: int, verb: str) -> None:
+    def write(self, start: ir.Value, raws: Sequence[Any], lanes: int, verb: str) -> None:
         for raw, (offset, size) in zip(raws, _pieces(lanes)):
             self._access(
                 verb, self.pointer(self.e.builder.add(start, I64(offset)), size), size, raw
             )
 
-    def _access(self, verb: str, pointer: Any, size: int, *raw: Any) -> Any:
+    def _access(self, verb: str, pointer: ir.Value, size: int, *raw: ir.Value) -> Any:
         builder = self.e.builder
         if size == 1:
             return builder.store(*raw, pointer) if raw else builder.load(pointer)
@@ -165,7 +173,7 @@ class _Staging:
         for raw, slot in zip(raws, self.slots):
             self.builder.store(raw, slot, align=1)
 
-    def each_lane(self, count: Any, body: Callable[[Any], Any]) -> None:
+    def each_lane(self, count: ir.Value, body: Callable[[Any], Any]) -> None:
         builder = self.builder
         if self.lanes > _UNROLLED_LANES:
             fewer = builder.icmp_signed("<", count, I64(self.lanes))
@@ -185,7 +193,9 @@ def _known(value: Value | None, default: int) -> int | None:
     return default if value is None else getattr(value.type, "literal_value", None)
 
 
-def _choose(builder: ir.IRBuilder, condition: Any, first: Any, second: Any) -> list[Any]:
+def _choose(
+    builder: ir.IRBuilder, condition: ir.Value, first: ir.Value, second: ir.Value
+) -> list[Any]:
     """The values that `first()` emits where the condition holds, else those of `second()`."""
     arms = []
     with builder.if_else(condition) as branches:
@@ -199,7 +209,7 @@ def _choose(builder: ir.IRBuilder, condition: Any, first: Any, second: Any) -> l
     return merged
 
 
-def _whole_run(flat: Flat, lanes: int, step: Any, count: Any) -> Any:
+def _whole_run(flat: Flat, lanes: int, step: Value | None, count: Value | None) -> Any:
     builder = flat.e.builder
     complete = builder.icmp_signed(">=", count, I64(lanes))
     fits = builder.and_(complete, builder.icmp_signed("==", step, I64(1)))
@@ -207,7 +217,12 @@ def _whole_run(flat: Flat, lanes: int, step: Any, count: Any) -> Any:
 
 
 def _load(
-    flat: Flat, start: Any, lanes: int, step: Value | None, count: Value | None, fill: Value | None
+    flat: Flat,
+    start: ir.Value,
+    lanes: int,
+    step: Value | None,
+    count: Value | None,
+    fill: Value | None,
 ) -> Value:
     e, builder = flat.e, flat.e.builder
     if lanes > 1 and isinstance(flat.dtype, types.Complex):
@@ -219,7 +234,7 @@ def _load(
         filler = flat.encode(e.cast(fill or e.constant(0), flat.dtype).ir)
         staging.put([e.splat(filler, size) for _, size in _pieces(lanes)])
 
-        def copy(lane: Any) -> None:
+        def copy(lane: ir.Value) -> None:
             pointer = flat.pointer(builder.add(start, builder.mul(lane, stride)))
             builder.store(builder.load(pointer), staging.lane(lane))
 
@@ -246,7 +261,7 @@ def _load(
 
 
 def _store(
-    flat: Flat, start: Any, value: Value, step: Value | None, count: Value | None, verb: str
+    flat: Flat, start: ir.Value, value: Value, step: Value | None, count: Value | None, verb: str
 ) -> None:
     e, builder, lanes = flat.e, flat.e.builder, value.lanes
     raws = [flat.encode(piece) for piece in e.split(e.cast(value, flat.dtype), lanes)]
@@ -261,7 +276,7 @@ def _store(
             staging = _Staging(flat, lanes)
             staging.put(raws)
 
-            def copy(lane: Any) -> None:
+            def copy(lane: ir.Value) -> None:
                 pointer = flat.pointer(builder.add(start, builder.mul(lane, stride)))
                 builder.store(builder.load(staging.lane(lane)), pointer)
 
@@ -298,7 +313,7 @@ def store(
     _store(Flat(e, array), e.index(start), value, step, count, _verb(stream))
 
 
-def _pick(e: Emitter, sources: Sequence[Any], positions: Sequence[int]) -> Any:
+def _pick(e: Emitter, sources: Sequence[Any], positions: Sequence[int]) -> ir.Value:
     """A vector of the elements at `positions` in the joined sources, by two-input shuffles."""
     size = len(positions)
     result, filled = sources[positions[0] // size], [position % size for position in positions]

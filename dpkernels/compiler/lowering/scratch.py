@@ -18,7 +18,7 @@ from dpkernels.compiler.lowering.kernel_types import GLOBAL, I64, LOCAL, PRIVATE
 MAX_PRIVATE_BYTES = 64 << 10
 
 
-def _array_over(e: Emitter, data: Any, shape: Sequence[int], dtype: Any) -> Value:
+def _array_over(e: Emitter, data: ir.Value, shape: Sequence[int], dtype: types.Type) -> Value:
     kind = kernel_types.array_type(dtype, len(shape), "C", data.type.addrspace)
     sizes = e.pack([e.constant(size) for size in shape])
     return Value(
@@ -26,7 +26,9 @@ def _array_over(e: Emitter, data: Any, shape: Sequence[int], dtype: Any) -> Valu
     )
 
 
-def _module_array(e: Emitter, shape: Sequence[int], dtype: Any, space: int, content: Any) -> Value:
+def _module_array(
+    e: Emitter, shape: Sequence[int], dtype: types.Type, space: int, content: Any
+) -> Value:
     block = ir.ArrayType(e.context.get_data_type(dtype), math.prod(shape))
     module = e.builder.module
     memory = ir.GlobalVariable(module, block, module.get_unique_name("block"), addrspace=space)
@@ -38,7 +40,7 @@ def _module_array(e: Emitter, shape: Sequence[int], dtype: Any, space: int, cont
     return _array_over(e, start, shape, dtype)
 
 
-def shared_array(e: Emitter, shape: Sequence[int], dtype: Any) -> Value:
+def shared_array(e: Emitter, shape: Sequence[int], dtype: types.Type) -> Value:
     return _module_array(e, shape, dtype, LOCAL, ir.Undefined)
 
 

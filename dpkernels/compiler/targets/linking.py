@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from llvmlite import binding
 
@@ -143,7 +143,18 @@ def edit(module: binding.ModuleRef, change: Callable[[str], str]) -> binding.Mod
     return binding.parse_assembly(change(str(module)))
 
 
-def optimised(module: binding.ModuleRef, machine: Any = None) -> binding.ModuleRef:
+def with_signed_booleans(text: str) -> str:
+    """LLVM's true is -1 where it is read as signed, and both of its translators take it for 1."""
+    return re.sub(
+        r"(%\S+) = sitofp (i1|<\d+ x i1>) (\S+) to (<.*>|\w+)",
+        r"\1.one = uitofp \2 \3 to \4\n\1 = fsub \4 zeroinitializer, \1.one",
+        text,
+    )
+
+
+def optimised(
+    module: binding.ModuleRef, machine: binding.TargetMachine | None = None
+) -> binding.ModuleRef:
     builder, passes = binding.PassManagerBuilder(), binding.ModulePassManager()
     builder.opt_level = 2
     builder.loop_vectorize = builder.slp_vectorize = False

@@ -69,6 +69,21 @@ def _for_nvptx(text: str) -> str:
     return text.replace(" addrspace(4)", "")
 
 
+def _with_wrapping_negatives(assembly: str) -> str:
+    """The driver takes `abs` of the least integer for positive, and so `neg` of the least int16."""
+
+    def by_bits(found: re.Match[str]) -> str:
+        operation, bits, result, operand = found.groups()
+        sign = f"shr.s{bits} t, {operand}, {int(bits) - 1};"
+        steps = {
+            "abs": f"{sign} xor.b{bits} {result}, {operand}, t; sub.s{bits} {result}, {result}, t;",
+            "neg": f"not.b{bits} t, {operand}; add.s{bits} {result}, t, 1;",
+        }
+        return f"{{ .reg .s{bits} t; {steps[operation]} }}"
+
+    return re.sub(r"\b(abs|neg(?=\.s16))\.s(\d+)\s+(%\w+), (%\w+);", by_bits, assembly)
+
+
 def translate(module: binding.ModuleRef) -> bytes:
     machine = _machine()
     definitions = [ptx_builtins.definition(function) for function in linking.declarations(module)]
@@ -84,4 +99,5 @@ def translate(module: binding.ModuleRef) -> bytes:
     for function in linking.declarations(module):
         if function.name != "__nvvm_reflect" and not _SELECTABLE.match(function.name):
             raise CompileError(f"the kernel uses {function.name}, which has no PTX translation")
-    return machine.emit_assembly(module).encode()
+    assembly = machine.emit_assembly(linking.edit(module, linking.with_signed_booleans))
+    return _with_wrapping_negatives(assembly).encode()

@@ -1,5 +1,6 @@
 """The SPIR-V target."""
 
+import functools
 import re
 import subprocess
 from typing import Any
@@ -131,22 +132,33 @@ def _at_entry(text: str, lines: list[str]) -> str:
     return start.sub(lambda m: m[0] + "\n".join([*lines, ""]), text)
 
 
-def _with_signed_booleans(text: str) -> str:
-    """LLVM's true is -1 where it is read as signed, and the translator takes it for 1."""
+def _with_wrapping_negatives(text: str) -> str:
+    """The CPU driver takes the least integer's negative for positive, so subtract from a 0 that it
+    cannot fold. `_with_hidden_guards` defines those."""
+    lines: dict[str, None] = {}
 
-    def widened(found: re.Match[str]) -> str:
-        wide = found[2].replace("i1", "i32")
-        return (
-            f"{found[1]}.wide = sext {found[2]} {found[3]} to {wide}\n"
-            f"{found[1]} = sitofp {wide} {found[1]}.wide"
-        )
+    def subtracted(found: re.Match[str]) -> str:
+        kind, lanes, element, operand = found.groups()
+        zero = f"%zeros.{lanes}.{element}" if lanes else f"%zero.{kind}"
+        if lanes:
+            first = f"{zero}.first = insertelement {kind} undef, {element} %zero.{element}, i32 0"
+            mask = f"<{lanes} x i32> zeroinitializer"
+            lines[f"{first}\n{zero} = shufflevector {kind} {zero}.first, {kind} undef, {mask}"] = (
+                None
+            )
+        return f"= sub {kind} {zero}, {operand}"
 
-    return re.sub(r"(%\S+) = sitofp (i1|<\d+ x i1>) (\S+)", widened, text)
+    integer = "i(?:8|16|32|64)"
+    negation = rf"= sub ({integer}|<(\d+) x ({integer})>) (?:0|zeroinitializer), (%[^\s,]+)"
+    return _at_entry(re.sub(negation, subtracted, text), list(lines))
 
 
 def translate(module: binding.ModuleRef, vectorise: bool, cooperative: bool) -> bytes:
     """`vectorise` lets the CPU driver run neighbouring work-items in the lanes of a vector."""
-    module = linking.edit(module, lambda text: _with_hidden_guards(_with_signed_booleans(text)))
+    cures = (linking.with_signed_booleans, _with_wrapping_negatives, _with_hidden_guards)
+    module = linking.edit(
+        module, lambda text: functools.reduce(lambda t, cure: cure(t), cures, text)
+    )
     if cooperative and "fneg" in str(module):
         module = linking.edit(module, _without_negation)
     if not vectorise:

@@ -204,6 +204,19 @@ def test_integers_of_both_signs_compare_exactly(device):
     assert_equal(np.array(found), [[False] * 2, *[[True] * 2] * 4])
 
 
+@pytest.mark.parametrize("dtype", ["i1", "i2", "i4", "i8"])
+def test_the_least_integer_wraps_inside_a_fused_function(device, dtype):
+    def wrapped(x):
+        return abs(x) < 0, -x < 0, abs(x) * 1.0, -x * 1.0
+
+    def divided(x):  # which has no vectors
+        return abs(x) // 7, -x // 7, *wrapped(x)
+
+    x = np.array([np.iinfo(dtype).min, -9, 0, 9, np.iinfo(dtype).max], dtype)
+    for function in (wrapped, divided):
+        dk.tree_map(assert_equal, dk.fuse(function)(x), function(x))
+
+
 def test_complex_division_by_zero_writes_every_element(device):
     top, bottom = np.full(40, 1 + 1j, "c8"), np.arange(40).astype("c8")
     with np.errstate(all="ignore"):
