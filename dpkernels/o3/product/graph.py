@@ -50,7 +50,8 @@ def clear_padding(item: Item, starts: Memory, first: Memory, second: Memory) -> 
 
 
 class Edges(NamedTuple):
-    """A graph's indices on a device. `links` holds (edge, sender), ordered by receiver.
+    """A graph's indices on a device. `links` holds (edge, sender), ordered by receiver, and
+    `back_links` (edge, receiver), ordered by sender.
 
     If it is `padded`, the last edges may be in no node's group.
     """
@@ -58,6 +59,7 @@ class Edges(NamedTuple):
     receivers: RowIndex
     senders: RowIndex
     links: Array
+    back_links: Array
     padded: bool
 
     @property
@@ -81,9 +83,10 @@ def _index_edges(
     for each in ends if live is not None else ():
         launch(mark_padding, rows.size, live, each.rows, each.records)
     incoming, outgoing = (each.grouped() for each in ends)
-    links = arrays.empty((rows.size, 2), np.int32, arrays.device_of(rows))
-    launch(list_links, rows.size, incoming.records, ends[1].records, links)
-    return ends[0].records, *incoming, ends[1].records, *outgoing, links
+    links = [arrays.empty((rows.size, 2), np.int32, arrays.device_of(rows)) for _ in ends]
+    launch(list_links, rows.size, incoming.records, ends[1].records, links[0])
+    launch(list_links, rows.size, outgoing.records, ends[0].records, links[1])
+    return ends[0].records, *incoming, ends[1].records, *outgoing, *links
 
 
 @_index_edges.register_reference
@@ -98,8 +101,9 @@ def _reference(
     for ids, count in ((rows, nodes), (cols, senders)):
         records = ids.astype(np.int64) << POSITION_BITS | np.arange(ids.size)
         found += [records, np.sort(records), np.searchsorted(np.sort(ids), np.arange(count + 1))]
-    order = np.argsort(rows, kind="stable")
-    return *found, np.stack([order, cols[order]], 1)
+    for near, far in ((rows, cols), (cols, rows)):
+        found.append(np.stack([order := np.argsort(near, kind="stable"), far[order]], 1))
+    return tuple(found)
 
 
 _index_edges.register_samples(
@@ -111,7 +115,11 @@ def edges_of(rows: Array, cols: Array, nodes: int, senders: int, live: int | Non
     found = _index_edges(rows, cols, nodes, senders, live)
     receiving = RowIndex(found[0], nodes, Groups(*found[1:3]))
     return Edges(
-        receiving, RowIndex(found[3], senders, Groups(*found[4:6])), found[6], live is not None
+        receiving,
+        RowIndex(found[3], senders, Groups(*found[4:6])),
+        found[6],
+        found[7],
+        live is not None,
     )
 
 

@@ -65,6 +65,7 @@ class _Call:
         self.slots = [None if each is None else contiguous(each) for each in slots]
         self.dtype, self.device = slots[X].dtype, arrays.device_of(slots[X])
         self.tuning = self.device.tuning
+        self._options = (edges is not None, self.tuning, self.dtype.itemsize)
         self.count = slots[Y].shape[0] if edges is None else edges.size
         for slot, array in enumerate(self.slots):
             if array is not None and (array.shape, array.dtype) != (self.shape(slot), self.dtype):
@@ -88,50 +89,61 @@ class _Call:
             else arrays.allocate(shape, self.dtype, self.device)
         )
 
-    def by_channel(self, fast: Form, wanted: tuple[int, ...]) -> dict[int, Any]:
-        form, edges, found = self.form, self.edges, {}
-        x, y, w, z = self.slots
-        x = x if edges is None else _transposed(form, x, back=False)
-        graph = (None, None) if edges is None else (edges.links, edges.receivers.grouped().starts)
-        options = (edges is not None, self.tuning, self.dtype.itemsize)
+    def by_channel(self, wanted: tuple[int, ...]) -> dict[int, Array]:
+        found = self._backward(others) if (others := tuple(n for n in wanted if n != Z)) else {}
         if Z in wanted:
-            found[Z] = self.new(self.shape(Z), not form.covers(Z))
-            self._run(channelwise_forward.forward(fast, *options), x, y, w, *graph, found[Z])
-        if others := tuple(slot for slot in wanted if slot != Z):
-            generated = channelwise_backward.backward(fast, others, *options)
-            shapes = {
-                X: (self.count, form.dims[X]),
-                Y: (self.count * generated.slots * form.dims[Y],),
-                W: self.shape(W),
-            }
-            found.update(
-                {
-                    slot: self.new(shapes[slot], slot != Y and not form.covers(slot))
-                    for slot in others
-                }
-            )
-            self._run(generated, x, y, w, z, *graph, *map(found.get, (X, Y, W)))
-            if X in found and edges is not None:
-                found[X] = _transposed(form, sum_rows(found[X], edges.senders), back=True)
-            if Y in found:
-                parts = arrays.view(found[Y], (self.count, generated.slots, form.dims[Y]))
-                found[Y] = (
-                    reductions.sum(parts, 1)
-                    if generated.slots > 1
-                    else arrays.view(parts, self.shape(Y))
-                )
-            if edges is not None:
-                edges.clear_padding([found[slot] for slot in (Y, W) if slot in found])
+            found[Z] = self.new(self.shape(Z), not self.form.covers(Z))
+            generated = channelwise_forward.forward(self._fast(False), *self._options)
+            self._run(generated, Z, self._x, *self.slots[Y:Z], *self._graph(False), found[Z])
         return found
 
-    def _run(self, generated: channelwise.Generated, *arguments: object) -> None:
-        group = (1, channelwise.WARP) if self.tuning == "gpu" else None
-        launch(
-            generated.kernel,
-            (generated.layers, self.shape(Z)[0] * generated.members),
-            *arguments,
-            local_size=group,
+    @functools.cached_property
+    def _x(self) -> Array | None:
+        x = self.slots[X]
+        return x if self.edges is None or x is None else _transposed(self.form, x, back=False)
+
+    def _fast(self, by_sender: bool) -> Form | None:
+        return channelwise.as_channelwise(self.form, self.edges is not None and not by_sender)
+
+    def _graph(self, by_sender: bool) -> tuple[Array | None, Array | None]:
+        if (edges := self.edges) is None:
+            return None, None
+        if by_sender:
+            return edges.back_links, edges.senders.grouped().starts
+        return edges.links, edges.receivers.grouped().starts
+
+    def _backward(self, wanted: tuple[int, ...]) -> dict[int, Array]:
+        form, edges = self.form, self.edges
+        # By receiver, an edge reads x, and writes and reads its dx. By sender it reads z instead.
+        narrow = form.dims[Z] <= 3 * form.dims[X]
+        by_sender = edges is not None and self.tuning == "gpu" and X in wanted and narrow
+        generated = channelwise_backward.backward(
+            self._fast(by_sender), wanted, *self._options, by_sender
         )
+        shapes = {
+            X: self.shape(X) if by_sender else (self.count, form.dims[X]),
+            Y: (self.count * generated.slots * form.dims[Y],),
+            W: self.shape(W),
+        }
+        found = {n: self.new(shapes[n], n != Y and not form.covers(n)) for n in wanted}
+        inputs = [self.slots[X] if by_sender else self._x, *self.slots[Y:], *self._graph(by_sender)]
+        self._run(generated, X if by_sender else Z, *inputs, *map(found.get, (X, Y, W)))
+        if X in found and edges is not None and not by_sender:
+            found[X] = _transposed(form, sum_rows(found[X], edges.senders), back=True)
+        if Y in found and generated.slots > 1:
+            found[Y] = reductions.sum(
+                arrays.view(found[Y], (self.count, generated.slots, form.dims[Y])), 1
+            )
+        elif Y in found:
+            found[Y] = arrays.view(found[Y], self.shape(Y))
+        if edges is not None:
+            edges.clear_padding([found[slot] for slot in (Y, W) if slot in found])
+        return found
+
+    def _run(self, generated: channelwise.Generated, rows_of: int, *arguments: object) -> None:
+        group = (1, channelwise.WARP) if self.tuning == "gpu" else None
+        extent = (generated.layers, self.shape(rows_of)[0] * generated.members)
+        launch(generated.kernel, extent, *arguments, local_size=group)
 
     def by_path(self, slot: int) -> Array:
         form, edges, span, shape = self.form, self.edges, 1, self.shape(slot)
@@ -167,11 +179,8 @@ def partials(
 ) -> tuple[Array, ...]:
     """dS/dslot for each wanted slot. `z` may be None if only its own partial is wanted."""
     call, found = _Call(form, edges, (x, y, w, z)), {}
-    fast = channelwise.as_channelwise(form, edges is not None) if form.paths else None
-    if fast is not None:
-        found = call.by_channel(
-            fast, tuple(slot for slot in wanted if slot != W or not form.shared)
-        )
+    if form.paths and channelwise.as_channelwise(form, False) is not None:
+        found = call.by_channel(tuple(slot for slot in wanted if slot != W or not form.shared))
     return tuple(found[slot] if slot in found else call.by_path(slot) for slot in wanted)
 
 

@@ -8,6 +8,9 @@ A receiver's z does not change along its edges, so the 3j tensor is applied once
               dx_i = w t_i,  dw = sum_i x_i t_i,  dy_j = sum over channels and i of N[i,j] w x_i
 
 Paths are grouped so that T or N fits the registers. A plain product is a node with one edge.
+
+Where z is narrow, a GPU walks the backward pass by sender instead. N is then made for each edge,
+but dx is summed in registers, and never stored per edge.
 """
 
 import functools
@@ -124,8 +127,11 @@ class Group:
 
 
 class Writer(Source):
-    def __init__(self, form: Form, graph: bool, tuning: str, itemsize: int) -> None:
+    def __init__(
+        self, form: Form, graph: bool, tuning: str, itemsize: int, by_sender: bool = False
+    ) -> None:
         super().__init__()
+        self.by_sender = by_sender
         self.form, self.graph, self.on_cpu = form, graph, tuning == "cpu"
         self.lanes = _VECTOR_BYTES // itemsize if self.on_cpu else 1
         self._prefetched = 0
@@ -185,6 +191,19 @@ class Writer(Source):
                     self.line(f"dl.prefetch(x, {group.x_start('soon')} + {offset}, 1, True)")
             yield
 
+    def early_loop(self, loads: Callable[[str, str], Sequence[str]]) -> Iterator[None]:
+        """Loop over `edge`, with `loaded` = `loads(edge, its far end)` begun an edge earlier."""
+        fetch = f"next_edge, fetched = link[0], ({', '.join(loads('link[0]', 'link[1]'))},)"
+        with self.block("if first < end"):
+            self.line("link = dl.load(links, 2 * first, 2)")
+            self.line(fetch)
+            self.line("link = dl.load(links, 2 * min(first + 1, end - 1), 2)")
+            with self.block("for at in range(first, end)"):
+                self.line("edge, loaded = next_edge, fetched")
+                self.line(fetch)
+                self.line("link = dl.load(links, 2 * min(at + 2, end - 1), 2)")
+                yield
+
     def passed(self, groups: Sequence[Group]) -> None:
         self._prefetched += sum(len(group.ws) * group.x.mul for group in groups)
 
@@ -209,7 +228,8 @@ class Writer(Source):
         """On a GPU, one task runs for all rows before the next, so its code stays in the cache."""
         for number, members in enumerate(map(padded, muls)):
             self.line(f"row = item.get_id(1) // {members}")
-            with self.block(f"if item.get_id(0) == {number} and row < z.shape[0]"):
+            rows = "x.shape[0]" if self.by_sender else "z.shape[0]"
+            with self.block(f"if item.get_id(0) == {number} and row < {rows}"):
                 self.find_edges()
                 self.line(f"task{number}({arguments}, item.get_id(1) % {members})")
         return len(muls), padded(max(muls))

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from dpkernels.language.formula import Formula
 from dpkernels.o3.product.form import SLOT_NAMES, Form, Segment, W, X, Y, Z
@@ -70,6 +70,43 @@ def _gradients(group: Group, wanted: Sequence[int], adds: Sequence[int], every_y
     return Formula.trace(step, *group.lengths, *(counts[slot] for slot in adds), names=names)
 
 
+def _each_edge(source: Writer, group: Group, number: int, lanes: int) -> Iterator[str]:
+    """Loop over a row's edges. Yields the text of N, x, y and w."""
+    form, segments = source.form, list(dict.fromkeys(row.path.z for row in group.rows))
+    decouple = source.constant("decouple", _decoupling(group, segments))
+
+    def z_of(node: str) -> list[str]:
+        start = f"{node} * {form.dims[Z]} + u * "
+        return [
+            source.gather("z", f"{start}{z.channel_step}", z.offsets, lanes, z.channel_step)
+            for z in segments
+        ]
+
+    def loads(edge: str, receiver: str) -> list[str]:
+        y = source.gather("y", f"{edge} * {form.dims[Y]}", group.ys, 1)
+        w = (
+            [source.gather("w", group.w_start(edge), group.ws, lanes, group.w_step)]
+            if group.ws
+            else []
+        )
+        return [*z_of(receiver), y, *w]
+
+    if not source.by_sender:
+        source.line(f"N{number} = {decouple}({', '.join(z_of('row'))})")
+        for _ in source.edge_loop(group, lanes, str(_edge_block(form))):
+            yield f"N{number}, {group.operands(source, lanes)}"
+        return
+    if not number:
+        own = source.gather("x", group.x_start("row"), group.x.offsets, lanes, group.x.channel_step)
+        source.line(f"own, total = {own}, {source.zeros(group.x.dim, lanes, 'x')}")
+    for _ in source.early_loop(loads):
+        parts, count = (
+            [f"loaded[{n}]" for n in range(len(segments) + 1 + bool(group.ws))],
+            len(segments),
+        )
+        yield f"{decouple}({', '.join(parts[:count])}), own, {', '.join(parts[count:])}"
+
+
 def _backward_group(
     source: Writer,
     group: Group,
@@ -80,25 +117,16 @@ def _backward_group(
 ) -> None:
     """`place` is the group's number in its task, the groups there, and its first slot for dy."""
     form, x, (number, groups, slot), on_cpu = source.form, group.x, place, source.on_cpu
-    ragged = not on_cpu and x.mul % WARP != 0
-    segments = list(dict.fromkeys(row.path.z for row in group.rows))
-    loaded = [
-        source.gather(
-            "z", f"row * {form.dims[Z]} + u * {z.channel_step}", z.offsets, lanes, z.channel_step
-        )
-        for z in segments
-    ]
-    source.line(
-        f"N{number} = "
-        f"{source.constant('decouple', _decoupling(group, segments))}({', '.join(loaded)})"
-    )
-    for _ in source.edge_loop(group, lanes, str(_edge_block(form))):
+    ragged, by_sender = not on_cpu and x.mul % WARP != 0, source.by_sender
+    for inputs in _each_edge(source, group, number, lanes):
         y_start, y_offsets = (
             f"(at - first) * {form.dims[Y] * source.lanes}",
             [n * source.lanes for n in group.ys],
         )
         earlier = {}
-        if X in wanted and number:
+        if by_sender:
+            earlier[X] = "total"
+        elif X in wanted and number:
             earlier[X] = source.gather(
                 "dx", group.x_start("edge"), x.offsets, lanes, x.channel_step
             )
@@ -110,12 +138,14 @@ def _backward_group(
             source.line("pass")
             continue
         step = source.constant("gradients", _gradients(group, made, list(earlier), not on_cpu))
-        operands = [f"N{number}", group.operands(source, lanes), *earlier.values()]
+        operands = [inputs, *earlier.values()]
         source.line(f"found = {step}({', '.join(operands)})")
         parts, start = {}, 0
         for each in made:
             parts[each], start = f"found[{start}:{start + counts[each]}]", start + counts[each]
-        with source.block("if live" if ragged and made != [Y] else None):
+        if by_sender:
+            source.line(f"total = {parts.pop(X)}")
+        with source.block("if live" if ragged and parts.keys() - {Y} else None):
             if X in parts:
                 source.scatter(
                     "dx", group.x_start("edge"), x.offsets, parts[X], x.channel_step, groups == 1
@@ -138,6 +168,10 @@ def _backward_group(
                 )
             source.line("dl.barrier(item)")
 
+    if by_sender and number == groups - 1:
+        with source.block("if live" if ragged else None):
+            source.scatter("dx", group.x_start("row"), x.offsets, "total", x.channel_step)
+
 
 def _edge_block(form: Form) -> int:
     """How many edges a CPU takes at a time, keeping a vector for each element of their dy."""
@@ -146,10 +180,11 @@ def _edge_block(form: Form) -> int:
 
 @functools.cache
 def backward(
-    form: Form, wanted: tuple[int, ...], graph: bool, tuning: str, itemsize: int
+    form: Form, wanted: tuple[int, ...], graph: bool, tuning: str, itemsize: int, by_sender: bool
 ) -> Generated:
-    """A task owns a segment of x. dx is left per edge, and on a GPU dy in partial sums."""
-    source, tasks = Writer(form, graph, tuning, itemsize), []
+    """A task owns a segment of x. Unless it goes by sender, dx is left per edge. On a GPU, dy is
+    left in partial sums."""
+    source, tasks = Writer(form, graph, tuning, itemsize, by_sender), []
     for segment in dict.fromkeys(path.x for path in form.paths):
         paths = [path for path in form.paths if path.x == segment]
         binned = packed(paths, loads_alike, lambda path: sum_count([path]), _BACKWARD_SUMS[tuning])
