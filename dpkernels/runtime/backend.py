@@ -40,7 +40,7 @@ class Limits:
     local_bytes: int
     compute_units: int
     float64: bool
-    product_scratch: int = 0  # the bytes that the vendor's matrix product may work in
+    product_scratch: int = 0  # the bytes that the vendor's product needs to split a long sum
 
 
 class Launcher(Protocol):
@@ -72,6 +72,7 @@ class Product(NamedTuple):
     k: int
     left: Factor
     right: Factor
+    scratch: int  # bytes
 
 
 class Backend(ABC):

@@ -145,25 +145,26 @@ def _cpu_kernel(lanes: int, name: str) -> Kernel:
     return serial_kernel(multiply_blocks, name)
 
 
-def _stage(
-    tile: Memory,
-    side: int,
-    member: int,
-    x: Memory,
-    start: int,
-    strides: tuple,
-    sizes: tuple,
-    scale: float,
-) -> None:
-    """Copy `side` by _GPU_DEPTH elements to local memory, along the finer axis."""
-    deep_first = strides[1] <= strides[0]
-    for turn in range(side * _GPU_DEPTH // _GPU_GROUP):
-        number = turn * _GPU_GROUP + member
-        i = number // _GPU_DEPTH if deep_first else number % side
-        k = number % _GPU_DEPTH if deep_first else number // side
-        inside = (i < sizes[0]) & (k < sizes[1])
-        value = dl.load(x, start + dl.where(inside, i * strides[0] + k * strides[1], 0), 1)
-        dl.store(tile, k * (side + 4) + i, dl.where(inside, value * scale, 0))
+def _share(side: int, member: int, start: int, strides: tuple, sizes: tuple) -> tuple:
+    """A member's elements of a tile of `side` by _GPU_DEPTH, neighbours along the finer axis: their
+    start, step and count in the array, and their start and step in local memory."""
+    if strides[1] <= strides[0]:
+        i, k, skip = member // _GPU_DEPTH, member % _GPU_DEPTH, _GPU_GROUP // _GPU_DEPTH
+        count = (sizes[0] - i + skip - 1) // skip * (k < sizes[1])
+        step, apart = skip * strides[0], skip
+    else:
+        i, k, skip = member % side, member // side, _GPU_GROUP // side
+        count = (sizes[1] - k + skip - 1) // skip * (i < sizes[0])
+        step, apart = skip * strides[1], skip * (side + 4)
+    return start + i * strides[0] + k * strides[1], step, count, k * (side + 4) + i, apart
+
+
+def _fetch(x: Memory, share: tuple, n: int) -> Lanes:
+    return dl.load(x, share[0] + 4 * n * share[1], 4, share[1], share[2] - 4 * n)
+
+
+def _stage(tile: Memory, share: tuple, n: int, values: Lanes) -> None:
+    dl.store(tile, share[3] + 4 * n * share[4], values, share[4])
 
 
 @functools.cache
@@ -186,10 +187,21 @@ def _gpu_kernel(name: str) -> Kernel:
             whole = min(terms[term, _DEPTH], deepest - batch * terms[term, _DEPTH])
             for first in range(0, whole, _GPU_DEPTH):
                 start = terms[term, _A] + batch * steps[0] + top * in_a[0] + first * in_a[1]
-                _stage(of_a, _GPU_ROWS, member, a, start, in_a, (rows, whole - first), 1)
+                mine = _share(_GPU_ROWS, member, start, in_a, (rows, whole - first))
                 start = terms[term, _B] + batch * steps[1] + left * in_b[0] + first * in_b[1]
-                sizes = (columns, whole - first)
-                _stage(of_b, _GPU_COLUMNS, member, b, start, in_b, sizes, scales[term])
+                other = _share(_GPU_COLUMNS, member, start, in_b, (columns, whole - first))
+                # All loads are under way before the first is waited for.
+                from_a = (
+                    _fetch(a, mine, 0),
+                    _fetch(a, mine, 1),
+                    _fetch(a, mine, 2),
+                    _fetch(a, mine, 3),
+                )
+                from_b = _fetch(b, other, 0), _fetch(b, other, 1)
+                for n in range(4):
+                    _stage(of_a, mine, n, from_a[n])
+                for n in range(2):
+                    _stage(of_b, other, n, from_b[n] * scales[term])
                 dl.barrier(item)
                 for k in range(_GPU_DEPTH):
                     x, line = (

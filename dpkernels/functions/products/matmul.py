@@ -17,6 +17,8 @@ from dpkernels.runtime.backend import Device, Factor, Product
 from dpkernels.runtime.geometry import Array, Strided, in_c_order
 from dpkernels.runtime.programs.steps import Kind, Step, perform
 
+_SHORT_SUM = 1024  # given room, cuBLAS splits even these, which is slower
+
 
 def _stored(x: Strided) -> Factor | None:
     """None if BLAS cannot read it where it lies."""
@@ -49,9 +51,11 @@ def multiply_into(out: Array, a: Array, b: Array) -> None:
     left, right = map(arrays.describe, (a, b))
     (m, n), stored = out.shape[-2:], (_stored(left), _stored(right))
     assert stored[0] is not None and stored[1] is not None
-    product = Product(out.dtype, math.prod(out.shape[:-2]), m, n, a.shape[-1], stored[0], stored[1])
+    stack, k = math.prod(out.shape[:-2]), a.shape[-1]
+    room = device.limits.product_scratch * (k > _SHORT_SUM)
+    product = Product(out.dtype, stack, m, n, k, stored[0], stored[1], room)
     if run := device.multiplier(product):
-        scratch = arrays.describe(arrays.empty(device.limits.product_scratch, np.uint8, device))
+        scratch = arrays.describe(arrays.empty(room, np.uint8, device))
         perform(Step("matmul", device, run, [left, right, result, scratch], [2, 3], key=product))
         return
     # dpnp 0.15 is reliable for C-ordered stacks, and for matrices of which one is transposed.

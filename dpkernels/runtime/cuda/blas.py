@@ -53,7 +53,7 @@ def handle(card: int) -> _Handle:
 
 
 def multiplier(product: Product, card: int) -> Run | None:
-    dtype, count, m, n, k, left, right = product
+    dtype, count, m, n, k, left, right, room = product
     if max(count, m, n, k, left.leading, right.leading) >= 2**31:
         return None
     stacked = count > 1
@@ -76,7 +76,7 @@ def multiplier(product: Product, card: int) -> Run | None:
             _expect_success(set_stream(mine.value, stream))
             mine.stream = stream
         _expect_success(
-            set_scratch(mine.value, scratch, SCRATCH_BYTES)
+            set_scratch(mine.value, scratch, room)
             or gemm(mine.value, *head, b, *of_b, a, *of_a, zero, c, *of_c)
         )
 

@@ -31,7 +31,7 @@ def _routine(char: str, stacked: bool) -> Callable[..., None] | None:
 
 
 def multiplier(product: Product, wait: Callable[[], None]) -> Run | None:
-    dtype, count, m, n, k, left, right = product
+    dtype, count, m, n, k, left, right, _ = product
     stacked = count > 1
     gemm = _routine(dtype.char, stacked)
     if gemm is None:
