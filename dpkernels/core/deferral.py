@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dpkernels.core.tape import Tracer, in_place
+from dpkernels.plumbing.trees import leaves
 from dpkernels.runtime import arrays, modes
 from dpkernels.runtime.geometry import Traced
 from dpkernels.runtime.programs.numbers import Number
@@ -28,32 +29,41 @@ _ARITHMETIC = (
     "or",
     "xor",
 )
-_OTHERS = ("lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert", "setitem")
+_OTHERS = ("lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert")
+# These have no right operand to defer to. Those that read a value raise while `jit` traces.
+_METHODS = (
+    *("__getitem__", "__setitem__", "sum", "mean", "max", "min", "astype", "copy"),
+    *("__bool__", "__int__", "__index__", "__float__", "__complex__", "item"),
+)
 
 
 def _deferring(method: Callable[..., Any], name: str) -> Callable[..., Any]:
-    updates = name[1:] in _ARITHMETIC and name[0] == "i"
-
     @functools.wraps(method)
-    def operator(array: Any, *others: Any) -> Any:
-        if (recording := modes.current().recording) is not None:
+    def operator(array: Any, *others: Any, **options: Any) -> Any:
+        if (recording := modes.current().recording) is not None and not _is_view(name, others):
             traced = Virtual(recording.own(arrays.describe(array)))
-            result = getattr(traced, f"__{name}__")(*others)
+            result = getattr(traced, name)(*others, **options)
             return array if result is traced else result
-        if name == "setitem" or not others or not isinstance(others[0], (Traced, Number)):
-            return method(array, *others)
-        if updates and type(others[0]) is Tracer:
-            return in_place(array, getattr(others[0], f"__r{name[1:]}__")(array))
+        if name in _METHODS or not others or not isinstance(others[0], (Traced, Number)):
+            return method(array, *others, **options)
+        if name[3:-2] in _ARITHMETIC and name[2] == "i" and type(others[0]) is Tracer:
+            return in_place(array, getattr(others[0], f"__r{name[3:]}")(array))
         return NotImplemented
 
     return operator
 
 
+def _is_view(name: str, others: tuple) -> bool:
+    basic = (int, slice, type(...))
+    return name == "__getitem__" and all(type(part) in basic for part in leaves(others))
+
+
 @functools.cache
 def _wrap_operators(array_class: type) -> None:
-    for name in (*(prefix + each for each in _ARITHMETIC for prefix in ("", "r", "i")), *_OTHERS):
-        if method := vars(array_class).get(f"__{name}__"):
-            setattr(array_class, f"__{name}__", _deferring(method, name))
+    operators = (*(prefix + each for each in _ARITHMETIC for prefix in ("", "r", "i")), *_OTHERS)
+    for name in (*(f"__{each}__" for each in operators), *_METHODS):
+        if method := vars(array_class).get(name):
+            setattr(array_class, name, _deferring(method, name))
 
 
 def make_dpnp_defer() -> None:

@@ -37,12 +37,16 @@ class _Settings:
     def _update(self) -> Update:
         raise NotImplementedError
 
+    def _update_now(self) -> Update:
+        with modes.changed(recording=None):  # a setting may be a 0-d array, to be read
+            return self._update()
+
     def _live_update(self) -> Update:
         """A compiled step reads the settings at each call, unless it sets them itself."""
         recording = modes.current().recording
         if recording is None or id(self) in recording.assigned:
             return self._update()
-        update = fresh(self._update)
+        update = fresh(self._update_now)
         return Update(
             update.example.rule, *(derive(operator.itemgetter(n), update) for n in range(1, 5))
         )

@@ -77,6 +77,8 @@ class Virtual(Traced):
     def home(self) -> Device:
         return self.strided.device
 
+    device = home
+
     @property
     def flags(self) -> types.SimpleNamespace:
         array = self.strided

@@ -17,6 +17,11 @@ def foreign_call(error: Exception) -> TypeError | None:
     """The error to raise instead, if an array library has choked on a traced value."""
     if isinstance(error, ValueNeededError):
         return None
+    if isinstance(error, TypeError) and "'Number'" in str(error):
+        return TypeError(
+            "this cannot take a number that dk.jit traces, which has no value yet; use dk's "
+            "function or an operator, or name the argument in static_argnums or static_argnames"
+        )
     library = (
         "another library" if "Virtual" in str(error) and isinstance(error, TypeError) else None
     )

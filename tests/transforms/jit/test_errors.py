@@ -6,7 +6,7 @@ import pytest
 
 import dpkernels as dk
 from tests.kernels.test_launch import increment
-from tests.support import assert_equal
+from tests.support import assert_equal, needs_sycl
 
 
 def library_of(device):
@@ -30,13 +30,24 @@ def test_python_cannot_have_a_traced_arrays_values(device, function):
         dk.jit(function)(dk.zeros(2))
 
 
-@pytest.mark.parametrize("name", ["exp", "sum", "asarray", "sort", "cumsum", "mean", "ones_like"])
+@pytest.mark.parametrize("name", ["exp", "sum", "asarray", "sort", "cumsum", "mean"])
 def test_other_libraries_cannot_take_a_traced_array(device, name):
     x = dk.zeros(2)
     for library in (library_of(device), np):
         if (library, name) not in ((np, "sum"), (np, "mean")):  # these call the array's method
             with pytest.raises(TypeError, match="dk's function"):
                 dk.jit(getattr(library, name))(x)
+
+
+@needs_sycl
+def test_a_closed_over_array_is_not_read_once_and_frozen():
+    scale = dk.zeros(2, device="opencl:cpu")
+    for read in (float, bool, lambda x: x.item(), dk.asnumpy):
+        with pytest.raises(TypeError, match="values of a traced array"):
+            dk.jit(lambda read=read: read(scale[0]))()
+    total = dk.jit(lambda ids: scale[ids] + scale.sum())
+    for scale[1] in (1, 2):
+        assert_equal(total(dk.asarray([1], device="opencl:cpu")), [2 * float(scale[1])])
 
 
 def test_a_leaked_value_is_refused(device):

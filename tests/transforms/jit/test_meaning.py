@@ -58,6 +58,7 @@ def test_numbers_are_run_time_values(device):
         lambda x, n: x if n > 1 else -x,
         lambda x, n: x.reshape(n, -1),
         lambda x, n: x[:n],
+        lambda x, n: dk.multiply(x, np.sqrt(n)),
         lambda x, n: dk.zeros(n),
         lambda x, n: dk.sum(x.reshape(2, 1, 1), n),
         lambda x, n: [x for _ in range(n)],

@@ -33,7 +33,7 @@ def test_ops_that_need_real_data_run_at_each_call(device):
 
     def function(x, power):
         dk.add(state, x, out=state)
-        falling, powers, tail, count = sorted_up(state * 2, power)
+        falling, powers, tail, count = sorted_up(dk.multiply(state, 2), power)
         dk.launch(increment, 2, tail)
         return dk.muladd(powers, count, falling), tail, centre(x) + sorted_up(state[::-1], 1.0)[0]
 
