@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from dpkernels.core.op import Op
 
 _levels = itertools.count()
+differentiating = ContextVar("differentiating", default=False)  # whether a tape is open
 
 
 class ForeignTapeError(TypeError):

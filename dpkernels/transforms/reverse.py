@@ -9,7 +9,7 @@ import numpy as np
 from dpkernels.core import hooks
 from dpkernels.core.deferral import make_dpnp_defer
 from dpkernels.core.placement import as_kind_of, put
-from dpkernels.core.tape import Call, Tape, Tracer, untraced
+from dpkernels.core.tape import Call, Tape, Tracer, differentiating, untraced
 from dpkernels.plumbing.trees import leaves, rebuilt, tree_map
 from dpkernels.runtime import arrays, devices, writes
 from dpkernels.runtime.backend import Device
@@ -123,9 +123,11 @@ class _Recording:
         self._tape, self._primals = Tape(), primals
         self._inputs = tree_map(functools.partial(self._enter, device), primals)
         self._tape.of_numbers = len(self._tape.number_slots) == self._tape.slots
+        token = differentiating.set(True)
         try:
             result = function(*tree_map(lambda leaf: leaf, self._inputs))
         finally:
+            differentiating.reset(token)
             self._tape.open = False
         self._tape.refuse_if_superseded("the result", result)
         if has_aux and not (isinstance(result, (tuple, list)) and len(result) == 2):

@@ -13,10 +13,11 @@ from dpkernels.core.deferral import make_dpnp_defer
 from dpkernels.core.placement import as_kind_of, put
 from dpkernels.core.prepared import UNPREPARED, Programs, Shelf
 from dpkernels.core.signatures import Holder, Signers, UnsignedError
-from dpkernels.core.tape import ForeignTapeError, Tracer
+from dpkernels.core.tape import ForeignTapeError, Tracer, differentiating
 from dpkernels.plumbing import trees
 from dpkernels.plumbing.pickling import Immutable, reduce_decorated
 from dpkernels.runtime import arrays, devices, modes, writes
+from dpkernels.runtime.backend import Device
 from dpkernels.runtime.geometry import Array, Strided
 from dpkernels.runtime.programs.numbers import fresh
 from dpkernels.runtime.programs.program import Program
@@ -71,6 +72,19 @@ def _refuse_foreign_arrays(trace: Trace, name: str) -> None:
             "now a constant; compute it with dk's functions, or outside the function"
         )
         warnings.warn(message, RuntimeWarning, stacklevel=7)
+
+
+def _wait_for_other_queues(trace: Trace) -> None:
+    """A step waits for dpnp's work on its own queue alone."""
+    queues = {id(each.whole.device): each.whole.device for each in trace.outside}.values()
+    for device in queues:
+        if sum(other.context is device.context for other in queues) > 1:
+            trace.guards[functools.partial(_waited, device)] = ()
+
+
+def _waited(device: Device) -> bool:
+    device.synchronize()
+    return True
 
 
 class _Changes:
@@ -135,6 +149,7 @@ class _Traces(Programs):
         assert isinstance(recording, Trace)
         graph, result = self.graph(recording, virtual, names)
         recording.steps = recording.lowered(graph.steps)
+        _wait_for_other_queues(recording)
         labels = diagnosis.argument_names(self._traced, len(virtual) - len(names), names)
         self.retracing.note(dict(zip(labels[::-1], key[::-1])))
         return Program(recording, result, replayed=True)
@@ -165,15 +180,16 @@ class Compiled(Immutable):
         return self if instance is None else functools.partial(self, instance)
 
     def __call__(self, *given: object, **keywords: object) -> Any:
+        # Inside a gradient or another trace, the ops go to that, as if there were no jit. Even
+        # plain arguments do not show that the function closes over no traced array.
+        if differentiating.get() or modes.current().recording:
+            return self._function(*given, **keywords)
         self._traces.retracing.calls += 1
         try:
             result = self._traces.run(given, keywords)
-            if result is UNPREPARED and modes.current().recording is None:
-                result = self._call_from_host(given, keywords)
-        except ForeignTapeError:
-            result = UNPREPARED
-        # Inside a gradient or another trace, the ops go to that, as if there were no jit.
-        return self._function(*given, **keywords) if result is UNPREPARED else result
+            return self._call_from_host(given, keywords) if result is UNPREPARED else result
+        except ForeignTapeError:  # of a gradient on another thread
+            return self._function(*given, **keywords)
 
     def _placed(
         self, given: tuple, keywords: dict[str, Any]

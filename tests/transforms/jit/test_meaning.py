@@ -193,6 +193,13 @@ def test_it_composes_with_gradients_and_itself(device):
     assert_close(dk.jit(dk.vjp(dk.exp, x)[1])(x)[0], np.exp(host) * host)
 
 
+def test_a_gradient_reaches_what_a_compiled_function_closes_over(device):
+    state, x = {"w": vector(1)}, vector(3)
+    apply = dk.jit(lambda x: dk.sum(x * state["w"]))
+    apply(x)
+    assert_equal(dk.grad(lambda w: state.update(w=w) or apply(x))(vector(2)), [3])
+
+
 def test_a_tape_outside_sees_a_programs_writes(device):
     overwrite, saved = dk.jit(lambda x: dk.add(x, 1.0, out=x)), vector(1, 2)
     overwrite(saved)
@@ -243,3 +250,5 @@ def test_usm_arrays_on_a_queue_of_the_users(ordered):
         result = step(x)
         assert (type(result), result.sycl_queue) == (type(x), queue)
         assert_close(result, np.ones(300))
+    beside = dk.asarray(np.ones(300, "f4"), device="opencl:cpu") * 2
+    assert_close(dk.jit(dk.multiply)(result, beside), np.full(300, 2))
