@@ -16,7 +16,15 @@ from dpkernels.embedding.lookup.bags import (
     index_vector,
     sample_weights,
 )
-from dpkernels.embedding.lookup.layout import MEAN, NO_PADDING, SUM, Block, Lookup, Table
+from dpkernels.embedding.lookup.layout import (
+    MEAN,
+    NO_PADDING,
+    SUM,
+    Block,
+    Lookup,
+    Table,
+    open_ended,
+)
 from dpkernels.functions.elementwise.catalogue import full, maximum, where
 from dpkernels.functions.elementwise.fuse import fixed
 from dpkernels.functions.indexing.alarm import Alarm
@@ -144,8 +152,14 @@ def embedding_bag(
     per_sample_weights: Array | None = None,
     include_last_offset: bool = False,
     padding_idx: int | None = None,
+    padded: bool = False,
 ) -> Array:
-    """The sum, mean or max of each bag of rows of `weight`. An empty bag gives zeros."""
+    """The sum, mean or max of each bag of rows of `weight`. An empty bag gives zeros.
+
+    With `padded` and `include_last_offset`, indices past the last offset are ignored.
+    """
+    if padded and not include_last_offset:
+        raise ValueError(f"{_NAME}: padded needs include_last_offset=True, to mark the end")
     mode = choice(_NAME, "mode", mode, ("sum", "mean", "max"))
     if per_sample_weights is not None and mode != "sum":
         raise ValueError(f"{_NAME}: per_sample_weights needs mode='sum', got {mode!r}")
@@ -173,7 +187,9 @@ def embedding_bag(
     if indices.ndim == 2:
         indices, factors = (x if x is None else reshape(x, (x.size,)) for x in (indices, factors))
     lookup = _lookup(*weight.shape, offsets.size - 1, mode == "mean", padding)
-    bags = Bags(lookup, index_vector(_NAME, "input", indices), offsets)
+    bags = Bags(
+        open_ended(lookup) if padded else lookup, index_vector(_NAME, "input", indices), offsets
+    )
     if mode == "max":
         return call.result(_pool_largest(weight, bags))
     return call.result(pooling.pooled(weight, factors, bags, weight.dtype))

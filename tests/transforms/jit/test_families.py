@@ -41,6 +41,27 @@ def test_padded_training_steps_are_traced_once(device, rng, pooling):
         step(indices, np.array([0, 1, 2, 3, 4, 5, 201]), factors)
 
 
+@pytest.mark.parametrize("mode", ["mean", "max"])
+def test_a_padded_embedding_bag(device, rng, mode):
+    def pooled(weight, indices, offsets, padded=True):
+        options = {"mode": mode, "include_last_offset": True, "padded": padded}
+        out, pullback = dk.vjp(lambda w: dk.embedding_bag(indices, w, offsets, **options), weight)
+        return out, pullback(out)
+
+    (step, traces), weight = counted(pooled), rng.standard_normal((5, 8), "f4")
+    for count in (2, 6):
+        indices, offsets = (
+            np.where(np.arange(6) < count, np.arange(6) % 5, -1),
+            np.array([0, 1, count]),
+        )
+        dk.tree_map(
+            assert_close,
+            step(weight, indices, offsets),
+            pooled(weight, indices[:count], offsets, False),
+        )
+    assert len(traces) == 1
+
+
 def test_a_learning_rate_as_an_argument_and_a_new_optimizer(device):
     tables = twins()[0]
     batch, grad = (np.array([0, 0]), np.array([0, 1, 2])), np.ones((1, 16), "f4")
