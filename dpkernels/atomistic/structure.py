@@ -107,7 +107,7 @@ def neighbour_graph(
     graph = o3.Graph(ends[0], ends[1], len(atoms), device=device, capacity=capacity)
     if capacity is not None:
         extra = capacity - len(vectors)
-        ends = [np.pad(each, (0, extra)) for each in ends]
-        vectors = np.concatenate([vectors, np.tile([cutoff, 0, 0], (extra, 1))], dtype=np.float32)
+        ends = [np.concatenate([each, np.zeros(extra, np.int64)]) for each in ends]
+        vectors = np.concatenate([vectors, np.full((extra, 3), cutoff / 2)], dtype=np.float32)
     kinds, first, second = (dk.asarray(each, np.int64, device) for each in (species, *ends))
     return Structure(kinds, first, second, dk.asarray(vectors, np.float32, device), graph)

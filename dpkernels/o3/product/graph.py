@@ -125,7 +125,8 @@ def edges_of(rows: Array, cols: Array, nodes: int, senders: int, live: int | Non
 
 def _padded(ends: Any, capacity: int) -> Array:
     if not arrays.is_device_array(ends):  # on the host, so that the device sees one size
-        return np.pad(ends if len(ends) else np.zeros(0, np.int64), (0, capacity - len(ends)))
+        given = np.asarray(ends, None if len(ends) else np.int64)
+        return np.concatenate([given, np.zeros(capacity - len(given), given.dtype)])
     return concatenate(
         [ends, arrays.zeros(capacity - len(ends), ends.dtype, arrays.device_of(ends))]
     )

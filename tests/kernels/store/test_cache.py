@@ -137,6 +137,22 @@ def test_a_bundle_serves_a_process_without_the_compiler(tmp_path):
     assert "another version" in refusal(script)
 
 
+def test_a_compiled_function_runs_from_a_bundle_at_another_size(tmp_path):
+    text = """
+        import sys
+        if sys.argv[1] != "2":
+            sys.modules["numba_dpex"] = None
+        import dpkernels as dk
+
+        step = dk.jit(dk.grad(lambda x, k: dk.sum(dk.tanh(x * k) + x)))
+        print(dk.asnumpy(step(dk.zeros((int(sys.argv[1]), 3)), 2.0)).sum())
+    """
+    folder, script = tmp_path / "bundle", write_script(tmp_path, text)
+    run_python("-m", "dpkernels", "bundle", "--target", "spirv", "--output", folder, script, 2)
+    empty = {"DPKERNELS_CACHE": tmp_path / "none", "DPKERNELS_COMPILER": tmp_path}
+    assert run_python(script, 50_000, DPKERNELS_BUNDLE=folder, **empty).stdout == "450000.0\n"
+
+
 def test_kernels_in_a_command_line_program(tmp_path):
     program = textwrap.dedent(SCRIPT).replace("sys.exit", "print")
     printed = run_python("-c", program + program.replace("7", "9"), DPKERNELS_CACHE=tmp_path).stdout
