@@ -66,7 +66,7 @@ from dpkernels.functions.reductions import logsumexp, max, mean, min, sum
 from dpkernels.functions.shapes import broadcast_to, concatenate, reshape, split, stack, transpose
 from dpkernels.kernels.kernel import kernel
 from dpkernels.kernels.launch import launch
-from dpkernels.plumbing.trees import tree_map
+from dpkernels.plumbing.trees import tree_leaves, tree_map
 from dpkernels.runtime.arrays import asarray, asnumpy, device_of, empty, empty_like, zeros
 from dpkernels.runtime.devices import default_device, device, devices, synchronize
 from dpkernels.runtime.geometry import Array
@@ -85,7 +85,7 @@ __all__ = [
     "devices", "device", "default_device", "device_of", "synchronize", "profile",
     "asarray", "asnumpy", "empty", "empty_like", "zeros",
     "kernel", "launch", "Array", "custom_op", "ops", "opcheck",
-    "jit", "grad", "value_and_grad", "vjp", "stop_gradient", "tree_map",
+    "jit", "grad", "value_and_grad", "vjp", "stop_gradient", "tree_map", "tree_leaves",
     "fuse", "muladd", "add", "subtract", "multiply", "divide", "power", "negative", "abs", "sign",
     "square", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "log2", "log10", "erf",
     "sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2", "sinh", "cosh", "tanh",

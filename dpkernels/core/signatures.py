@@ -47,7 +47,7 @@ def _branch_type(holder: type[Holder]) -> type[tuple]:
     return type("Held", (tuple,), {"_make": holder.holding})
 
 
-def hashed(value: object) -> Key:
+def _hashed(value: object) -> Key:
     """For a value that the user has declared static."""
     if not isinstance(value, Hashable) or isinstance(value, Number):
         raise UnsignedError(value)
@@ -72,10 +72,13 @@ def _spelled(value: object) -> Key:
 
 
 class Signers(dict[type, Signer]):
-    """The signer for each type of value. Numbers count by type if `at_run_time`, else by value."""
+    """The signer for each type of value. Numbers count by type if `at_run_time`, else by value.
 
-    def __init__(self, at_run_time: bool, otherwise: Signer = _refuse) -> None:
-        self.at_run_time, self._otherwise = at_run_time, otherwise
+    Where the user has `declared` a value static, any other object counts by its hash.
+    """
+
+    def __init__(self, at_run_time: bool, declared: bool = False) -> None:
+        self.at_run_time, self._declared = at_run_time, declared
 
     def __missing__(self, kind: type) -> Signer:
         return self.setdefault(kind, self._choose(kind))
@@ -106,7 +109,13 @@ class Signers(dict[type, Signer]):
                 kind,
                 *[(_spelled(k), self[type(v)](v)) for k, v in given.items()],
             )
-        return self._otherwise
+        if self._declared:
+            return _hashed
+        return self._dataclass if trees.fields_of(kind) else _refuse
+
+    def _dataclass(self, given: object) -> Key:
+        static = DECLARED[dict](trees.static_fields(given))
+        return type(given), static, self[list](trees.members(given))
 
     def is_number(self, kind: type) -> bool:
         return self.at_run_time and (kind in NUMBERS or issubclass(kind, (np.number, np.bool_)))
@@ -119,12 +128,17 @@ class Signers(dict[type, Signer]):
             return Number(recording, value, path)
         if isinstance(value, Holder):
             return value.holding(STATIC.virtual(value.held, recording, (*path, _HELD)))
-        if not trees.is_branch(value):
+        subscripted = isinstance(value, (dict, tuple, list))
+        if not subscripted and (self._declared or not trees.is_branch(value)):
             return value
-        members = [self.virtual(value[key], recording, (*path, key)) for key in trees.keys(value)]
+        members = [
+            self.virtual(each, recording, (*path, key if subscripted else operator.attrgetter(key)))
+            for key, each in zip(trees.keys(value), trees.members(value))
+        ]
         changed = any(new is not old for new, old in zip(members, trees.members(value)))
         return trees.rebuilt(value, members) if changed else value
 
 
 _HELD = operator.attrgetter("held")
 STATIC, OPERAND = Signers(at_run_time=False), Signers(at_run_time=True)
+DECLARED = Signers(at_run_time=False, declared=True)

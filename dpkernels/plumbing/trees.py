@@ -1,30 +1,67 @@
-"""Nested tuples, lists and dicts of arrays."""
+"""Nested tuples, lists, dicts and dataclasses of arrays."""
 
+import dataclasses
 import functools
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-Branch = dict | tuple | list
+Branch = Any
+
+
+class Fields(NamedTuple):
+    members: tuple[str, ...]
+    static: tuple[str, ...]  # those with `metadata={"static": True}`, which belong to the structure
+
+
+@functools.lru_cache(maxsize=1024)
+def fields_of(kind: type) -> Fields | None:
+    """None unless it is a dataclass of the user's."""
+    if not dataclasses.is_dataclass(kind) or any(
+        base.__module__.startswith("dpkernels.") for base in kind.__mro__
+    ):
+        return None
+    listed = {each.name: bool(each.metadata.get("static")) for each in dataclasses.fields(kind)}
+    return Fields(*(tuple(n for n in listed if listed[n] is static) for static in (False, True)))
 
 
 def is_branch(value: object) -> bool:
-    return isinstance(value, (dict, tuple, list))
-
-
-def members(branch: Branch) -> Iterable[Any]:
-    return branch.values() if isinstance(branch, dict) else branch
+    kind: type = type(value)
+    return isinstance(value, (dict, tuple, list)) or fields_of(kind) is not None
 
 
 def keys(branch: Branch) -> Iterable[Any]:
-    return branch if isinstance(branch, dict) else range(len(branch))
+    if isinstance(branch, (dict, tuple, list)):
+        return branch if isinstance(branch, dict) else range(len(branch))
+    return fields_of(branch.__class__).members  # type: ignore[union-attr]
+
+
+def members(branch: Branch) -> Iterable[Any]:
+    if isinstance(branch, (dict, tuple, list)):
+        return branch.values() if isinstance(branch, dict) else branch
+    return [getattr(branch, name, None) for name in keys(branch)]
+
+
+def static_fields(branch: Branch) -> dict[str, object]:
+    fields = fields_of(branch.__class__)
+    return {name: getattr(branch, name) for name in fields.static} if fields else {}
+
+
+def _instance(kind: type, names: Sequence[str], static: dict[str, object], values: list) -> object:
+    """Without __init__, which may check or convert what are now gradients, axes or shapes."""
+    made: object = object.__new__(kind)
+    for name, value in (*zip(names, values), *static.items()):
+        object.__setattr__(made, name, value)
+    return made
 
 
 def builder(model: Branch) -> Callable[[list[Any]], Any]:
     """Puts members in a branch like `model`, of whose own members it keeps none."""
-    if not isinstance(model, dict):
+    if isinstance(model, (tuple, list)):
         return getattr(type(model), "_make", type(model))
-    names = tuple(model)
+    names = tuple(keys(model))
+    if not isinstance(model, dict):
+        return functools.partial(_instance, type(model), names, static_fields(model))
     kind: Callable[..., dict] = OrderedDict if type(model) is OrderedDict else dict
     if type(model) is defaultdict:
         kind = functools.partial(defaultdict, model.default_factory)
@@ -35,24 +72,66 @@ def rebuilt(model: Branch, values: list[Any]) -> Any:
     return builder(model)(values)
 
 
+def _matching(model: Branch, other: Any) -> Iterable[Any]:
+    """The members of `other`, in the order of those of `model`."""
+    if isinstance(model, dict):
+        if not isinstance(other, dict) or other.keys() != model.keys():
+            raise ValueError(f"expected a dict with the keys {list(model)}")
+        return [other[key] for key in model]
+    if isinstance(model, (tuple, list)):
+        if not isinstance(other, (tuple, list)) or len(other) != len(model):
+            raise ValueError(f"expected a tuple or list of {len(model)} members")
+    elif type(other) is not type(model) or static_fields(other) != static_fields(model):
+        raise ValueError(f"expected a {type(model).__name__}, with the same static fields")
+    return members(other)
+
+
 def tree_map(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """Apply `function` to the leaves of trees with one structure. None stays None."""
-    if isinstance(tree, dict):
-        if not all(isinstance(other, dict) and other.keys() == tree.keys() for other in others):
-            raise ValueError(f"expected a dict with the keys {list(tree)}")
-        return rebuilt(tree, [tree_map(function, tree[k], *(o[k] for o in others)) for k in tree])
-    if isinstance(tree, (tuple, list)):
-        if not all(
-            isinstance(other, (tuple, list)) and len(other) == len(tree) for other in others
-        ):
-            raise ValueError(f"expected a tuple or list of {len(tree)} members")
-        return rebuilt(tree, [tree_map(function, *each) for each in zip(tree, *others)])
-    return None if tree is None else function(tree, *others)
+    if not is_branch(tree):
+        return None if tree is None else function(tree, *others)
+    columns = zip(members(tree), *[_matching(tree, other) for other in others])
+    return rebuilt(tree, [tree_map(function, *each) for each in columns])
+
+
+def substituted(value: Any, replace: Callable[[Any], Any]) -> Any:
+    """A tree with its leaves replaced. Branches in which nothing changes stay the same objects."""
+    if not is_branch(value):
+        return replace(value)
+    found = [substituted(member, replace) for member in members(value)]
+    changed = any(new is not old for new, old in zip(found, members(value)))
+    return rebuilt(value, found) if changed else value
+
+
+def spread(prefix: Any, tree: Any) -> list[Any]:
+    """For each of the `leaves` of `tree`, the leaf or the None of `prefix` that stands above it."""
+    if not is_branch(prefix):
+        return [prefix for _ in leaves(tree)]
+    if not is_branch(tree):
+        raise ValueError(f"a {type(prefix).__name__} stands where there is a {type(tree).__name__}")
+    pairs = zip(_matching(tree, prefix), members(tree))
+    return [each for pair in pairs for each in spread(*pair)]
 
 
 def leaves(tree: object) -> Iterator[Any]:
-    if isinstance(tree, (dict, tuple, list)):
+    """In the order in which `tree_map` meets them."""
+    if is_branch(tree):
         for member in members(tree):
             yield from leaves(member)
     elif tree is not None:
         yield tree
+
+
+def with_leaves(tree: Any, values: Iterable[Any]) -> Any:
+    remaining = iter(values)
+    return tree_map(lambda leaf: next(remaining), tree)
+
+
+def tree_leaves(tree: Any) -> list[Any]:
+    """The leaves as a list. A dict's go by their sorted keys, so equal trees give equal lists."""
+    if not is_branch(tree):
+        return [] if tree is None else [tree]
+    found = members(tree)
+    if isinstance(tree, dict) and not isinstance(tree, OrderedDict):
+        found = [tree[key] for key in sorted(tree, key=lambda key: (isinstance(key, str), key))]
+    return [leaf for member in found for leaf in tree_leaves(member)]

@@ -12,10 +12,11 @@ from dpkernels.core import hooks, signatures
 from dpkernels.core.deferral import make_dpnp_defer
 from dpkernels.core.placement import as_kind_of, put
 from dpkernels.core.prepared import UNPREPARED, Programs, Shelf
-from dpkernels.core.signatures import Holder, Signers, UnsignedError
+from dpkernels.core.signatures import DECLARED, Holder, Signers, UnsignedError
 from dpkernels.core.tape import ForeignTapeError, Tracer, differentiating
 from dpkernels.plumbing import trees
 from dpkernels.plumbing.pickling import Immutable, reduce_decorated
+from dpkernels.plumbing.trees import substituted
 from dpkernels.runtime import arrays, devices, modes, writes
 from dpkernels.runtime.backend import Device
 from dpkernels.runtime.geometry import Array, Strided
@@ -25,7 +26,6 @@ from dpkernels.runtime.programs.recording import Recording
 from dpkernels.runtime.programs.virtual import Role, Virtual, buffer_of
 from dpkernels.transforms.jit import diagnosis
 from dpkernels.transforms.jit.graph import Graph, targets
-from dpkernels.transforms.jit.opaque import substituted
 from dpkernels.transforms.jit.passes.checks import with_late_checks
 from dpkernels.transforms.jit.passes.constants import without_uploads
 from dpkernels.transforms.jit.passes.dead import without_dead_steps
@@ -41,7 +41,6 @@ PASSES = (
     with_late_checks,
 )
 MOST_PROGRAMS = 64
-_HASHED = Signers(at_run_time=False, otherwise=signatures.hashed)
 
 
 def _returned(trace: Trace, leaf: object) -> Any:
@@ -125,7 +124,7 @@ class _Traces(Programs):
         numbers, names = self._static
         static = [n in numbers or n - count in numbers for n in range(count)]
         static += [name in names for name in keywords]
-        return [_HASHED if each else signatures.OPERAND for each in static]
+        return [DECLARED if each else signatures.OPERAND for each in static]
 
     def new_recording(self) -> Trace:
         return Trace()
@@ -197,7 +196,7 @@ class Compiled(Immutable):
         """The arguments as programs take them, the array whose kind the results get, and each
         NumPy array with its copy."""
         values, signers = [*given, *keywords.values()], self._traces.signers(len(given), keywords)
-        found = [x for v, s in zip(values, signers) if s is not _HASHED for x in trees.leaves(v)]
+        found = [x for v, s in zip(values, signers) if s is not DECLARED for x in trees.leaves(v)]
         if any(type(leaf) is Tracer for leaf in found):
             raise ForeignTapeError("an argument")
         on_device = sorted(filter(arrays.is_device_array, found), key=arrays.is_usm_ndarray)
@@ -207,7 +206,7 @@ class Compiled(Immutable):
         hosts = {id(x): (x, put(x, device)) for x in found if isinstance(x, np.ndarray)}
         labels = diagnosis.argument_names(self._function, len(given), list(keywords))
         for n, (label, table) in enumerate(zip(labels, signers)):
-            if table is not _HASHED:
+            if table is not DECLARED:
                 values[n] = substituted(
                     values[n], lambda x: hosts[id(x)][1] if id(x) in hosts else arrays.native(x)
                 )
@@ -215,7 +214,7 @@ class Compiled(Immutable):
                 table[type(values[n])](values[n])
             except UnsignedError as error:
                 raise diagnosis.unsigned(
-                    self._name, label, error.args[0], table is _HASHED
+                    self._name, label, error.args[0], table is DECLARED
                 ) from None
         named = dict(zip(keywords, values[len(given) :]))
         return tuple(values[: len(given)]), named, next(iter(on_device), None), list(hosts.values())

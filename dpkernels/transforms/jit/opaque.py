@@ -5,6 +5,7 @@ from typing import Any
 
 from dpkernels.core import hooks, statics
 from dpkernels.plumbing import trees
+from dpkernels.plumbing.trees import substituted
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array, Strided
 from dpkernels.runtime.programs.numbers import Number
@@ -13,15 +14,6 @@ from dpkernels.runtime.programs.virtual import Virtual
 
 class _Slot(int):
     """The place of an array, or of a number after them, among what the step is given."""
-
-
-def substituted(value: Any, replace: Callable[[Any], Any]) -> Any:
-    """A tree with its leaves replaced. Branches in which nothing changes stay the same objects."""
-    if not trees.is_branch(value):
-        return replace(value)
-    members = [substituted(member, replace) for member in trees.members(value)]
-    changed = any(new is not old for new, old in zip(members, trees.members(value)))
-    return trees.rebuilt(value, members) if changed else value
 
 
 class OpaqueCall:

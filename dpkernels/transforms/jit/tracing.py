@@ -9,6 +9,7 @@ from dpkernels.core import hooks
 from dpkernels.core.tape import ForeignTapeError
 from dpkernels.core.tasks import ElementwiseTask, Reducer
 from dpkernels.plumbing import trees
+from dpkernels.plumbing.trees import substituted
 from dpkernels.runtime import arrays, devices, modes
 from dpkernels.runtime.geometry import in_c_order
 from dpkernels.runtime.programs.numbers import LeakError, Number, example
@@ -16,7 +17,7 @@ from dpkernels.runtime.programs.recording import Recording
 from dpkernels.runtime.programs.steps import Kind, Step, perform
 from dpkernels.runtime.programs.virtual import Buffer, Role, Virtual, real_view
 from dpkernels.transforms.jit.graph import Elementwise
-from dpkernels.transforms.jit.opaque import OpaqueCall, dense, substituted
+from dpkernels.transforms.jit.opaque import OpaqueCall, dense
 from dpkernels.transforms.jit.rehearsal import Rehearsal
 
 
