@@ -58,13 +58,13 @@ def numpy_muladd(size: int) -> Call:
 
 def recorded_muladd(size: int) -> Call:
     """The call as it runs inside a gradient, on a tape that stays open."""
-    from dpkernels.core.tape import Tape
+    from dpkernels.transforms.tape import Tape
 
     (a, b), tape = _normal((size,), (size,)), Tape()
     traced = tape.trace(a)
 
     def call() -> Any:
-        tape.calls.clear()
+        tape.entries.clear()
         return dk.stop_gradient(dk.muladd(traced, b, 2.0))
 
     return call

@@ -2,6 +2,7 @@
 
 from dpkernels import embedding, language, o3
 from dpkernels.core.registry import custom_op, ops
+from dpkernels.core.tracer import stop_gradient
 from dpkernels.embedding.bag import embedding_bag
 from dpkernels.errors import (
     CompileError,
@@ -72,8 +73,12 @@ from dpkernels.runtime.devices import default_device, device, devices, synchroni
 from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.profiling import profile
 from dpkernels.testing.opcheck import opcheck
+from dpkernels.transforms.batching import vmap
+from dpkernels.transforms.checkpointing import checkpoint
+from dpkernels.transforms.forward import jvp
+from dpkernels.transforms.jacobians import hessian, jacfwd, jacrev
 from dpkernels.transforms.jit.compiled import jit
-from dpkernels.transforms.reverse import grad, stop_gradient, value_and_grad, vjp
+from dpkernels.transforms.reverse import grad, value_and_grad, vjp
 from dpkernels.version import __version__
 
 _methods.install()
@@ -85,7 +90,8 @@ __all__ = [
     "devices", "device", "default_device", "device_of", "synchronize", "profile",
     "asarray", "asnumpy", "empty", "empty_like", "zeros",
     "kernel", "launch", "Array", "custom_op", "ops", "opcheck",
-    "jit", "grad", "value_and_grad", "vjp", "stop_gradient", "tree_map", "tree_leaves",
+    "jit", "grad", "value_and_grad", "vjp", "jvp", "vmap", "jacfwd", "jacrev", "hessian",
+    "checkpoint", "stop_gradient", "tree_map", "tree_leaves",
     "fuse", "muladd", "add", "subtract", "multiply", "divide", "power", "negative", "abs", "sign",
     "square", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "log2", "log10", "erf",
     "sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2", "sinh", "cosh", "tanh",

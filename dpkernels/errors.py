@@ -27,3 +27,10 @@ class OutOfBoundsError(IndexError):
 
 class PrecisionWarning(UserWarning):
     """float64 arithmetic appears in a kernel that has no float64 argument."""
+
+
+def unbatched_write(writer: str) -> TypeError:
+    return TypeError(
+        f"{writer}: under dk.vmap, cannot write to an array that is not batched, as every example "
+        "would write the same memory; use the result, as in y = y + x, or map over that array too"
+    )

@@ -9,7 +9,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from dpkernels.core.tape import Tracer, in_place
+from dpkernels.core.tracer import in_place, is_differentiated
+from dpkernels.errors import unbatched_write
 from dpkernels.plumbing.trees import leaves
 from dpkernels.runtime import arrays, modes
 from dpkernels.runtime.geometry import Traced
@@ -38,15 +39,21 @@ _METHODS = (
 
 
 def _deferring(method: Callable[..., Any], name: str) -> Callable[..., Any]:
+    updates = name[2] == "i" and name[3:-2] in _ARITHMETIC
+
     @functools.wraps(method)
     def operator(array: Any, *others: Any, **options: Any) -> Any:
-        if (recording := modes.current().recording) is not None and not _is_view(name, others):
+        recording, *_, mapped = modes.current()
+        rebinds = updates and is_differentiated(others[0])
+        if mapped and (updates or name == "__setitem__") and not rebinds:
+            raise unbatched_write("an assignment")
+        if recording is not None and not _is_view(name, others):
             traced = Virtual(recording.own(arrays.describe(array)))
             result = getattr(traced, name)(*others, **options)
             return array if result is traced else result
         if name in _METHODS or not others or not isinstance(others[0], (Traced, Number)):
             return method(array, *others, **options)
-        if name[3:-2] in _ARITHMETIC and name[2] == "i" and type(others[0]) is Tracer:
+        if rebinds:
             return in_place(array, getattr(others[0], f"__r{name[3:]}")(array))
         return NotImplemented
 

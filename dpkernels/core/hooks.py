@@ -3,14 +3,21 @@
 Importing `dpkernels.functions.methods` fills these in.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from dpkernels.core.tasks import ElementwiseTask
-from dpkernels.runtime.geometry import Array
+from dpkernels.runtime.geometry import Array, Shape
 
 add: Callable[[Array, Array], Array]
 astype: Callable[..., Array]  # (x, dtype)
+basic_index: Callable[[Array, tuple], Array]
+broadcast_to: Callable[[Array, Shape], Array]
 copy: Callable[[Array], Array]
 full: Callable[..., Array]  # (shape, value, dtype, device)
-sum_to_shape: Callable[..., Array]  # (x, shape)
+matmul: Callable[[Array, Array], Array]
+reshape: Callable[[Array, Shape], Array]
+stack: Callable[[Sequence[Array]], Array]
+sum_to_shape: Callable[[Array, Shape], Array]
+transpose: Callable[[Array, Shape], Array]
+unslice: Callable[[Array, tuple, Shape], Array]
 launch_elementwise: Callable[[ElementwiseTask], None]

@@ -6,7 +6,7 @@ import functools
 import importlib
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,10 +16,11 @@ from dpkernels.core import signatures
 from dpkernels.core.placement import Placement
 from dpkernels.core.prepared import UNPREPARED, Programs
 from dpkernels.core.schema import Kind, Parameter, Schema
-from dpkernels.core.tape import Tape, Tracer
+from dpkernels.core.tracer import Level, Tracer, is_differentiated, levels_of, open_levels
+from dpkernels.errors import unbatched_write
 from dpkernels.language.expression import NUMBERS
 from dpkernels.plumbing.pickling import Immutable
-from dpkernels.plumbing.trees import rebuilt
+from dpkernels.plumbing.trees import leaves, rebuilt
 from dpkernels.runtime import arrays, modes, writes
 from dpkernels.runtime.programs.numbers import Number, example
 
@@ -30,13 +31,16 @@ Place = tuple[int, int | None]  # an argument, and a member if it is a list
 @dataclass
 class Rules:
     vjp: Callable[..., Any] | None = None
+    jvp: Callable[..., Any] | None = None
+    batch: Callable[..., Any] | None = None
     takes_needs: bool = False
+    jvp_takes_needs: bool = False
     takes_absent_cotangents: bool = False
     returns_bfloat16: bool = False  # a uint16 result then holds bits, and has a gradient
 
 
 class Op(Immutable):
-    """A function of arrays, with its NumPy reference, its gradient rule and sample inputs.
+    """A function of arrays, with its NumPy reference, its rules and sample inputs.
 
     The function sees dpnp or CuPy arrays on one device, whatever the caller passed.
     """
@@ -83,6 +87,24 @@ class Op(Immutable):
         self.rules.vjp, self.rules.takes_needs = rule, "needs" in inspect.signature(rule).parameters
         return rule
 
+    def register_jvp(self, rule: Callable[..., Any]) -> Callable[..., Any]:
+        """`rule(tangents, out, *arguments)` returns a tangent, or None, for each result.
+
+        `tangents` has one for each argument, and None for static ones. Those that do not move have
+        zeros; a rule with a `needs` keyword gets None instead, and one flag per argument.
+        """
+        self.rules.jvp = rule
+        self.rules.jvp_takes_needs = "needs" in inspect.signature(rule).parameters
+        return rule
+
+    def register_batch(self, rule: Callable[..., Any]) -> Callable[..., Any]:
+        """`rule(size, batched, *arguments)` returns the results of `size` examples, batch first.
+
+        `batched` has a flag per argument: whether it has the examples along a new first axis.
+        """
+        self.rules.batch = rule
+        return rule
+
     def register_samples(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function()` or `function(rng)` yields tuples of arguments for `opcheck(op)`."""
         self._samples = function
@@ -121,16 +143,18 @@ class Op(Immutable):
 
     def call_slowly(self, given: tuple, keywords: dict[str, Any]) -> Any:
         values, schema = self.schema.bind(given, keywords), self.schema
-        tape: Tape | None = None
+        if mapped := modes.current().mapped:
+            return self._call_in_vmap(mapped, values)
+        level = self._batch_in_statics(values) if schema.static_positions else None
         places, named = [], {}
         for place, name, value in self._arrays_among(values):
-            if type(value) is Tracer:
-                tape = value.tape if tape is None or value.tape.level > tape.level else tape
+            if isinstance(value, Tracer):
+                level = value.level if level is None or value.level.depth > level.depth else level
             elif not arrays.is_array(value) and not isinstance(example(value), np.generic):
                 raise schema.parameters[place[0]].refusal(self.name, value)
             places.append(place)
             named[name] = value
-        if not schema.array_positions:
+        if not schema.array_positions and level is None:
             return self._run(values, [])
         call = Placement(self.name, **named)
         mutated = []
@@ -141,9 +165,10 @@ class Op(Immutable):
                 values[position][member] = placed
             if position in schema.mutated:
                 mutated.append((original, placed))
-        if tape is not None and not mutated:
-            return tape.record(self, values)
-        self._expect_writable([original for original, _ in mutated], tape)
+        if mutated:
+            self._expect_writable([original for original, _ in mutated], named.values())
+        if level is not None:
+            return level.process(self, values)
         result = UNPREPARED
         if call.moved and self._programs is not None:
             result = self._programs.run(*schema.unbind(values))
@@ -156,9 +181,25 @@ class Op(Immutable):
                 writes.note(arrays.describe(placed))
         return self._restored(result, call, mutated) if call.moved or not named else result
 
-    def _expect_writable(self, targets: list[Any], tape: Tape | None) -> None:
+    def _call_in_vmap(self, mapped: tuple[object, ...], values: list[Any]) -> Any:
+        """What the body and the rules write to memory of their own is no concern of a vmap."""
+        for target in leaves([values[position] for position in self.schema.mutated]):
+            if not set(mapped) <= set(levels_of(target)):
+                raise unbatched_write(self.name)
+        with modes.changed(mapped=()):
+            return self.schema.invoke(self, values)
+
+    def _batch_in_statics(self, values: list[Any]) -> Level | None:
+        """Trees of index arrays are static to a gradient, yet may differ by example."""
+        if all(level.differentiates for level in open_levels.get()):
+            return None
+        found = leaves([values[position] for position in self.schema.static_positions])
+        levels = [x.level for x in found if isinstance(x, Tracer) and not x.level.differentiates]
+        return max(levels, key=lambda level: level.depth, default=None)
+
+    def _expect_writable(self, targets: list[Any], given: Iterable[object]) -> None:
         names = " or ".join(self.mutates)
-        if tape is not None:
+        if any(map(is_differentiated, given)):
             raise TypeError(
                 f"{self.name}: writing to {names} cannot be differentiated; "
                 "use the result instead, or pass dk.stop_gradient(x)"

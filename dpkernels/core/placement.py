@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from dpkernels.core.tape import Tracer, untraced
+from dpkernels.core.tracer import Tracer, innermost
 from dpkernels.runtime import arrays, devices, modes
 from dpkernels.runtime.backend import Device
 
 
 def as_kind_of(model: object, value: Any) -> Any:
     """A device array as a usm_ndarray or a NumPy array, if `model` is one or is no array."""
-    if not arrays.is_device_array(value) or type(model) is Tracer:
+    if not arrays.is_device_array(value) or isinstance(model, Tracer):
         return value
     if arrays.is_usm_ndarray(model):
         return arrays.bare(arrays.native(value))
@@ -22,7 +22,7 @@ def as_kind_of(model: object, value: Any) -> Any:
 
 def put(value: Any, device: Device | None) -> Any:
     """As the array library's own kind, on the device's queue. Traced arrays and None stay."""
-    if value is None or type(value) is Tracer:
+    if value is None or isinstance(value, Tracer):
         return value
     if isinstance(value, (list, tuple)) and not value:
         value = np.zeros(0, np.int64)
@@ -42,7 +42,7 @@ class Placement:
     ) -> None:
         placed, self._model, settled = [], None, True
         for name, value in named.items():
-            plain = untraced(value)
+            plain = innermost(value)
             if (place := arrays.place_of(plain)) is None:
                 settled = settled and value is None
                 continue

@@ -59,7 +59,7 @@ class Programs:
         mode, signers = modes.current(), self._by_position
         key = [raw(RAW_TUNING), raw(RAW_DEBUG), raw(RAW_DEVICE)]
         if mode is not modes.PLAIN:
-            if mode.recording is not None:
+            if mode.recording is not None or mode.mapped:
                 return UNPREPARED
             if mode.checked or mode.poison is not None:
                 key.append((modes.Mode, mode.checked, mode.poison))

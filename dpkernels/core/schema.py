@@ -6,7 +6,7 @@ import inspect
 import numbers
 import types
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -143,6 +143,17 @@ class Schema:
         return tuple(values[:count]), {p.name: value for p, value in named} if count < len(
             values
         ) else {}
+
+    def flags(self, values: Sequence[Any], places: Iterable[tuple]) -> tuple:
+        """For each argument whether it is among the places; a list of flags for a list that is."""
+        flags: list[Any] = [False] * len(values)
+        for position, member, *_ in places:
+            if member is None:
+                flags[position] = True
+            else:
+                flags[position] = flags[position] or [False] * len(values[position])
+                flags[position][member] = True
+        return tuple(flags)
 
     def invoke(
         self, function: Callable[..., Any], values: Sequence[Any], *first: Any, **more: Any

@@ -8,6 +8,7 @@ import numpy as np
 from dpkernels import language as dl
 from dpkernels.core.placement import Placement
 from dpkernels.core.registry import custom_op
+from dpkernels.core.tracer import stop_gradient
 from dpkernels.embedding.lookup import forward, pooling
 from dpkernels.embedding.lookup.bags import (
     Bags,
@@ -37,7 +38,6 @@ from dpkernels.language.types import Item, Memory
 from dpkernels.plumbing.choices import choice
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array
-from dpkernels.transforms.reverse import stop_gradient
 
 _NAME = "embedding_bag"
 

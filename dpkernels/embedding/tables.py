@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from dpkernels.core.tracer import stop_gradient
 from dpkernels.embedding import checkpoint
 from dpkernels.embedding.lookup import pooling
 from dpkernels.embedding.lookup.bags import Bags
@@ -20,7 +21,6 @@ from dpkernels.plumbing.files import user_path
 from dpkernels.runtime import devices, modes
 from dpkernels.runtime.backend import Device
 from dpkernels.runtime.geometry import Array
-from dpkernels.transforms.reverse import stop_gradient
 
 _NAME = "TableBatchedEmbedding"
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from dpkernels.core import hooks
 from dpkernels.core.op import Op
-from dpkernels.core.tape import Tracer, in_place
+from dpkernels.core.tracer import in_place, is_differentiated
 from dpkernels.functions import reductions, shapes
 from dpkernels.functions.elementwise import catalogue, evaluation
 from dpkernels.functions.elementwise.fuse import anonymous
@@ -41,7 +41,7 @@ def _assign(x: Traced, given: object, value: Any) -> None:
     basic = all(
         each is None or each is ... or isinstance(each, (slice, int, np.integer)) for each in parts
     )
-    if Tracer in (type(x), type(value)) or not basic or bool in map(type, parts):
+    if is_differentiated(x) or is_differentiated(value) or not basic or bool in map(type, parts):
         raise TypeError(
             "a traced array cannot be assigned to in a gradient, or through an index array; build "
             "a new one with dk.where or dk.concatenate"
@@ -55,9 +55,9 @@ def _assign(x: Traced, given: object, value: Any) -> None:
 
 
 def _update(name: str, x: Traced, other: object) -> Any:
-    """`x += other` and its kin. In a gradient that rebinds the name; under jit alone it writes."""
+    """`x += other` and its kin. In a derivative that rebinds the name; otherwise it writes."""
     plain = getattr(operator, f"__{name}__")
-    if Tracer in (type(x), type(other)):
+    if is_differentiated(x) or is_differentiated(other):
         return in_place(x, plain(x, other))
     if name == "matmul":
         return catalogue.copy(plain(x, other), x)
@@ -94,6 +94,9 @@ _METHODS: dict[str, Any] = {
 def install() -> None:
     hooks.add, hooks.astype, hooks.copy = catalogue.add, catalogue.astype, catalogue.copy
     hooks.full, hooks.sum_to_shape = catalogue.full, reductions.sum_to_shape
+    hooks.reshape, hooks.transpose, hooks.stack = shapes.reshape, shapes.transpose, shapes.stack
+    hooks.basic_index, hooks.unslice = shapes.basic_index, shapes.unslice
+    hooks.broadcast_to, hooks.matmul = shapes.broadcast_to, matmul
     hooks.launch_elementwise = evaluation.launch_task
     install_operators(Traced, _operate)
     install_operators(Number, _operate)

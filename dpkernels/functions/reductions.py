@@ -10,6 +10,7 @@ import numpy as np
 from dpkernels.core.op import Op
 from dpkernels.core.registry import custom_op, ops
 from dpkernels.core.tasks import ElementwiseTask
+from dpkernels.core.tracer import stop_gradient
 from dpkernels.functions.elementwise.catalogue import (
     astype,
     contiguous,
@@ -27,7 +28,6 @@ from dpkernels.functions.shapes import broadcast_to, checked_axes, reshape, tran
 from dpkernels.language import promotion
 from dpkernels.runtime import arrays, modes
 from dpkernels.runtime.geometry import Array, Axes, Shape
-from dpkernels.transforms.reverse import stop_gradient
 
 
 def _reduce_once(

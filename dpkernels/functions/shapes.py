@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dpkernels.core.registry import custom_op, ops
+from dpkernels.core.registry import custom_op
 from dpkernels.functions.elementwise.catalogue import contiguous
 from dpkernels.functions.elementwise.evaluation import assign
 from dpkernels.language import promotion
@@ -138,27 +138,27 @@ def basic_index(x: Array, index: tuple) -> Array:
 
 
 basic_index.register_reference(lambda x, index: x[index])
-basic_index.register_vjp(lambda grad, out, x, index: (ops.dk._unslice(grad, index, x.shape), None))
+basic_index.register_vjp(lambda grad, out, x, index: (unslice(grad, index, x.shape), None))
 basic_index.register_samples(lambda rng: [(_sample(rng, 5, 3, 4), (slice(4, 0, -2), None, -1))])
 
 
 @custom_op("dk::_unslice", prepared=True)
-def _unslice(x: Array, index: tuple, shape: tuple) -> Array:
+def unslice(x: Array, index: tuple, shape: tuple) -> Array:
     """Zeros of a shape, with `x` at the index."""
     out = arrays.zeros(shape, x.dtype, arrays.device_of(x))
     assign(_sliced(out, index), x)
     return out
 
 
-@_unslice.register_reference
+@unslice.register_reference
 def _unslice_reference(x: np.ndarray, index: tuple, shape: tuple) -> np.ndarray:
     out = np.zeros(shape, x.dtype)
     out[index] = x
     return out
 
 
-_unslice.register_vjp(lambda grad, out, x, index, shape: (basic_index(grad, index), None, None))
-_unslice.register_samples(lambda rng: [(_sample(rng, 2, 4), (slice(4, 0, -2), 1), (5, 3, 4))])
+unslice.register_vjp(lambda grad, out, x, index, shape: (basic_index(grad, index), None, None))
+unslice.register_samples(lambda rng: [(_sample(rng, 2, 4), (slice(4, 0, -2), 1), (5, 3, 4))])
 
 
 def _pieces(x: Array, bounds: Sequence[Any], axis: int) -> list[Any]:

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from dpkernels import compiler, settings
-from dpkernels.errors import OutOfBoundsError
+from dpkernels.errors import OutOfBoundsError, unbatched_write
 from dpkernels.kernels.capture import Capture
 from dpkernels.kernels.kernel import Kernel, Loaded, adopt
 from dpkernels.runtime import arrays, devices, modes
 from dpkernels.runtime.backend import Device
-from dpkernels.runtime.geometry import Array, Axes, Shape
+from dpkernels.runtime.geometry import Array, Axes, Shape, Traced
 from dpkernels.runtime.programs.numbers import Number, ValueNeededError, derive, example
 from dpkernels.runtime.programs.steps import Kind, Step, perform
 
@@ -120,6 +120,8 @@ def _scalar(value: Any, values: list[Any]) -> type | tuple:
     if kind.__name__ == "LocalAccessor":  # numba-dpex's
         return ("local", np.dtype(value._dtype).name, tuple(value._shape))
     cure = "; copy it over with dk.asarray" if isinstance(value, np.ndarray) else ""
+    if isinstance(value, Traced):
+        cure = "; under grad, jvp or vmap, launch it from a dk.custom_op"
     raise TypeError(
         f"expected a device array, a number or a tuple of numbers, got {kind.__name__}{cure}"
     )
@@ -185,6 +187,8 @@ def launch(kernel: Kernel, shape: Axes, *arguments: object, local_size: Axes | N
     checked = mode.checked or settings.debug()
     # An empty range still loads the kernel, so that a bundle made with an empty batch is complete.
     loaded = kernel._variant(device, len(extent), tuple(signature), checked, _described)
+    if mode.mapped and loaded.written:
+        raise unbatched_write(name)
     for position in loaded.written:
         if not found[position].writable:
             raise ValueError(f"{name} writes to {placed[position][0]}, which is read-only")

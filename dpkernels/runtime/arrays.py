@@ -105,7 +105,7 @@ def allocate(shape: Shape, dtype: np.dtype, device: Device) -> Array:
     """`empty` for arguments that are known to be valid."""
     if dtype.char in "dD" and not device.limits.float64:
         raise TypeError(f"{device.filter_string} has no {dtype}; use single precision")
-    recording, _, poison, _ = modes.current()
+    recording, _, poison, *_ = modes.current()
     array = (
         recording.allocate(shape, dtype, device) if recording else device.allocator(shape, dtype)()
     )
@@ -140,9 +140,14 @@ def zeros(shape: Axes, dtype: DTypeLike = "float32", device: DeviceLike = None) 
     return array
 
 
+def blank_beside(x: Array, shape: Shape, dtype: np.dtype) -> Array:
+    wraps = isinstance(x, Traced) and not is_device_array(x)
+    return x.blank(shape, dtype) if wraps else allocate(shape, dtype, device_of(x))  # type: ignore[attr-defined]
+
+
 def empty_like(x: Array, dtype: DTypeLike = None) -> Array:
     """A new C-ordered array with the shape, type, queue and kind of memory of `x`."""
-    array = empty(x.shape, x.dtype if dtype is None else dtype, device_of(x))
+    array = blank_beside(x, x.shape, checked_dtype(x.dtype if dtype is None else dtype))
     return bare(array) if is_usm_ndarray(x) else array
 
 

@@ -55,6 +55,10 @@ class Traced:
     def home(self) -> Device:
         raise NotImplementedError
 
+    def blank(self, shape: Shape, dtype: np.dtype) -> Array:
+        """New memory that can hold values like its own."""
+        raise NotImplementedError
+
     @property
     def ndim(self) -> int:
         return len(self.shape)

@@ -17,6 +17,7 @@ class Mode(NamedTuple):
     checked: bool = False  # kernels test their indices
     poison: int | None = None  # fills new arrays, so that an element which nothing writes shows
     profiles: tuple[Profile, ...] = ()
+    mapped: tuple[object, ...] = ()  # the vmaps whose function is calling, and not an op's body
 
 
 PLAIN = Mode()

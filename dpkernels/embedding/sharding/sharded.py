@@ -15,7 +15,7 @@ import numpy as np
 
 from dpkernels import settings
 from dpkernels.core.placement import Placement
-from dpkernels.core.tape import Tracer
+from dpkernels.core.tracer import Tracer, stop_gradient
 from dpkernels.embedding import checkpoint
 from dpkernels.embedding.lookup import pooling
 from dpkernels.embedding.lookup.bags import Bags
@@ -33,7 +33,6 @@ from dpkernels.runtime import arrays, devices, modes
 from dpkernels.runtime.backend import Device
 from dpkernels.runtime.devices import DeviceLike
 from dpkernels.runtime.geometry import Array
-from dpkernels.transforms.reverse import stop_gradient
 
 _NAME = "ShardedEmbedding"
 
@@ -170,7 +169,7 @@ class ShardedEmbedding:
             )
 
         with mpi.together():
-            if type(batch[2]) is Tracer:
+            if isinstance(batch[2], Tracer):
                 raise TypeError(
                     f"{_NAME}: the sample weights' gradient comes from step(), not dk.grad"
                 )

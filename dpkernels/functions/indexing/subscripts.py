@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dpkernels.core.tape import untraced
+from dpkernels.core.tracer import is_array
 from dpkernels.functions import shapes
 from dpkernels.functions.elementwise import catalogue
 from dpkernels.functions.indexing.grouping import checked_records
@@ -19,15 +19,14 @@ from dpkernels.runtime.geometry import Array
 
 def _normalised(part: object) -> Any:
     """None, ..., a slice, an integer, or an array of integers or booleans."""
-    part = untraced(part)
     if part is None or part is ... or isinstance(part, slice):
         return part
     if isinstance(part, (bool, np.bool_, Sequence)) and not isinstance(part, (str, bytes)):
         part = np.asarray(part)
         part = part if part.size else part.astype(np.int64)
-    if arrays.is_array(part) and part.dtype.kind in "biu":
+    if is_array(part) and part.dtype.kind in "biu":
         return part
-    if not arrays.is_array(part) and hasattr(part, "__index__"):
+    if not is_array(part) and hasattr(part, "__index__"):
         return operator.index(part)
     raise IndexError(
         "an index is an integer, a slice, None, ... or an array of integers or booleans, "
@@ -36,11 +35,11 @@ def _normalised(part: object) -> Any:
 
 
 def _is_mask(part: Any) -> bool:
-    return arrays.is_array(part) and part.dtype == bool
+    return is_array(part) and part.dtype == bool
 
 
 def _is_advanced(part: object) -> bool:
-    return isinstance(part, int) or arrays.is_array(part)
+    return isinstance(part, int) or is_array(part)
 
 
 def _separated(shape: tuple[int, ...], parts: list[Any]) -> tuple[list[Any], dict[int, Any]]:
@@ -49,7 +48,7 @@ def _separated(shape: tuple[int, ...], parts: list[Any]) -> tuple[list[Any], dic
     if sum(used) > len(shape) or sum(part is ... for part in parts) > 1:
         raise IndexError(f"too many indices for an array of shape {shape}")
     basic: list[Any] = []
-    advanced, axis, has_arrays = {}, 0, any(map(arrays.is_array, parts))
+    advanced, axis, has_arrays = {}, 0, any(map(is_array, parts))
     for part, count in zip(parts, used):
         if part is ...:
             count = len(shape) - sum(used)
@@ -91,7 +90,7 @@ def _flat_positions(x: Array, advanced: dict[int, Any]) -> Array:
         ids, size = arrays.asarray(ids, device=arrays.device_of(x)), x.shape[axis]
         records = checked_records(ids, size, True, "indexing", f"index {axis}")
         rows = catalogue.BY_NAME["floor_divide"](
-            arrays.view(records, ids.shape), 1 << POSITION_BITS
+            shapes.reshape(records, ids.shape), 1 << POSITION_BITS
         )
         flat = catalogue.muladd(flat, size, rows)
     return flat

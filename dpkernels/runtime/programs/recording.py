@@ -54,6 +54,14 @@ class Recording:
         with modes.changed(recording=self):
             yield
 
+    @contextmanager
+    def repeating(self) -> Iterator[None]:
+        """The steps taken meanwhile repeat earlier ones on purpose, to save memory."""
+        start = len(self.steps)
+        yield
+        for step in self.steps[start:]:
+            step.key = UPLOAD if step.key is UPLOAD else None
+
     def argument(self, array: Strided, path: tuple) -> Virtual:
         self.outside.append(buffer := Buffer(self, Role.ARGUMENT, array, path))
         return Virtual(array.on(buffer))

@@ -13,17 +13,17 @@ from dpkernels.core.deferral import make_dpnp_defer
 from dpkernels.core.placement import as_kind_of, put
 from dpkernels.core.prepared import UNPREPARED, Programs, Shelf
 from dpkernels.core.signatures import DECLARED, Holder, Signers, UnsignedError
-from dpkernels.core.tape import ForeignTapeError, Tracer, differentiating
+from dpkernels.core.tracer import ForeignTracerError, Tracer, open_levels
 from dpkernels.plumbing import trees
 from dpkernels.plumbing.pickling import Immutable, reduce_decorated
 from dpkernels.plumbing.trees import substituted
-from dpkernels.runtime import arrays, devices, modes, writes
+from dpkernels.runtime import arrays, devices, modes
 from dpkernels.runtime.backend import Device
-from dpkernels.runtime.geometry import Array, Strided
 from dpkernels.runtime.programs.numbers import fresh
 from dpkernels.runtime.programs.program import Program
 from dpkernels.runtime.programs.recording import Recording
 from dpkernels.runtime.programs.virtual import Role, Virtual, buffer_of
+from dpkernels.transforms.boundary import HostCopies
 from dpkernels.transforms.jit import diagnosis
 from dpkernels.transforms.jit.graph import Graph, targets
 from dpkernels.transforms.jit.passes.checks import with_late_checks
@@ -45,8 +45,8 @@ MOST_PROGRAMS = 64
 
 def _returned(trace: Trace, leaf: object) -> Any:
     """A result that belongs to the caller."""
-    if type(leaf) is Tracer and leaf.tape.open:
-        raise ForeignTapeError("the result")
+    if isinstance(leaf, Tracer) and leaf.level.open:
+        raise ForeignTracerError("the result")
     if isinstance(leaf, Holder):
         return leaf.as_branch(
             functools.partial(trees.tree_map, functools.partial(_returned, trace))
@@ -84,25 +84,6 @@ def _wait_for_other_queues(trace: Trace) -> None:
 def _waited(device: Device) -> bool:
     device.synchronize()
     return True
-
-
-class _Changes:
-    """Carries writes back to the NumPy arrays that the caller gave."""
-
-    def __init__(self, hosts: list[tuple[np.ndarray, Array]]) -> None:
-        self._pairs = [(host, arrays.describe(copy)) for host, copy in hosts]
-        self.written: dict[int, tuple[np.ndarray, Strided]] = {}
-
-    def note_write(self, array: Strided) -> None:
-        self.written.update({id(pair[0]): pair for pair in self._pairs if pair[1].overlaps(array)})
-
-    def copy_back(self) -> None:
-        for host, copy in list(self.written.values()):
-            if any(other is not host and np.shares_memory(host, other) for other, _ in self._pairs):
-                raise ValueError(
-                    "jit: a NumPy argument that is written overlaps another; pass device arrays"
-                )
-            host[...] = arrays.asnumpy(copy)
 
 
 class _Traces(Programs):
@@ -179,15 +160,15 @@ class Compiled(Immutable):
         return self if instance is None else functools.partial(self, instance)
 
     def __call__(self, *given: object, **keywords: object) -> Any:
-        # Inside a gradient or another trace, the ops go to that, as if there were no jit. Even
+        # Inside a transformation or a trace, the ops go to that, as if there were no jit. Even
         # plain arguments do not show that the function closes over no traced array.
-        if differentiating.get() or modes.current().recording:
+        if open_levels.get() or modes.current().recording:
             return self._function(*given, **keywords)
         self._traces.retracing.calls += 1
         try:
             result = self._traces.run(given, keywords)
             return self._call_from_host(given, keywords) if result is UNPREPARED else result
-        except ForeignTapeError:  # of a gradient on another thread
+        except ForeignTracerError:  # of a gradient on another thread
             return self._function(*given, **keywords)
 
     def _placed(
@@ -197,8 +178,8 @@ class Compiled(Immutable):
         NumPy array with its copy."""
         values, signers = [*given, *keywords.values()], self._traces.signers(len(given), keywords)
         found = [x for v, s in zip(values, signers) if s is not DECLARED for x in trees.leaves(v)]
-        if any(type(leaf) is Tracer for leaf in found):
-            raise ForeignTapeError("an argument")
+        if any(isinstance(leaf, Tracer) for leaf in found):
+            raise ForeignTracerError("an argument")
         on_device = sorted(filter(arrays.is_device_array, found), key=arrays.is_usm_ndarray)
         for leaf in on_device:
             buffer_of(arrays.describe(leaf))
@@ -221,7 +202,7 @@ class Compiled(Immutable):
 
     def _call_from_host(self, given: tuple, keywords: dict[str, Any]) -> Any:
         given, keywords, model, hosts = self._placed(given, keywords)
-        writes.watch(changes := _Changes(hosts))
+        changes = HostCopies("jit", hosts)
         result = self._traces.run(given, keywords)
         changes.copy_back()
         originals = {id(copy): host for host, copy in hosts if id(host) in changes.written}

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dpkernels.core import hooks
-from dpkernels.core.tape import ForeignTapeError
 from dpkernels.core.tasks import ElementwiseTask, Reducer
+from dpkernels.core.tracer import ForeignTracerError
 from dpkernels.plumbing import trees
 from dpkernels.plumbing.trees import substituted
 from dpkernels.runtime import arrays, devices, modes
@@ -89,7 +89,7 @@ class Trace(Recording):
             real = any(arrays.is_array(x) and type(x) is not Virtual for x in trees.leaves(result))
             if not real and not self.orphans(before["outside"]):
                 return result
-        except (LeakError, ForeignTapeError):
+        except (LeakError, ForeignTracerError):
             raise
         except Exception:  # on real arrays it either works, or fails as it would outside
             pass

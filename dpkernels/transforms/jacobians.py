@@ -1,0 +1,104 @@
+"""`jacfwd`, `jacrev` and `hessian`: one derivative for each unit vector, all in one batch."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from dpkernels.core import hooks
+from dpkernels.core.tracer import is_real_array
+from dpkernels.plumbing import trees
+from dpkernels.runtime.geometry import Array
+from dpkernels.transforms.batching import moved, over_first_axis
+from dpkernels.transforms.boundary import Boundary, Owned, of_chosen, split_aux
+from dpkernels.transforms.forward import jvp, unit_vectors
+from dpkernels.transforms.reverse import Pullback
+
+Blocks = list[list[Array]]  # by result, and then by argument
+Method = Callable[[Callable[..., tuple], tuple, Boundary], tuple[Any, Blocks, Any]]
+
+
+def _along_each(function: Callable[..., Any], models: list[Array]) -> list[list[Array]]:
+    """For each leaf of the function's result, a piece for each model's unit vectors."""
+    bounds = [0, *itertools.accumulate(model.size for model in models)]
+    found = over_first_axis(function, bounds[-1], [True] * len(models), unit_vectors(models))
+    pieces = [(slice(*pair),) for pair in itertools.pairwise(bounds)]
+    return [[hooks.basic_index(each, piece) for piece in pieces] for each in trees.leaves(found)]
+
+
+def _real_results(boundary: Boundary, output: object) -> list[Array]:
+    found = [x if hasattr(x, "shape") else boundary.placed(x) for x in trees.leaves(output)]
+    if wrong := [each.dtype for each in found if each.dtype.kind != "f"]:
+        raise TypeError(
+            f"a Jacobian needs real floating-point results, got {wrong[0]}; "
+            "return others with has_aux=True"
+        )
+    return [each if is_real_array(each) else boundary.placed(each) for each in found]
+
+
+def _by_columns(function: Callable[..., tuple], primals: tuple, boundary: Boundary) -> tuple:
+    inputs, kept = [boundary.real(leaf) for leaf in trees.leaves(primals)], []
+
+    def push(*tangents: Array) -> Any:
+        output, found, aux = jvp(function, primals, trees.with_leaves(primals, tangents), True)
+        kept.extend((output, aux))
+        return found
+
+    columns, (output, aux) = _along_each(push, inputs), kept
+    blocks = [
+        [hooks.reshape(moved(x, 0, y.ndim), y.shape + model.shape) for x, model in zip(row, inputs)]
+        for row, y in zip(columns, _real_results(boundary, output))
+    ]
+    return output, blocks, aux
+
+
+def _by_rows(function: Callable[..., tuple], primals: tuple, boundary: Boundary) -> tuple:
+    run = Pullback(function, primals, boundary, has_aux=True)
+    results = _real_results(boundary, run.output)
+    rows = _along_each(lambda *x: run.pull(trees.with_leaves(run.output, x), True), results)
+    blocks = [
+        [hooks.reshape(column[n], y.shape + column[n].shape[1:]) for column in rows]
+        for n, y in enumerate(results)
+    ]
+    return run.output, blocks, run.aux()
+
+
+def _jacobian(
+    method: Method, function: Callable[..., Any], argnums: int | Sequence[int], has_aux: bool
+) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def jacobian(*arguments: object, **keywords: object) -> Any:
+        partial, primals = of_chosen(function, argnums, arguments, keywords)
+        boundary, owned = Boundary((primals, arguments)), Owned()
+        output, blocks, aux = method(lambda *x: split_aux(partial(*x), has_aux), primals, boundary)
+        inner = primals if isinstance(argnums, Sequence) else primals[0]
+        rows = ([boundary.returned(owned(boundary.placed(x))) for x in row] for row in blocks)
+        found = trees.with_leaves(output, (trees.with_leaves(inner, row) for row in rows))
+        return (found, trees.substituted(aux, boundary.returned)) if has_aux else found
+
+    return jacobian
+
+
+def jacfwd(
+    function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """The Jacobian by forward mode, at a cost that follows the size of the arguments.
+
+    It is a tree like the result, of trees like the arguments, of arrays that have a result's axes
+    and then an argument's.
+    """
+    return _jacobian(_by_columns, function, argnums, has_aux)
+
+
+def jacrev(
+    function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """As `jacfwd`, by reverse mode, at a cost that follows the size of the result."""
+    return _jacobian(_by_rows, function, argnums, has_aux)
+
+
+def hessian(
+    function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """The second derivatives: `jacfwd` of `jacrev`."""
+    return jacfwd(jacrev(function, argnums, has_aux), argnums, has_aux)

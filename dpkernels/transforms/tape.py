@@ -1,0 +1,127 @@
+"""Recording for reverse mode: the list of op calls that produced the traced arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from dpkernels.core import statics
+from dpkernels.core.op import Op
+from dpkernels.core.tracer import Level, Tracer, device_arrays, members_of
+from dpkernels.plumbing.trees import rebuilt
+from dpkernels.runtime import writes
+from dpkernels.runtime.geometry import Array, Strided
+
+
+class Taped(Tracer):
+    __slots__ = ("slot",)
+
+    def __init__(self, primal: Array, tape: Tape, slot: int) -> None:
+        self.primal, self.level, self.is_number, self.slot = primal, tape, False, slot
+
+
+class Call(NamedTuple):
+    op: Op
+    arguments: list[Any]
+    result: Any
+    sources: list[tuple[int, int | None, int]]  # argument, member if it is a list, slot
+    slots: range  # of its results
+    statics: list[tuple[int, statics.Recall]]
+
+    def recalled(self) -> list[Any]:
+        """The arguments as they were at the call."""
+        arguments = list(self.arguments)
+        for position, recall in self.statics:
+            arguments[position] = recall()
+        return arguments
+
+
+class Stretch(NamedTuple):
+    """The calls of a checkpointed function, without their results."""
+
+    entries: list[Call | Stretch]
+    slots: range
+
+
+Entry = Call | Stretch
+
+
+def calls_in(entry: Entry) -> Iterator[Call]:
+    if isinstance(entry, Call):
+        yield entry
+    else:
+        for each in entry.entries:
+            yield from calls_in(each)
+
+
+class Tape(Level):
+    def __init__(self) -> None:
+        super().__init__()
+        self.entries: list[Entry] = []
+        self.slots = 0
+        self.overwritten: set[int] = set()  # by last slot, the entries whose arrays have changed
+        self._bit_slots: set[int] = set()
+        self._saved: writes.Regions[int] = writes.Regions()
+        self._entries_in_saved = 0
+        writes.watch(self)
+
+    def trace(self, value: object, bfloat16: bool = False) -> Any:
+        """Give a result the next slot. Only real floating-point arrays carry a gradient."""
+        self.slots += 1
+        kind = value.dtype.kind if hasattr(value, "dtype") else None
+        if kind == "c":
+            raise TypeError("gradients through complex arrays are not supported")
+        if bfloat16 and kind == "u":
+            self._bit_slots.add(self.slots - 1)
+        return Taped(value, self, self.slots - 1) if kind == "f" or bfloat16 else value  # type: ignore[arg-type]
+
+    constant = trace
+
+    def apply(self, op: Op, arguments: list[Any]) -> Any:
+        sources: list[tuple[int, int | None, int]] = []
+        for position in op.schema.array_positions:
+            value = arguments[position]
+            if type(value) is Taped:
+                if value.level is self:
+                    sources.append((position, None, value.slot))
+                    arguments[position] = value.primal
+            elif type(value) is list:
+                arguments[position] = value = list(value)
+                for member, each in enumerate(value):
+                    if type(each) is Taped and each.level is self:
+                        sources.append((position, member, each.slot))
+                        value[member] = each.primal
+        if self._bit_slots and any(slot in self._bit_slots for _, _, slot in sources):
+            raise TypeError(
+                f"{op.name}: a bfloat16 result holds bits, and can only be an output of dk.vjp"
+            )
+        result = op.schema.invoke(op, arguments)
+        kept = [
+            (position, statics.remembered(arguments[position]))
+            for position in op.schema.static_positions
+            if type(arguments[position]) not in statics.UNCHANGING
+        ]
+        self.expect_traceable(op.name, members := members_of(result))
+        slots = range(self.slots, self.slots + len(members))
+        self.entries.append(Call(op, arguments, result, sources, slots, kept))
+        if members is result:
+            return rebuilt(result, [self.trace(member) for member in result])
+        return self.trace(result, op.rules.returns_bfloat16)
+
+    def replace_last(self, entries: list[Entry]) -> None:
+        """Put a stretch of these entries in the place of as many at the tape's end."""
+        start, self.slots = len(self.entries) - len(entries), self.slots + 1
+        if any(entry.slots.stop - 1 in self.overwritten for entry in entries):
+            self.overwritten.add(self.slots - 1)
+        self.entries[start:] = [Stretch(entries, range(entries[0].slots.start, self.slots))]
+        self._entries_in_saved = min(self._entries_in_saved, start)
+
+    def note_write(self, array: Strided) -> None:
+        """Entries are indexed only now, so that a tape which sees no write pays nothing."""
+        for entry in self.entries[self._entries_in_saved :]:
+            for saved in device_arrays([(call.arguments, call.result) for call in calls_in(entry)]):
+                self._saved.add(saved, entry.slots.stop - 1)
+            self._entries_in_saved += 1
+        for slots in self._saved.sharing(array):
+            self.overwritten.update(slots)
+            slots.clear()
