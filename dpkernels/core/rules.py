@@ -21,11 +21,8 @@ def declare_linear(*ops: Op) -> None:
 
 
 def _product_rule(op: Op, tangents: tuple, out: object, *arguments: object, needs: tuple) -> Any:
-    return total(
-        op(*arguments[:n], tangent, *arguments[n + 1 :])
-        for n, tangent in enumerate(tangents)
-        if needs[n]
-    )
+    moving = (n for n, needed in enumerate(needs) if needed)
+    return total(op(*arguments[:n], tangents[n], *arguments[n + 1 :]) for n in moving)
 
 
 def stacked(size: int, batched: bool, x: Any) -> Any:

@@ -27,7 +27,7 @@ from dpkernels.embedding.lookup.layout import (
     open_ended,
 )
 from dpkernels.functions.elementwise.catalogue import full, maximum, where
-from dpkernels.functions.elementwise.fuse import fixed
+from dpkernels.functions.elementwise.op import fixed
 from dpkernels.functions.indexing.alarm import Alarm
 from dpkernels.functions.indexing.segments import take
 from dpkernels.functions.shapes import concatenate, reshape

@@ -11,7 +11,7 @@ from dpkernels.core.op import Op
 from dpkernels.core.tracer import in_place, is_differentiated
 from dpkernels.functions import reductions, shapes
 from dpkernels.functions.elementwise import catalogue, evaluation
-from dpkernels.functions.elementwise.fuse import anonymous
+from dpkernels.functions.elementwise.op import anonymous
 from dpkernels.functions.indexing.subscripts import index
 from dpkernels.functions.products.matmul import matmul
 from dpkernels.language.expression import NUMBERS, Expression

@@ -1,4 +1,4 @@
-"""softmax, log_softmax, layer_norm and rms_norm: one kernel each, which keeps its row in cache."""
+"""softmax, log_softmax, layer_norm and rms_norm, with their rules."""
 
 import functools
 import math
@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from dpkernels import language as dl
 from dpkernels.core.op import Op
 from dpkernels.core.registry import custom_op
-from dpkernels.functions import reductions, teams
+from dpkernels.core.rules import aligned, example_shapes, total
+from dpkernels.functions import reductions
 from dpkernels.functions.elementwise.catalogue import (
+    add,
     astype,
     contiguous,
     exp,
@@ -20,17 +21,13 @@ from dpkernels.functions.elementwise.catalogue import (
     square,
     subtract,
 )
-from dpkernels.functions.elementwise.evaluation import STREAM_BYTES
-from dpkernels.functions.elementwise.fuse import fixed
-from dpkernels.functions.shapes import checked_axes, inverse, transpose
-from dpkernels.kernels.kernel import Kernel, serial_kernel
+from dpkernels.functions.elementwise.op import fixed
+from dpkernels.functions.reducers.normalising import norm_kernel, run_rows, softmax_kernel
+from dpkernels.functions.shapes import checked_axes, inverse, past_batch, reshape, transpose
 from dpkernels.language import promotion
-from dpkernels.language.types import Item, Lanes, Memory
 from dpkernels.runtime import arrays
-from dpkernels.runtime.geometry import Array, Axes
+from dpkernels.runtime.geometry import Array, Axes, Shape
 from dpkernels.runtime.programs.numbers import derive
-
-_BLOCK = 64  # vectors that are summed apart, to keep a long row's rounding errors small
 
 
 def _real_type(name: str, *operands: Any) -> np.dtype:
@@ -40,102 +37,19 @@ def _real_type(name: str, *operands: Any) -> np.dtype:
     return dtype if dtype.kind == "f" else np.dtype(np.float64)
 
 
-def _load_share(x: Memory, first: int, stride: int, end: int, fill: Lanes) -> tuple:
-    """On a GPU, a work-item's whole share of a row that fits its team's registers."""
-    second, third, fourth = first + stride, first + 2 * stride, first + 3 * stride
-    return (
-        dl.load(x, first, 4, 1, end - first, fill),
-        dl.load(x, second, 4, 1, end - second, fill),
-        dl.load(x, third, 4, 1, end - third, fill),
-        dl.load(x, fourth, 4, 1, end - fourth, fill),
-    )
-
-
-def _store_share(
-    out: Memory, first: int, stride: int, end: int, share: tuple, scale: Lanes, shift: Lanes
-) -> None:
-    for n in range(4):
-        dl.store(out, first + n * stride, share[n] * scale + shift, 1, end - first - n * stride)
-
-
-@functools.cache
-def _softmax_kernel(logarithm: bool, tuning: str) -> Kernel:
-    lanes, cooperates = teams.LANES[tuning], tuning == "gpu"
-
-    def softmax_rows(item: Item, rows: int, team: int, x: Memory, length: int, out: Memory) -> None:
-        row = item.get_id(0) // team
-        first, stride = row * length + item.get_id(0) % team * lanes, team * lanes
-        end = (row + 1) * length if row < rows else first
-        if cooperates and team > 1 and length <= team * teams.ELEMENTS_PER_MEMBER:
-            a, b, c, d = _load_share(x, first, stride, end, -math.inf)
-            top = dl.group_max(item, dl.lane_max(max(a, b, c, d)))
-            shifted = a - top, b - top, c - top, d - top
-            a, b, c, d = (
-                math.exp(shifted[0]),
-                math.exp(shifted[1]),
-                math.exp(shifted[2]),
-                math.exp(shifted[3]),
-            )
-            total = dl.group_sum(item, dl.lane_sum(a + b + c + d))
-            if logarithm:
-                _store_share(out, first, stride, end, shifted, 1, -math.log(total))
-            else:
-                _store_share(out, first, stride, end, (a, b, c, d), 1 / total, 0)
-            return
-        tops = dl.full(lanes, -math.inf, x.dtype)
-        for at in range(first, end, stride):
-            values = dl.load(x, at, lanes, 1, end - at, -math.inf)
-            tops = dl.where(values > tops, values, tops)
-        top = dl.lane_max(tops)
-        if cooperates and team > 1:
-            top = dl.group_max(item, top)
-        totals = dl.full(lanes, 0, x.dtype)
-        for block in range(first, end, stride * _BLOCK):
-            part = dl.full(lanes, 0, x.dtype)
-            for at in range(block, min(end, block + stride * _BLOCK), stride):
-                if not cooperates:
-                    dl.prefetch(x, at + length, lanes)
-                part += math.exp(dl.load(x, at, lanes, 1, end - at, -math.inf) - top)
-            totals += part
-        total = dl.lane_sum(totals)
-        if cooperates and team > 1:
-            total = dl.group_sum(item, total)
-        scale = math.log(total) if logarithm else 1 / total
-        for at in range(first, end, stride):
-            values = dl.load(x, at, lanes, 1, end - at) - top
-            result = values - scale if logarithm else math.exp(values) * scale
-            if out.size * out.itemsize >= STREAM_BYTES:
-                dl.store(out, at, result, 1, end - at, True)
-            else:
-                dl.store(out, at, result, 1, end - at)
-
-    return serial_kernel(softmax_rows, "log_softmax" if logarithm else "softmax")
-
-
-def _run_rows(kernel: Kernel, x: Array, length: int, dtype: np.dtype, *arguments: object) -> Array:
-    source = arrays.describe(contiguous(x))
-    out, tuning = arrays.allocate(source.shape, dtype, source.device), source.device.tuning
-    size = math.prod(source.shape)
-    flat, target = source.flat(0, size), arrays.describe(out).flat(0, size)
-    team = teams.team_size(length, tuning)
-    teams.launch_teams(
-        kernel, size // max(length, 1), team, tuning, flat, length, *arguments, target
-    )
-    return out
-
-
 def _softmax_op(name: str, summary: str) -> Op:
     def function(x: Array, axis: Axes | None = -1) -> Array:
         axes = checked_axes(name, range(x.ndim) if axis is None else axis, x.ndim)
         order = [n for n in range(x.ndim) if n not in axes] + sorted(axes)
         x, moved = astype(x, _real_type(name, x)), order != sorted(order)
-        kernel = _softmax_kernel(name == "log_softmax", arrays.device_of(x).tuning)
+        kernel = softmax_kernel(name == "log_softmax", arrays.device_of(x).tuning)
         length = math.prod([x.shape[n] for n in axes])
-        out = _run_rows(kernel, transpose(x, order) if moved else x, length, x.dtype)
+        out = run_rows(kernel, transpose(x, order) if moved else x, length, x.dtype)
         return contiguous(transpose(out, inverse(order))) if moved else out
 
     function.__name__, function.__doc__ = name, summary
     op = custom_op(f"dk::{name}", prepared=True)(function)
+    op.register_batch(lambda size, _, x, axis: op(x, past_batch(name, axis, x)))
     op.register_samples(
         lambda rng: [(rng.standard_normal((3, 4, 37), np.float32), n) for n in (-1, 0)]
     )
@@ -169,96 +83,14 @@ def _log_softmax_gradient(grad: Array, y: Array, x: Array, axis: Axes | None) ->
     return _log_softmax_step(grad, y, total), None
 
 
-@functools.cache
-def _norm_kernel(centred: bool, scaled: bool, shifted: bool, tuning: str) -> Kernel:
-    lanes, cooperates = teams.LANES[tuning], tuning == "gpu"
+# Its Jacobian is symmetric.
+softmax.register_jvp(lambda tangents, y, x, axis: _softmax_gradient(tangents[0], y, x, axis)[0])
+_weighted_by_exp = fixed(lambda tangent, y: tangent * exp(y), "log_softmax_tangent")
 
-    def moments(item: Item, team: int, x: Memory, first: int, end: int, centre: Lanes) -> Lanes:
-        """The sums of x - centre and of its square."""
-        stride = team * lanes
-        sums = squares = dl.full(lanes, 0, x.dtype)
-        for block in range(first, end, stride * _BLOCK):
-            part = square_part = dl.full(lanes, 0, x.dtype)
-            for at in range(block, min(end, block + stride * _BLOCK), stride):
-                values = dl.load(x, at, lanes, 1, end - at, centre) - centre
-                part += values
-                square_part = dl.fma(values, values, square_part)
-            sums += part
-            squares += square_part
-        total, square_total = dl.lane_sum(sums), dl.lane_sum(squares)
-        if cooperates and team > 1:
-            total, square_total = dl.group_sum(item, total), dl.group_sum(item, square_total)
-        return total, square_total
 
-    def inverse_deviation(
-        total: Lanes, squares: Lanes, length: int, eps: float, dtype: np.dtype
-    ) -> Lanes:
-        return 1 / math.sqrt(max(squares / length - (total / length) ** 2, 0) + dl.cast(eps, dtype))
-
-    def affine(unit: Lanes, weight: Memory, bias: Memory, column: int, count: int) -> Lanes:
-        if scaled:
-            unit *= dl.load(weight, column, lanes, 1, count)
-        if shifted:
-            unit += dl.load(bias, column, lanes, 1, count)
-        return unit
-
-    def normalise_rows(
-        item: Item,
-        rows: int,
-        team: int,
-        x: Memory,
-        length: int,
-        weight: Memory,
-        bias: Memory,
-        eps: float,
-        out: Memory,
-    ) -> None:
-        row = item.get_id(0) // team
-        start = row * length
-        first = start + item.get_id(0) % team * lanes
-        end = start + length if row < rows else first
-        stride, in_registers = team * lanes, team > 1 and length <= team * teams.ELEMENTS_PER_MEMBER
-        centre = drift = dl.cast(0, x.dtype)
-        if centred:
-            if cooperates and in_registers:
-                a, b, c, d = _load_share(x, first, stride, end, 0)
-                centre = dl.group_sum(item, dl.lane_sum(a + b + c + d)) / length
-            else:
-                centre = moments(item, team, x, first, end, drift)[0] / length
-            # In the stored type, so that it can stand for the lanes past the row's end.
-            centre = dl.from_half_bits(dl.to_half_bits(centre)) if x.itemsize == 2 else centre
-        if cooperates and in_registers:
-            a, b, c, d = _load_share(x, first, stride, end, centre)
-            a, b, c, d = a - centre, b - centre, c - centre, d - centre
-            total = dl.group_sum(item, dl.lane_sum(a + b + c + d)) if centred else drift
-            squares = dl.group_sum(item, dl.lane_sum(a * a + b * b + c * c + d * d))
-            scale = inverse_deviation(total, squares, length, eps, x.dtype)
-            drift, share = total / length, (a, b, c, d)
-            for n in range(4):
-                at = first + n * stride
-                dl.store(
-                    out,
-                    at,
-                    affine((share[n] - drift) * scale, weight, bias, at - start, end - at),
-                    1,
-                    end - at,
-                )
-            return
-        total, squares = moments(item, team, x, first, end, centre)
-        if centred:  # what the first estimate of the mean missed
-            drift = total / length
-        scale = inverse_deviation(total if centred else drift, squares, length, eps, x.dtype)
-        for at in range(first, end, team * lanes):
-            if not cooperates:
-                dl.prefetch(x, at + length, lanes)
-            unit = (dl.load(x, at, lanes, 1, end - at) - centre - drift) * scale
-            result = affine(unit, weight, bias, at - start, end - at)
-            if out.size * out.itemsize >= STREAM_BYTES:
-                dl.store(out, at, result, 1, end - at, True)
-            else:
-                dl.store(out, at, result, 1, end - at)
-
-    return serial_kernel(normalise_rows, "layer_norm" if centred else "rms_norm")
+@log_softmax.register_jvp
+def _log_softmax_tangent(tangents: tuple, y: Array, x: Array, axis: Axes | None) -> Array:
+    return subtract(tangents[0], reductions.sum(_weighted_by_exp(tangents[0], y), axis, True))
 
 
 def _normalised_axes(x: Array, *parameters: Any) -> tuple[int, ...]:
@@ -274,21 +106,24 @@ def _expect_axis_and_eps(name: str, shape: tuple[int, ...], eps: float) -> None:
         )
 
 
+def _expect_fit(name: str, eps: float, shape: Shape, *parameters: Shape | None) -> None:
+    derive(_expect_axis_and_eps, name, shape, eps)
+    count = max([len(each) for each in parameters if each is not None], default=1)
+    for label, each in zip(("weight", "bias"), parameters):
+        if each is not None and (not count or each != shape[-count:] or count > len(shape)):
+            raise ValueError(f"{name}: {label} has shape {each}, which does not end x's {shape}")
+
+
 def _norm(name: str, x: Array, weight: Array | None, bias: Array | None, eps: float) -> Array:
     axes = _normalised_axes(x, weight, bias)
-    derive(_expect_axis_and_eps, name, x.shape, eps)
-    for label, each in (("weight", weight), ("bias", bias)):
-        if each is not None and (not axes or axes[0] < 0 or each.shape != x.shape[axes[0] :]):
-            raise ValueError(
-                f"{name}: {label} has shape {each.shape}, which does not end x's {x.shape}"
-            )
+    _expect_fit(name, eps, x.shape, *(None if p is None else p.shape for p in (weight, bias)))
     dtype = _real_type(name, x, weight, bias)
     weight, bias = (
         None if each is None else contiguous(astype(each, dtype)) for each in (weight, bias)
     )
     tuning = arrays.device_of(x).tuning
-    kernel = _norm_kernel(name == "layer_norm", weight is not None, bias is not None, tuning)
-    return _run_rows(
+    kernel = norm_kernel(name == "layer_norm", weight is not None, bias is not None, tuning)
+    return run_rows(
         kernel, astype(x, dtype), math.prod(x.shape[axes[0] :]), dtype, weight, bias, eps
     )
 
@@ -370,6 +205,50 @@ def _rms_norm_gradient(
     grad: Array, out: Array, x: Array, weight: Array, eps: float, needs: Sequence[bool]
 ) -> tuple:
     return *_norm_gradients(grad, x, weight, _normalised_axes(x, weight), eps, False, needs), None
+
+
+def _norm_tangent(
+    tangents: tuple, x: Array, weight: Array | None, bias: Array | None, eps: float, centred: bool
+) -> Array | None:
+    """Normalising has a symmetric Jacobian, so its gradient is its tangent too."""
+    of_x, of_weight, of_bias, *_ = (*tangents, None)
+    axes, terms = _normalised_axes(x, weight, bias), [of_bias]
+    if of_x is not None:
+        moved = _norm_gradients(of_x, x, None, axes, eps, centred, (True, False))[0]
+        terms.append(moved if weight is None else multiply(moved, weight))
+    if of_weight is not None:
+        terms.append((layer_norm if centred else rms_norm)(x, of_weight, eps=eps))
+    return total(terms)
+
+
+def _norm_batch(op: Op, batched: tuple, x: Array, *arguments: Any) -> Array:
+    """The kernel takes one weight for all rows, so batched ones are applied after it."""
+    *parameters, eps = arguments
+    shape, *shapes = example_shapes(batched, (x, *parameters))
+    _expect_fit(
+        op.__name__, eps, shape, *(None if p is None else s for p, s in zip(parameters, shapes))
+    )
+    if not any(batched[1:]):
+        return op(x, *arguments)
+    dtype, split = _real_type(op.__name__, x, *parameters), x.ndim - max(map(len, shapes))
+    rows = reshape(
+        astype(x, promotion.working(dtype)), (*x.shape[:split], math.prod(x.shape[split:]))
+    )
+    out = reshape(op(rows, eps=eps), x.shape)
+    for combine, flag, each in zip((multiply, add), batched[1:], parameters):
+        if each is not None:
+            out = combine(out, astype(aligned(each, len(shape)) if flag else each, out.dtype))
+    return astype(out, dtype)
+
+
+layer_norm.register_jvp(lambda tangents, out, *given, needs: _norm_tangent(tangents, *given, True))
+rms_norm.register_jvp(
+    lambda tangents, out, x, weight, eps, needs: _norm_tangent(
+        tangents, x, weight, None, eps, False
+    )
+)
+layer_norm.register_batch(lambda size, *given: _norm_batch(layer_norm, *given))
+rms_norm.register_batch(lambda size, *given: _norm_batch(rms_norm, *given))
 
 
 def _norm_sample(rng: np.random.Generator, parameters: int) -> list[Any]:

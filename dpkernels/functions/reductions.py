@@ -3,12 +3,12 @@
 import builtins
 import functools
 import math
-from typing import Any
 
 import numpy as np
 
 from dpkernels.core.op import Op
 from dpkernels.core.registry import custom_op, ops
+from dpkernels.core.rules import declare_linear
 from dpkernels.core.tasks import ElementwiseTask
 from dpkernels.core.tracer import stop_gradient
 from dpkernels.functions.elementwise.catalogue import (
@@ -21,10 +21,10 @@ from dpkernels.functions.elementwise.catalogue import (
     where,
 )
 from dpkernels.functions.elementwise.evaluation import COPY
-from dpkernels.functions.elementwise.fuse import fixed
+from dpkernels.functions.elementwise.op import fixed
 from dpkernels.functions.reducers import kernels
 from dpkernels.functions.reducers.fused import RowReducer
-from dpkernels.functions.shapes import broadcast_to, checked_axes, reshape, transpose
+from dpkernels.functions.shapes import broadcast_to, checked_axes, past_batch, reshape, transpose
 from dpkernels.language import promotion
 from dpkernels.runtime import arrays, modes
 from dpkernels.runtime.geometry import Array, Axes, Shape
@@ -108,6 +108,14 @@ def _samples(rng: np.random.Generator) -> list[tuple]:
     return [(x, None, False), (x, 1, True), (x, (0, 2), False)]
 
 
+def _batched_by_axis(op: Op) -> Op:
+    op.register_batch(
+        lambda size, _, x, axis, keepdims: op(x, past_batch(op.__name__, axis, x), keepdims)
+    )
+    return op
+
+
+@_batched_by_axis
 @custom_op("dk::sum", prepared=True)
 def sum(x: Array, axis: Axes | None = None, keepdims: bool = False) -> Array:
     """The sum over the axes. float16 is summed in float32, and integers in 64 bits."""
@@ -134,6 +142,12 @@ def sum_to_shape(x: Array, shape: tuple) -> Array:
     return reshape(sum(x, axes) if axes else x, shape)
 
 
+@sum_to_shape.register_batch
+def _sum_to_shape_batch(size: int, batched: tuple, x: Array, shape: tuple) -> Array:
+    padded = (size, *[1] * (x.ndim - 1 - len(shape)), *shape)
+    return reshape(sum_to_shape(x, padded), (size, *shape))
+
+
 sum_to_shape.register_reference(
     lambda x, shape: x.sum(tuple(range(x.ndim - len(shape)))).sum(
         tuple(n for n, size in enumerate(shape) if size == 1), keepdims=True
@@ -150,6 +164,7 @@ def _count(x: Array, axis: Axes | None) -> float:
 _divided = fixed(lambda total, count: total / count, "mean")
 
 
+@_batched_by_axis
 @custom_op("dk::mean", prepared=True)
 def mean(x: Array, axis: Axes | None = None, keepdims: bool = False) -> Array:
     """The mean over the axes; of integers, in float64."""
@@ -170,6 +185,7 @@ def _mean_gradient(grad: Array, out: Array, x: Array, axis: Axes | None, keepdim
 
 
 mean.register_samples(_samples)
+declare_linear(sum, sum_to_shape, mean)
 
 _attains = fixed(lambda x, best: (x == best) | ((x != x) & (best != best)), "attains")
 _shared = fixed(lambda attains, grad, ties: where(attains, grad / ties, 0), "shared")
@@ -179,10 +195,16 @@ def _extreme(operation: str) -> Op:
     def extreme(x: Array, axis: Axes | None = None, keepdims: bool = False) -> Array:
         return astype(_reduce(operation, x, axis, keepdims), x.dtype)
 
-    def gradient(grad: Array, out: Any, x: Any, axis: Any, keepdims: bool) -> tuple:
+    def shared_out(values: Array, out: Array, x: Array, axis: Axes | None) -> Array:
         attains = _attains(*stop_gradient((x, _spread(out, x, axis))))
         ties = sum(astype(attains, promotion.working(x.dtype)), axis, True)
-        return _shared(attains, _spread(grad, x, axis), ties), None, None
+        return _shared(attains, values, ties)
+
+    def gradient(grad: Array, out: Array, x: Array, axis: Axes | None, keepdims: bool) -> tuple:
+        return shared_out(_spread(grad, x, axis), out, x, axis), None, None
+
+    def tangent(tangents: tuple, out: Array, x: Array, axis: Axes | None, keepdims: bool) -> Array:
+        return sum(shared_out(tangents[0], out, x, axis), axis, keepdims)
 
     extreme.__name__ = operation
     extreme.__doc__ = (
@@ -193,8 +215,9 @@ def _extreme(operation: str) -> Op:
         lambda x, axis, keepdims: getattr(np, operation)(x, axis, keepdims=keepdims)
     )
     op.register_vjp(gradient)
+    op.register_jvp(tangent)
     op.register_samples(_samples)
-    return op
+    return _batched_by_axis(op)
 
 
 max, min = _extreme("max"), _extreme("min")
@@ -203,6 +226,7 @@ _shifted_exp = fixed(lambda x, top: exp(x - where(isfinite(top), top, 0)), "logs
 _unshifted_log = fixed(lambda total, top: log(total) + where(isfinite(top), top, 0), "logsumexp")
 
 
+@_batched_by_axis
 @custom_op("dk::logsumexp", prepared=True)
 def logsumexp(x: Array, axis: Axes | None = None, keepdims: bool = False) -> Array:
     """log(sum(exp(x))) over the axes, without overflow."""
@@ -230,6 +254,14 @@ def _logsumexp_gradient(
     """Not exp(x - out): far from 0, `out` has lost the logarithm of the count."""
     shares = ops.dk.softmax(astype(x, promotion.working(x.dtype)), axis)
     return multiply(_spread(grad, x, axis), shares), None, None
+
+
+@logsumexp.register_jvp
+def _logsumexp_tangent(
+    tangents: tuple, out: Array, x: Array, axis: Axes | None, keepdims: bool
+) -> Array:
+    shares = ops.dk.softmax(astype(x, promotion.working(x.dtype)), axis)
+    return sum(multiply(tangents[0], shares), axis, keepdims)
 
 
 logsumexp.register_samples(_samples)

@@ -1,8 +1,9 @@
-"""An elementwise function as a graph of primitives: tracing it, and deriving its gradient."""
+"""An elementwise function as a graph of primitives: tracing it, and deriving its derivatives."""
 
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -275,3 +276,27 @@ class Expression(NamedTuple):
             return [adjoints.get(number, 0.0) for number in wanted]
 
         return Expression.trace(gradients, self.inputs + len(results), symbol=symbol)
+
+    def pushforward(self, moving: Sequence[int], symbol: type[Symbol] = Symbol) -> Expression:
+        """From (*inputs, a tangent for each `moving` input) to the results' tangents.
+
+        A primitive's Jacobian is diagonal, so its gradient rule serves for tangents too.
+        """
+
+        def tangents(*symbols: Any) -> list[Any]:
+            values = self.values(symbols)
+            found = dict(zip(moving, symbols[self.inputs :]))
+            for index in self.ancestors(self.results):
+                name, *details = step = self.steps[index]
+                moved = [(n, found[at]) for n, at in enumerate(operands_of(step)) if at in found]
+                terms = []
+                if moved and name == "cast":
+                    terms = [moved[0][1].astype(details[1])] if details[1].kind == "f" else []
+                elif moved and (derivative := PRIMITIVES[name].derivative):
+                    operands = [values[at] for at in details]
+                    terms = [derivative(apply, t, values[index], *operands)[n] for n, t in moved]
+                if terms := [term for term in terms if isinstance(term, Symbol)]:
+                    found[index] = functools.reduce(operator.add, terms)
+            return [found.get(index, 0.0) for index in self.results]
+
+        return Expression.trace(tangents, self.inputs + len(moving), symbol=symbol)

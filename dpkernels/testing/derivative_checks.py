@@ -81,7 +81,7 @@ def _size(values: np.ndarray) -> float:
     return float(np.linalg.norm(np.nan_to_num(values, posinf=0, neginf=0).astype(float).ravel()))
 
 
-def _compare(
+def compare(
     trial: Trial,
     what: str,
     got: Any,
@@ -128,7 +128,7 @@ def first_derivative(trial: Trial) -> None:
     found = gradients(trial, cotangents)
     for (place, along), gradient in zip(_directions(trial).items(), found):
         what = f"the derivative with respect to {trial.name_of(place)}"
-        _compare(trial, what, gradient, along, cotangents, [{place: along}], _slopes(trial, found))
+        compare(trial, what, gradient, along, cotangents, [{place: along}], _slopes(trial, found))
 
 
 def second_derivative(trial: Trial) -> None:
@@ -140,7 +140,7 @@ def second_derivative(trial: Trial) -> None:
     (by_argument, by_cotangent), slopes = pullback(tuple(first.values())), _slopes(trial, found)
     for (place, along), gradient in zip(_directions(trial).items(), by_argument):
         what = f"the second derivative with respect to {trial.name_of(place)}"
-        _compare(trial, what, gradient, along, cotangents, [first, {place: along}], slopes)
+        compare(trial, what, gradient, along, cotangents, [first, {place: along}], slopes)
     for name, along in trial.random_like(cotangents).items():
         what = f"the gradient's derivative with respect to the cotangent of {name}"
-        _compare(trial, what, by_cotangent[name], along, {name: along}, [first], slopes)
+        compare(trial, what, by_cotangent[name], along, {name: along}, [first], slopes)

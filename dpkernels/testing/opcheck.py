@@ -11,7 +11,7 @@ from dpkernels.errors import OpCheckError, OutOfBoundsError
 from dpkernels.runtime import arrays, modes
 from dpkernels.runtime.devices import DeviceLike
 from dpkernels.runtime.geometry import Array
-from dpkernels.testing import derivative_checks
+from dpkernels.testing import derivative_checks, rule_checks
 from dpkernels.testing.trial import Trial, expect_close, expect_identical
 from dpkernels.transforms.jit.compiled import jit
 
@@ -138,6 +138,8 @@ CHECKS: dict[str, Callable[[Trial], None]] = {
     "jit": _compiled,
     "gradient": derivative_checks.first_derivative,
     "second_gradient": derivative_checks.second_derivative,
+    "jvp": rule_checks.forward_rule,
+    "batch": rule_checks.batch_rule,
 }
 
 
@@ -147,7 +149,7 @@ def opcheck(
     """Test an op on the given arguments, or on its registered samples. Raises OpCheckError.
 
     `checks` selects from: bounds, mutation, repeatability, unwritten, reference, views, empty,
-    jit, gradient and second_gradient.
+    jit, gradient, second_gradient, jvp and batch.
     """
     if isinstance(op, OpFamily):
         (op, arguments), keywords = op.specialised(arguments, keywords), {}

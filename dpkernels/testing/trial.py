@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from dpkernels.core.op import Op, Place
+from dpkernels.core.tracer import members_of
 from dpkernels.runtime import arrays, devices
 
 Results = dict[str, np.ndarray]
@@ -15,10 +16,6 @@ TOLERANCES = {2: 4e-3, 4: 1e-4, 8: 1e-10}  # by bytes per real number, against t
 
 def tolerance(dtype: np.dtype) -> float:
     return TOLERANCES[np.finfo(dtype).dtype.itemsize] if dtype.kind in "fc" else 0.0
-
-
-def _listed(result: object) -> list[Any]:
-    return list(result) if isinstance(result, (tuple, list)) else [result]
 
 
 class Trial:
@@ -62,7 +59,9 @@ class Trial:
         )
 
     def collect(self, result: object, values: list[Any]) -> Results:
-        named = {f"result {n}": each for n, each in enumerate(_listed(result)) if each is not None}
+        named = {
+            f"result {n}": each for n, each in enumerate(members_of(result)) if each is not None
+        }
         mutated = [place for place in self.places if place[0] in self.op.schema.mutated]
         named.update({self.name_of(place): self.get(values, place) for place in mutated})
         return {name: np.array(arrays.asnumpy(each)) for name, each in named.items()}
@@ -84,9 +83,13 @@ class Trial:
         return {name: host for name, host in self.run().items() if host.dtype.kind == "f"}
 
     @property
-    def differentiable(self) -> bool:
+    def has_derivatives(self) -> bool:
         mutates = any(place[0] in self.op.schema.mutated for place in self.places)
-        return bool(self.op.rules.vjp and self.real_places and not mutates and self.real_results)
+        return bool(self.real_places and not mutates and self.real_results)
+
+    @property
+    def differentiable(self) -> bool:
+        return self.op.rules.vjp is not None and self.has_derivatives
 
     def random_like(self, models: dict[Any, np.ndarray]) -> dict[Any, np.ndarray]:
         return {

@@ -1,4 +1,4 @@
-"""Every registered op on fresh samples: tracing changes no bit, and two derivatives are right."""
+"""Every registered op on fresh samples: tracing changes no bit, and each of its rules is right."""
 
 import numpy as np
 
@@ -42,4 +42,5 @@ def test_values_under_vjp_and_derivatives(device, seed):
                 plain = called_with(op, arguments, reals)
                 traced = dk.vjp(lambda *x, op=op, a=arguments: called_with(op, a, x), *reals)[0]
                 assert [each.tobytes() for each in traced] == [each.tobytes() for each in plain], op
-            dk.opcheck(op, *arguments, checks=["reference", "gradient", "second_gradient"])
+            checks = ["reference", "gradient", "second_gradient", "jvp", "batch"]
+            dk.opcheck(op, *arguments, checks=checks)

@@ -10,9 +10,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dpkernels.core.registry import custom_op
+from dpkernels.core.rules import declare_linear, keeps_leading_axes
 from dpkernels.core.tasks import Named
+from dpkernels.core.tracer import Tracer
 from dpkernels.functions.elementwise import evaluation
-from dpkernels.functions.elementwise.fuse import ElementwiseOp, builtin
+from dpkernels.functions.elementwise.op import ElementwiseOp, builtin
 from dpkernels.language.expression import Expression, Symbol, apply
 from dpkernels.language.primitives import PRIMITIVES
 from dpkernels.runtime import arrays, devices
@@ -123,6 +125,8 @@ _astype.register_reference(
     lambda x, dtype: x.astype(np.result_type(x, dtype) if np.dtype(dtype).kind == "f" else dtype)
 )
 _astype.register_vjp(lambda grad, out, x, dtype: (grad, None))
+declare_linear(_astype)
+keeps_leading_axes(_astype)
 _astype.register_samples(lambda rng: [(rng.standard_normal((3, 21), np.float32), np.float64)])
 
 
@@ -154,8 +158,8 @@ def copy(x: Any) -> Any:
 
 
 def contiguous(x: Any) -> Any:
-    """An untraced device array in C order, copied only if it is not."""
-    return x if x.flags.c_contiguous else copy(x)
+    """A device array in C order, copied only if it is not. A traced one is left to its rules."""
+    return x if isinstance(x, Tracer) or x.flags.c_contiguous else copy(x)
 
 
 @contextlib.contextmanager

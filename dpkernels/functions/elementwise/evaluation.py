@@ -41,7 +41,7 @@ def _collapsed(shape: Shape, strides: list[Shape], rank: int) -> tuple[Shape, li
     return tuple(size for size, _ in axes), list(zip(*(steps for _, steps in axes)))
 
 
-def _broadcast_shape(name: str, shapes: Sequence[Shape]) -> Shape:
+def broadcast_shape(name: str, shapes: Sequence[Shape]) -> Shape:
     if len(set(shapes)) == 1:
         return shapes[0]
     try:
@@ -93,7 +93,7 @@ def _separated(function: Named, weak: tuple[bool, ...]) -> tuple[Expression, Nam
 
 
 @functools.lru_cache(maxsize=4096)
-def _inputs_read(expression: Expression) -> list[list[int]]:
+def inputs_read(expression: Expression) -> list[list[int]]:
     return [
         [n for n in expression.ancestors([index]) if n < expression.inputs]
         for index in expression.results
@@ -131,7 +131,7 @@ def _device(operands: Sequence[object], targets: Sequence[Strided | None]) -> De
 
 
 def _expect_room(name: str, out: Strided, shape: Shape, dtype: np.dtype) -> None:
-    if _broadcast_shape(name, [shape, out.shape]) != out.shape:
+    if broadcast_shape(name, [shape, out.shape]) != out.shape:
         raise ValueError(f"{name}: out has shape {out.shape}, and the result {shape}")
     if not np.can_cast(dtype, out.dtype, "same_kind"):
         raise TypeError(f"{name}: out has type {out.dtype}, which cannot hold a {dtype} result")
@@ -153,9 +153,9 @@ def evaluate(function: Named, operands: Sequence[Any], outs: Sequence[Array | No
         raise TypeError(f"{name}: {error}") from None
     results = list(outs)
     by_shape: dict[Shape, list[tuple[int, Strided]]] = {}
-    for number, (index, read) in enumerate(zip(expression.results, _inputs_read(expression))):
+    for number, (index, read) in enumerate(zip(expression.results, inputs_read(expression))):
         shapes = [operands[n].shape for n in read if type(operands[n]) is Strided]
-        shape, dtype = _broadcast_shape(name, shapes), promotion.strong(kinds[index])
+        shape, dtype = broadcast_shape(name, shapes), promotion.strong(kinds[index])
         if (target := given[number]) is None:
             results[number] = arrays.allocate(shape, dtype, device)
             target = arrays.describe(results[number])

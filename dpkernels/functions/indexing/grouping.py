@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dpkernels import language as dl
 from dpkernels.core.registry import custom_op
+from dpkernels.core.rules import keeps_leading_axes, stacked
 from dpkernels.functions.elementwise.catalogue import contiguous
+from dpkernels.functions.elementwise.op import fixed
 from dpkernels.functions.indexing.alarm import Alarm, expect_in_range, expect_integers
-from dpkernels.functions.indexing.sorting import MAX_KEYS, POSITION_BITS, sort_records
+from dpkernels.functions.indexing.sorting import (
+    MAX_KEYS,
+    POSITION_BITS,
+    POSITION_MASK,
+    sort_records,
+)
+from dpkernels.functions.shapes import reshape
 from dpkernels.kernels.kernel import kernel, serial_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language.types import Item, Memory
@@ -42,6 +51,56 @@ def checked_records(ids: Array, count: int, wrap: bool, caller: str, name: str) 
     explain = functools.partial(expect_in_range, caller, name, -count * wrap, count)
     alarm.check(explain, ids, relied_on=not count)  # a bad key becomes 0, if there is such a row
     return records
+
+
+@kernel
+def join_records(
+    item: Item, records: Memory, size: int, length: int, rows: int, step: int, out: Memory
+) -> None:
+    line, at = item.get_id(0), item.get_id(1)
+    example, key = line % size, records[line * length + at] >> POSITION_BITS
+    key = key + example * step if key < rows else rows + (size - 1) * step
+    out[line * length + at] = key << POSITION_BITS | example * length + at
+
+
+@custom_op("dk::_joined_records", prepared=True)
+def _joined_records(records: Array, rows: int, apart: bool) -> Array:
+    """Those of (..., examples, n) as one index. Each example has rows of its own if `apart`."""
+    *outer, size, length = records.shape
+    if size * length > POSITION_MASK or size * rows * apart >= MAX_KEYS:
+        raise ValueError(
+            f"vmap: {size:,} examples of {length:,} indices into {rows:,} rows are past the limit "
+            "of 2**31 - 1 indices and 2**32 - 1 rows in all"
+        )
+    out = arrays.allocate((*outer, size * length), records.dtype, arrays.device_of(records))
+    source, target = (arrays.describe(x).flat(0, x.size) for x in (contiguous(records), out))
+    extent = (math.prod(outer) * size, length)
+    launch(join_records, extent, source, size, length, rows, rows * apart, target)
+    return out
+
+
+@_joined_records.register_reference
+def _joined_reference(records: np.ndarray, rows: int, apart: bool) -> np.ndarray:
+    *outer, size, length = records.shape
+    keys, step = records >> POSITION_BITS, rows * apart
+    keys = np.where(keys < rows, keys + step * np.arange(size)[:, None], rows + (size - 1) * step)
+    return keys.reshape(*outer, size * length) << POSITION_BITS | np.arange(size * length)
+
+
+keeps_leading_axes(_joined_records)
+_joined_records.register_samples(
+    lambda rng: [(rng.integers(0, 6, (3, 7)) << POSITION_BITS, 5, apart) for apart in (True, False)]
+)
+_renumbered = fixed(
+    lambda records, length: (records & ~POSITION_MASK) + (records & POSITION_MASK) % length,
+    "renumber_records",
+)
+
+
+@checked_records.register_batch
+def _checked_batch(size: int, batched: tuple, ids: Array, *options: object) -> Array:
+    length = math.prod(ids.shape[1:])
+    return _renumbered(reshape(checked_records(ids, *options), (size, length)), max(length, 1))
 
 
 checked_records.register_reference(
@@ -87,6 +146,11 @@ class RowIndex(NamedTuple):
     @property
     def size(self) -> int:
         return self.records.size
+
+    def joined(self, size: int, batched: bool, apart: bool = True) -> RowIndex:
+        """For a batch rule: all examples' positions end to end, and if `apart` their rows too."""
+        records = _joined_records(stacked(size, batched, self.records), self.rows, apart)
+        return RowIndex(records, self.rows * size if apart else self.rows)
 
     def grouped(self) -> Groups:
         """For the body of an op."""

@@ -10,12 +10,13 @@ import numpy as np
 from dpkernels import language as dl
 from dpkernels.core.placement import Placement
 from dpkernels.core.registry import custom_op
+from dpkernels.core.rules import declare_linear, folded, unfolded
 from dpkernels.functions.elementwise.catalogue import astype, contiguous
 from dpkernels.functions.indexing import runs
 from dpkernels.functions.indexing.grouping import RowIndex
 from dpkernels.functions.indexing.runs import CHUNK
 from dpkernels.functions.indexing.sorting import POSITION_BITS, POSITION_MASK
-from dpkernels.functions.shapes import checked_axes, reshape, transpose
+from dpkernels.functions.shapes import checked_axes, reshape, swap_axes, transpose
 from dpkernels.kernels.kernel import Kernel, serial_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language import promotion
@@ -108,6 +109,21 @@ def _sum_rows_reference(x: np.ndarray, index: RowIndex) -> np.ndarray:
     return out
 
 
+@take_rows.register_batch
+def _take_batch(size: int, batched: tuple[bool, bool], x: Array, index: RowIndex) -> Array:
+    joined = index.joined(size, batched[1], apart=batched[0])
+    rows = take_rows(folded(size, True, x) if batched[0] else x, joined)
+    return unfolded(size, index.records.shape[-1], rows)
+
+
+@sum_rows.register_batch
+def _sum_batch(size: int, batched: tuple[bool, bool], x: Array, index: RowIndex) -> Array:
+    if not batched[1]:  # the examples are further columns, and share one sort
+        return swap_axes(sum_rows(swap_axes(x, 0, 1), index), 0, 1)
+    sums = sum_rows(folded(size, batched[0], x), index.joined(size, True))
+    return unfolded(size, index.rows, sums)
+
+
 def _sample(rng: np.random.Generator, length: int) -> list[tuple]:
     ids = arrays.asarray(np.minimum(rng.integers(0, 40, 300), 4))
     return [(rng.standard_normal((length, 19), np.float32), RowIndex.of("sample", "ids", ids, 6))]
@@ -116,6 +132,7 @@ def _sample(rng: np.random.Generator, length: int) -> list[tuple]:
 take_rows.register_reference(lambda x, index: x.reshape(index.rows, *x.shape[1:])[index.to_numpy()])
 take_rows.register_vjp(lambda grad, out, x, index: (sum_rows(grad, index), None))
 sum_rows.register_vjp(lambda grad, out, x, index: (take_rows(grad, index), None))
+declare_linear(take_rows, sum_rows)
 take_rows.register_samples(lambda rng: _sample(rng, 6))
 sum_rows.register_samples(lambda rng: _sample(rng, 300))
 

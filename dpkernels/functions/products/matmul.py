@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from dpkernels.core.registry import custom_op
-from dpkernels.functions.elementwise.catalogue import astype, contiguous
+from dpkernels.core.rules import aligned, declare_linear, example_shapes
+from dpkernels.functions.elementwise.catalogue import astype, contiguous, multiply
 from dpkernels.functions.shapes import broadcast_to, reshape, swap_axes
 from dpkernels.language import promotion
 from dpkernels.runtime import arrays
 from dpkernels.runtime.backend import Device, Factor, Product
-from dpkernels.runtime.geometry import Array, Strided, in_c_order
+from dpkernels.runtime.geometry import Array, Shape, Strided, in_c_order
 from dpkernels.runtime.programs.steps import Kind, Step, perform
 
 _SHORT_SUM = 1024  # given room, cuBLAS splits even these, which is slower
@@ -68,20 +69,24 @@ def multiply_into(out: Array, a: Array, b: Array) -> None:
     perform(Step("matmul", device, run, operands, [2], kind=Kind.LIBRARY, key=product))
 
 
+def _result_shape(a: Shape, b: Shape) -> tuple[Shape, Shape]:
+    """The stack's axes, and all of the product's."""
+    problem = f"matmul: cannot multiply shapes {a} and {b}"
+    if not a or not b or a[-1] != b[max(-2, -len(b))]:
+        raise ValueError(problem)
+    try:
+        leading = np.broadcast_shapes(a[:-2], b[:-2])
+    except ValueError:
+        raise ValueError(problem) from None
+    return leading, leading + a[-2:-1] + (b[-1:] if len(b) > 1 else ())
+
+
 @custom_op("dk::matmul", prepared=True)
 def matmul(a: Array, b: Array) -> Array:
     """`a @ b` for floating-point arrays, with NumPy's rules for vectors and stacks."""
-    problem = f"matmul: cannot multiply shapes {a.shape} and {b.shape}"
-    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[max(-2, -b.ndim)]:
-        raise ValueError(problem)
-    dtype = promotion.promote([a.dtype, b.dtype])
+    (leading, shape), dtype = _result_shape(a.shape, b.shape), promotion.promote([a.dtype, b.dtype])
     if dtype.kind not in "fc":
         raise TypeError(f"matmul: expected floating-point arrays, got {a.dtype} and {b.dtype}")
-    try:
-        leading = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    except ValueError:
-        raise ValueError(problem) from None
-    shape = leading + a.shape[-2:-1] + (b.shape[-1:] if b.ndim > 1 else ())
     working = promotion.working(dtype)
     left, right = _as_matrices(astype(a, working), astype(b, working))
     if right.ndim == 2 and left.ndim > 2:
@@ -117,6 +122,24 @@ def _matmul_gradient(grad: Array, out: Array, a: Array, b: Array, needs: Sequenc
     return for_a, for_b
 
 
+@matmul.register_batch
+def _matmul_batch(size: int, batched: tuple[bool, bool], a: Array, b: Array) -> Array:
+    """Beside one shared matrix, the examples are further rows of one product."""
+    first, second = example_shapes(batched, (a, b))
+    leading, shape = _result_shape(first, second)
+    a = reshape(a, (*a.shape[:-1], 1, *first)) if len(first) == 1 else a
+    b = reshape(b, (*b.shape, 1)) if len(second) == 1 else b
+    a, b = (aligned(x, len(leading) + 2) if flag else x for flag, x in zip(batched, (a, b)))
+    if first[-1] == 1 and promotion.promote([a.dtype, b.dtype]).kind == "f":
+        out = multiply(a, b)  # outer products, as in each example's gradient of a weight
+    elif a.ndim == 2:
+        out = swap_axes(matmul(swap_axes(b, -1, -2), swap_axes(a, -1, -2)), -1, -2)
+    else:
+        out = matmul(a, b)
+    return reshape(out, (size, *shape))
+
+
+declare_linear(matmul)
 matmul.register_reference(lambda a, b: a @ b)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from dpkernels.core.placement import Placement
 from dpkernels.functions import reductions
 from dpkernels.functions.elementwise.catalogue import rsqrt, square, where
-from dpkernels.functions.elementwise.fuse import fixed
+from dpkernels.functions.elementwise.op import fixed
 from dpkernels.functions.shapes import reshape
 from dpkernels.language.expression import Symbol
 from dpkernels.language.formula import Formula
