@@ -17,14 +17,19 @@ from dpkernels.embedding.lookup.bags import (
     index_vector,
     sample_weights,
 )
+from dpkernels.embedding.lookup.joining import Joined, own_elements
 from dpkernels.embedding.lookup.layout import (
+    BAGS,
     MEAN,
     NO_PADDING,
+    ROWS,
+    START,
     SUM,
     Block,
     Lookup,
     Table,
     open_ended,
+    plans,
 )
 from dpkernels.functions.elementwise.catalogue import full, maximum, where
 from dpkernels.functions.elementwise.op import fixed
@@ -46,7 +51,7 @@ _NAME = "embedding_bag"
 def find_largest(
     item: Item,
     weight: Memory,
-    rows: int,
+    blocks: Memory,
     indices: Memory,
     offsets: Memory,
     padding: int,
@@ -55,13 +60,14 @@ def find_largest(
 ) -> None:
     """Where in the table each column's first largest value lies, or -1 for an empty bag."""
     bag, column, width = item.get_id(0), item.get_id(1), out.shape[1]
+    start, rows = blocks[bag // blocks[0, BAGS], START], blocks[0, ROWS]  # a block for each example
     best, largest = -1, dl.cast(0, weight.dtype)
     for at in range(max(offsets[bag], 0), min(offsets[bag + 1], indices.size)):
         index = indices[at]
         if index < 0 or index >= rows:
             alarm[0] = 1
         elif index != padding:
-            value = weight[index * width + column]
+            value = weight[start + index * width + column]
             if best < 0 or value > largest or (value != value and largest == largest):
                 best, largest = index * width + column, value
     out[bag, column] = best
@@ -75,18 +81,18 @@ def _places_of_largest(weight: Array, bags: Bags) -> Array:
     lookup, source = bags.lookup, forward.flat(weight)
     pooling.expect_fit(bags, weight.size, None, None)
     places, alarm = arrays.empty(lookup.shape, np.int64, source.device), Alarm(source.device)
-    launch(
-        find_largest,
-        lookup.shape,
-        source,
-        len(weight),
-        *bags[1:],
-        lookup.padding,
-        places,
-        alarm.flag,
-    )
+    for plan in plans(lookup, source.device):
+        out = arrays.view(places, (bags.offsets.size - 1, plan.width))
+        given = (source, plan.blocks, bags.indices, bags.offsets, lookup.padding)
+        launch(find_largest, out.shape, *given, out, alarm.flag)
     conclude(bags, alarm)
     return places
+
+
+@_places_of_largest.register_batch
+def _places_batch(size: int, batched: tuple[bool, bool], weight: Array, bags: Bags) -> Array:
+    whole = Joined.of(size, batched[1], bags, own_elements(batched[0], weight))
+    return _places_of_largest(weight, whole.bags)
 
 
 @_places_of_largest.register_reference

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from dpkernels.core.registry import custom_op
+from dpkernels.core.rules import total
+from dpkernels.core.tracer import is_differentiated, stop_gradient
 from dpkernels.embedding.lookup import pooling
 from dpkernels.embedding.lookup.bags import Bags, arrange, even_offsets, sample_weights
 from dpkernels.embedding.lookup.layout import NONE, Block, Lookup, Table
@@ -15,6 +17,7 @@ from dpkernels.functions.elementwise.catalogue import astype, where
 from dpkernels.functions.shapes import reshape
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array
+from dpkernels.transforms.batching import over_first_axis
 
 _NAME = "dense_embedding_codegen_lookup_function"
 _POOLING = {0: "sum", 1: "mean", 2: "none"}
@@ -202,10 +205,42 @@ def _gradient(grad: Any, out: Any, *arguments: Any, needs: Sequence[bool]) -> li
     found[_WEIGHTS], found[_FACTORS] = pooling.gradients(
         grad, arguments[_WEIGHTS], factors, bags, wanted
     )
-    if wanted[1] and arguments[_MASK] is not None:
-        kept = _integers("feature_requires_grad", arguments[_MASK]) != 0
-        found[_FACTORS] = where(_by_position(tuple(kept.tolist()), bags), found[_FACTORS], 0)
+    found[_FACTORS] = _where_trained(arguments[_MASK], bags, found[_FACTORS], 0)
     return found
+
+
+@_op.register_jvp
+def _tangent(tangents: tuple, out: Array, *arguments: Any, needs: Sequence[bool]) -> Array | None:
+    bags, factors = _arranged(*arguments)
+    factors, moved = (
+        sample_weights(_NAME, "indice_weights", each, bags.indices)
+        for each in (factors, None if factors is None else tangents[_FACTORS])
+    )
+    moved = _where_trained(arguments[_MASK], bags, moved, 0)
+    pairs = [(tangents[_WEIGHTS], factors)] * needs[_WEIGHTS]
+    pairs += [(arguments[_WEIGHTS], moved)] * (moved is not None)
+    return total(pooling.pooled(*pair, bags, out.dtype) for pair in pairs)
+
+
+@_op.register_batch
+def _batch(size: int, batched: tuple, *arguments: object) -> Array:
+    """Its body is written in ops that have rules."""
+
+    def look_up(*example: Any) -> Array:
+        given, (bags, factors) = list(example), _arranged(*example)
+        if is_differentiated(factors):
+            given[_FACTORS] = _where_trained(given[_MASK], bags, factors, stop_gradient(factors))
+        return _op.__wrapped__(*given)  # type: ignore[attr-defined]
+
+    return over_first_axis(look_up, size, batched, arguments)
+
+
+def _where_trained(mask: object, bags: Bags, values: Array | None, others: object) -> Array | None:
+    """`values` at the positions of the features whose sample weights have a gradient."""
+    if mask is None or values is None:
+        return values
+    kept = _integers("feature_requires_grad", mask) != 0
+    return where(_by_position(tuple(kept.tolist()), bags), values, others)
 
 
 @functools.lru_cache(maxsize=64)

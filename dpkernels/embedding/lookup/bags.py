@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dpkernels.core.registry import custom_op
+from dpkernels.core.rules import stacked
 from dpkernels.embedding.lookup import layout
 from dpkernels.embedding.lookup.layout import (
     BAGS,
@@ -237,9 +238,16 @@ def _user_level() -> int:
 
 @custom_op("dk::_repaired")
 def repaired(indices: Array, offsets: Array, lookup: Lookup, warns: bool) -> tuple[Array, ...]:
-    """Copies with the offsets clamped into order and bad indices at 0."""
-    mended = _mended(arrays.asnumpy(indices), arrays.asnumpy(offsets), lookup, warns)
-    return tuple(arrays.upload(each, arrays.device_of(indices)) for each in mended)
+    """Copies with the offsets clamped into order and bad indices at 0, for each leading index."""
+    hosts = [arrays.asnumpy(each) for each in (indices, offsets)]
+    for at in np.ndindex(indices.shape[:-1]):
+        hosts[0][at], hosts[1][at] = _mended(hosts[0][at], hosts[1][at], lookup, warns)
+    return tuple(arrays.upload(each, arrays.device_of(indices)) for each in hosts)
+
+
+@repaired.register_batch
+def _repaired_batch(size: int, batched: tuple, *arguments: Any) -> tuple[Array, ...]:
+    return repaired(*(stacked(size, batched[n], arguments[n]) for n in (0, 1)), *arguments[2:])
 
 
 @repaired.register_samples

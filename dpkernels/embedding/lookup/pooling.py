@@ -9,8 +9,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dpkernels.core.registry import custom_op
+from dpkernels.core.rules import declare_linear
 from dpkernels.embedding.lookup import backward, forward, layout
 from dpkernels.embedding.lookup.bags import Bags, in_single_bags
+from dpkernels.embedding.lookup.joining import Joined, own_elements
 from dpkernels.embedding.lookup.layout import Table
 from dpkernels.functions.elementwise.catalogue import written_densely
 from dpkernels.runtime import arrays
@@ -120,6 +122,32 @@ def _factor_vjp(
 ) -> tuple:
     for_grad = pooled(weights, factors, bags, grad.dtype) if needs[0] else None
     return for_grad, gradients(grad, weights, factors, bags, (needs[1], False))[0], None
+
+
+pooled.rules.returns_bfloat16 = True
+declare_linear(pooled, table_gradient, factor_gradient)
+
+
+@pooled.register_batch
+def _pooled_batch(
+    size: int, batched: tuple, weights: Array, factors: Array | None, bags: Bags, dtype: DTypeLike
+) -> Array:
+    whole = Joined.of(size, batched[2], bags, own_elements(batched[0], weights))
+    return whole.output(pooled(weights, whole.positions(batched[1], factors), whole.bags, dtype))
+
+
+@table_gradient.register_batch
+def _table_batch(size: int, batched: tuple, grad: Array, *arguments: Any) -> Array:
+    factors, bags, shape, dtype = arguments
+    whole = Joined.of(size, batched[2], bags, math.prod(shape))
+    given = whole.gradient(batched[0], grad), whole.positions(batched[1], factors)
+    return table_gradient(*given, whole.bags, (size, *shape), dtype)
+
+
+@factor_gradient.register_batch
+def _factor_batch(size: int, batched: tuple, grad: Array, weights: Array, bags: Bags) -> Array:
+    whole = Joined.of(size, batched[2], bags, own_elements(batched[1], weights))
+    return whole.by_example(factor_gradient(whole.gradient(batched[0], grad), weights, whole.bags))
 
 
 def _terms(bags: Bags) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:

@@ -16,9 +16,12 @@ import numpy as np
 from dpkernels import language as dl
 from dpkernels.core.placement import Placement
 from dpkernels.core.registry import custom_op
+from dpkernels.core.rules import folded, unfolded
+from dpkernels.core.tracer import is_differentiated
 from dpkernels.embedding.lookup import layout
 from dpkernels.embedding.lookup.bags import Bags, conclude, even_offsets, find_bag
 from dpkernels.embedding.lookup.forward import flat, rows_ahead
+from dpkernels.embedding.lookup.joining import Joined, own_elements
 from dpkernels.embedding.lookup.layout import (
     MEAN,
     ROWS,
@@ -105,6 +108,19 @@ quantize_into.register_samples(
 )
 
 
+@custom_op("dk::_quantized_rows", prepared=True)
+def _quantized(x: Array, bits: int) -> Array:
+    out = arrays.empty((len(x), row_bytes(x.shape[1], bits)), np.uint8, arrays.device_of(x))
+    quantize_into(out, x, bits)
+    return out
+
+
+_quantized.register_batch(
+    lambda size, _, x, bits: unfolded(size, x.shape[1], _quantized(folded(size, True, x), bits))
+)
+_quantized.register_samples(lambda rng: [(rng.standard_normal((3, 8), np.float32), 8)])
+
+
 def _read_short(rows: Memory, at: int) -> Lanes:
     return dl.int32(dl.load(rows, at, 1)) | dl.int32(dl.load(rows, at + 1, 1)) << 8
 
@@ -186,7 +202,7 @@ def _pool_kernel(width: int, bits: int, weighted: bool, tuning: str) -> Kernel:
 @custom_op("dk::_pool_quantized", prepared=True)
 def pool(rows: Array, bits: int, factors: Array | None, bags: Bags) -> Array:
     lookup, device = bags.lookup, arrays.device_of(rows)
-    needed = max(t.start + t.rows * row_bytes(t.width, bits) for *_, t in lookup.blocks)
+    needed = max([0, *(t.start + t.rows * row_bytes(t.width, bits) for *_, t in lookup.blocks)])
     if rows.size < needed or (factors is not None and factors.shape != bags.indices.shape):
         raise ValueError(f"{lookup.caller}: the rows or the sample weights do not fit the batch")
     out, alarm = arrays.empty(lookup.shape, np.float32, device), Alarm(device)
@@ -202,6 +218,14 @@ def pool(rows: Array, bits: int, factors: Array | None, bags: Bags) -> Array:
         launch(kernel, extent, *inputs, plan.blocks, lookup.pooling, flat(out), alarm.flag)
     conclude(bags, alarm)
     return out
+
+
+@pool.register_batch
+def _pool_batch(
+    size: int, batched: tuple, rows: Array, bits: int, factors: Array | None, bags: Bags
+) -> Array:
+    whole = Joined.of(size, batched[3], bags, own_elements(batched[0], rows))
+    return whole.output(pool(rows, bits, whole.positions(batched[2], factors), whole.bags))
 
 
 @pool.register_reference
@@ -239,9 +263,9 @@ def quantize_rows(x: Array, bits: int = 8) -> Array:
         raise ValueError(
             f"quantize_rows: x must be (rows, width) with a width above 0, got {x.shape}"
         )
-    out = arrays.empty((x.shape[0], row_bytes(x.shape[1], bits)), np.uint8, call.device)
-    quantize_into(out, astype(x, np.float32), bits)
-    return call.result(out)
+    if is_differentiated(x):
+        raise TypeError("quantize_rows cannot be differentiated; pass dk.stop_gradient(x)")
+    return call.result(_quantized(astype(x, np.float32), bits))
 
 
 def dequantize_rows(rows: Array, bits: int = 8, width: int | None = None) -> Array:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dpkernels.core.tracer import Tracer
+from dpkernels.core.tracer import is_differentiated
 from dpkernels.embedding import checkpoint
 from dpkernels.embedding.quantized.rows import dequantize_rows, pool, quantize_into, row_bytes
 from dpkernels.embedding.spec import Spec, packed
@@ -64,7 +64,7 @@ class QuantizedEmbedding:
         batch_sizes: Array | Sequence | None = None,
         padded: bool = False,
     ) -> Array:
-        if isinstance(per_sample_weights, Tracer):
+        if is_differentiated(per_sample_weights):
             raise TypeError(f"{_NAME} is for inference, and has no gradient")
         call, factors = self._spec.place(_NAME, self.device, indices, offsets, per_sample_weights)
         look_up = functools.partial(pool, self._flat, self.bits, factors)

@@ -157,10 +157,10 @@ class ShardedEmbedding:
     def _route(self, batch: tuple, batch_sizes: Array | Sequence | None, stepping: bool) -> _Routed:
         """Check this rank's batch, and trade indices with the others."""
         mpi, storage, spec = self._mpi, self._storage, self._storage.spec
-        if modes.current().recording:
+        if modes.current().recording or modes.current().mapped:
             raise TypeError(
                 f"{_NAME}: ranks trade a different number of indices at each call, which dk.jit "
-                "cannot replay; call the tables outside the compiled function"
+                "cannot replay, nor dk.vmap join; call the tables outside that function"
             )
 
         def bucket(bags: Bags) -> routing.Outgoing:

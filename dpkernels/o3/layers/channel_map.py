@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dpkernels.core.registry import custom_op
+from dpkernels.core.rules import folded, unfolded
 from dpkernels.functions.elementwise.catalogue import contiguous
 from dpkernels.functions.elementwise.statements import Statements
 from dpkernels.functions.indexing.grouping import RowIndex
@@ -209,6 +210,50 @@ def _gradient(
     for n, gradient in zip(wanted, apply_map(given, _pullback(mapping, wanted, present), species)):
         found[n] = sum_rows(gradient, species) if mapping.inputs[n].indexed else gradient
     return found, None, None
+
+
+@functools.cache
+def _pushforward(mapping: ChannelMap, moving: tuple[int, ...]) -> ChannelMap:
+    """From the inputs and the tangents of the `moving` ones."""
+    parts, count = [], len(mapping.inputs)
+    for expression, reads, writes, symbol in mapping.parts:
+        forward = expression.pushforward(_components(reads, moving), symbol)
+        given = tuple((count + moving.index(n), s) for n, s in reads if n in moving)
+        parts.append(Part(forward.part([], forward.results), reads + given, writes, symbol))
+    names = Source(*(slot.name for slot in mapping.inputs))
+    tangents, outputs = (
+        tuple(slot._replace(name=names.name(f"d{slot.name}")) for slot in slots)
+        for slots in ([mapping.inputs[n] for n in moving], mapping.outputs)
+    )
+    return ChannelMap(f"{mapping.name}_tangent", tuple(parts), mapping.inputs + tangents, outputs)
+
+
+@apply_map.register_jvp
+def _tangent(
+    tangents: tuple,
+    out: tuple,
+    inputs: list,
+    mapping: ChannelMap,
+    species: RowIndex | None,
+    needs: tuple,
+) -> tuple[Array, ...]:
+    moving = tuple(n for n, needed in enumerate(needs[0]) if needed)
+    given = [*inputs, *(tangents[0][n] for n in moving)]
+    return apply_map(given, _pushforward(mapping, moving), species)
+
+
+@apply_map.register_batch
+def _batch(
+    size: int, batched: tuple, inputs: list, mapping: ChannelMap, species: RowIndex | None
+) -> tuple[Array, ...]:
+    flags, rows = batched[0] or [False] * len(inputs), inputs[0].shape[-2]
+    apart = any(flag and slot.indexed for flag, slot in zip(flags, mapping.inputs))
+    given = [
+        x if slot.indexed and not apart else folded(size, flag, x)
+        for x, flag, slot in zip(inputs, flags, mapping.inputs)
+    ]
+    joined = None if species is None else species.joined(size, batched[2], apart)
+    return tuple(unfolded(size, rows, each) for each in apply_map(given, mapping, joined))
 
 
 def _columns(segments: Sequence[tuple[int, Segment]]) -> Iterator[tuple[int, np.ndarray]]:

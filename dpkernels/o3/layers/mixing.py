@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dpkernels.core.registry import custom_op
+from dpkernels.core.rules import aligned, stacked, total
 from dpkernels.functions import reductions
 from dpkernels.functions.elementwise.catalogue import add, contiguous
 from dpkernels.functions.products.blocks import Block, Matrix, Term, multiply_blocks
@@ -17,6 +18,7 @@ from dpkernels.o3.product.form import Form, Path, Segment, W, X, Z, form_of
 from dpkernels.o3.product.partials import partials_reference
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array, Shape
+from dpkernels.transforms.boundary import zeros_like
 
 _NAMES = {Z: "linear", X: "linear_input_gradient", W: "linear_weight_gradient"}
 _SHORTEST_SPAN, _MOST_SPANS = 512, 32  # of the rows that a shared weight's gradient sums apart
@@ -58,26 +60,37 @@ def _blocks(form: Form, wanted: int, rows: int | None) -> list[Block]:
     return blocks
 
 
-def _shapes(form: Form, leading: Shape) -> dict[int, Shape]:
-    return {n: (*(() if n == W and form.shared else leading), form.dims[n]) for n in (X, W, Z)}
+def _shapes(form: Form, leading: Shape, apart: int = 0) -> dict[int, Shape]:
+    of_weights = leading[:apart] if form.shared else leading
+    return {n: (*(of_weights if n == W else leading), form.dims[n]) for n in (X, W, Z)}
 
 
 @custom_op("dk::_linear", prepared=True)
 def mix(
-    x: Array | None, w: Array | None, z: Array | None, b: Array | None, form: Form, biased: tuple
+    x: Array | None,
+    w: Array | None,
+    z: Array | None,
+    b: Array | None,
+    form: Form,
+    biased: tuple,
+    apart: int = 0,
 ) -> Array:
     """The partial derivative for the one of x, w and z that is None. To that for z, `b` is added
-    in the slices `biased`."""
+    in the slices `biased`. Shared weights differ along the first `apart` axes, which are vmap's."""
     given = {slot: each for slot, each in ((X, x), (Z, z), (W, w)) if each is not None}
     ((wanted,), (first, second)) = {X, W, Z} - set(given), given.values()
-    device, dtype, shapes = arrays.device_of(first), first.dtype, _shapes(form, first.shape[:-1])
+    device, dtype, leading = arrays.device_of(first), first.dtype, first.shape[:-1]
+    shapes = _shapes(form, leading, apart)
     if any((each.shape, each.dtype) != (shapes[slot], dtype) for slot, each in given.items()):
         raise ValueError(
             f"Linear: the shapes {first.shape} and {second.shape} do not fit the layer"
         )
-    count, shape, name = math.prod(first.shape[:-1]), shapes[wanted], _NAMES[wanted]
+    count, shape, name = math.prod(leading), shapes[wanted], _NAMES[wanted]
     rows, batches, strides = (count, 1, (0, 0, 0)) if form.shared else (None, count, (1, 1, 1))
-    if summed := form.shared and wanted == W:
+    if form.shared and apart:
+        rows, batches = math.prod(leading[apart:]), math.prod(leading[:apart])
+        strides = tuple(1 if slot == W else rows for slot in (*given, wanted))  # type: ignore[assignment]
+    if summed := form.shared and wanted == W and not apart:
         rows = min(max(-(-count // _MOST_SPANS), _SHORTEST_SPAN), count)
         batches, strides = -(-count // rows) if count else 1, (rows, rows, 1)
     out = arrays.allocate((batches, *shape) if summed and batches > 1 else shape, dtype, device)
@@ -107,18 +120,39 @@ def _bias_pieces(biased: Sequence[tuple[int, int]]) -> Iterator[tuple[slice, sli
 def _gradient(
     grad: Array, out: Array, *arguments: Any, needs: Sequence[bool]
 ) -> list[Array | None]:
-    *slots, _, form, biased = arguments
+    *slots, _, form, biased, apart = arguments
     filled = [grad if each is None else each for each in slots]
     found = [
-        mix(*filled[:n], None, *filled[n + 1 :], None, form, ()) if needs[n] else None
+        mix(*filled[:n], None, *filled[n + 1 :], None, form, (), apart) if needs[n] else None
         for n in range(3)
     ]
     pieces = [_last_axis(grad, target) for target, _ in _bias_pieces(biased if needs[3] else ())]
-    return [*found, concatenate(pieces, -1) if pieces else None, None, None]
+    return [*found, concatenate(pieces, -1) if pieces else None, None, None, None]
+
+
+@mix.register_jvp
+def _tangent(tangents: tuple, out: Array, *arguments: Any, needs: Sequence[bool]) -> Array | None:
+    *slots, _, form, biased, apart = arguments
+    terms = [[*slots[:n], tangents[n], *slots[n + 1 :]] for n in range(3) if needs[n]]
+    terms = terms or [[None if each is None else zeros_like(each) for each in slots]]
+    biases = [tangents[3], None]
+    return total(mix(*term, b, form, biased, apart) for term, b in zip(terms, biases))
+
+
+@mix.register_batch
+def _batch(size: int, batched: tuple, *arguments: Any) -> Array:
+    x, w, z, b, form, biased, apart = arguments
+    x, z = stacked(size, batched[0], x), stacked(size, batched[2], z)
+    b = aligned(b, x.ndim - 1) if batched[3] else b
+    if form.shared and not apart and w is not None and not batched[1]:
+        return mix(x, w, z, b, form, biased)
+    return mix(x, stacked(size, batched[1], w), z, b, form, biased, apart + 1)
 
 
 @mix.register_reference
-def _reference(x: Any, w: Any, z: Any, b: Any, form: Form, biased: tuple) -> np.ndarray:
+def _reference(x: Any, w: Any, z: Any, b: Any, form: Form, biased: tuple, apart: int) -> np.ndarray:
+    if form.shared and apart:
+        raise ValueError("Linear: the reference takes one set of shared weights")
     leading = (z if x is None else x).shape[:-1]
     slots, shapes, count = {X: x, W: w, Z: z}, _shapes(form, leading), math.prod(leading)
     (wanted,) = (slot for slot, each in slots.items() if each is None)

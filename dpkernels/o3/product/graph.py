@@ -9,11 +9,15 @@ import numpy as np
 from dpkernels.core.placement import Placement
 from dpkernels.core.registry import custom_op
 from dpkernels.core.signatures import Holder
+from dpkernels.core.tracer import Tracer, innermost
+from dpkernels.functions.elementwise.catalogue import where
+from dpkernels.functions.elementwise.op import fixed
 from dpkernels.functions.indexing.grouping import Groups, RowIndex
 from dpkernels.functions.indexing.sorting import POSITION_BITS, POSITION_MASK
 from dpkernels.functions.shapes import concatenate
 from dpkernels.kernels.kernel import kernel, serial_kernel
 from dpkernels.kernels.launch import launch
+from dpkernels.language.expression import Symbol, apply
 from dpkernels.language.types import Item, Memory
 from dpkernels.plumbing.pickling import Immutable
 from dpkernels.plumbing.trees import tree_map
@@ -33,16 +37,18 @@ def list_links(item: Item, by_receiver: Memory, senders: Memory, links: Memory) 
     links[at, 0], links[at, 1] = edge, senders[edge] >> POSITION_BITS
 
 
-@kernel
-def mark_padding(item: Item, live: int, nodes: int, records: Memory) -> None:
-    if item.get_id(0) >= live:
-        records[item.get_id(0)] = nodes << POSITION_BITS | item.get_id(0)
+def _marked(records: Symbol, live: Symbol, padding: Symbol) -> Symbol:
+    edge = apply("bitwise_and", records, POSITION_MASK)
+    return where(edge < live, records, padding + edge)
+
+
+_with_padding = fixed(_marked, "mark_padding")
 
 
 @serial_kernel
-def clear_padding(item: Item, starts: Memory, first: Memory, second: Memory) -> None:
+def clear_padding(item: Item, receivers: Memory, nodes: int, first: Memory, second: Memory) -> None:
     edge = item.get_id(0)
-    if edge >= starts[starts.size - 1]:
+    if receivers[edge] >> POSITION_BITS == nodes:
         for column in range(item.get_id(1), first.shape[1], _CLEARERS):
             first[edge, column] = 0
         for column in range(item.get_id(1), second.shape[1], _CLEARERS):
@@ -53,13 +59,14 @@ class Edges(NamedTuple):
     """A graph's indices on a device. `links` holds (edge, sender), ordered by receiver, and
     `back_links` (edge, receiver), ordered by sender.
 
-    If it is `padded`, the last edges may be in no node's group.
+    If it is `padded`, some edges may be in no node's group. Under `vmap`, graphs that differ by
+    example have no groups or links until they are joined.
     """
 
     receivers: RowIndex
     senders: RowIndex
-    links: Array
-    back_links: Array
+    links: Array | None
+    back_links: Array | None
     padded: bool
 
     @property
@@ -69,24 +76,60 @@ class Edges(NamedTuple):
     def clear_padding(self, found: Sequence[Array]) -> None:
         """In the body of an op, of at most two arrays with a row for each edge."""
         if self.padded and found:
-            starts = self.receivers.grouped().starts
-            launch(clear_padding, (self.size, _CLEARERS), starts, found[0], found[-1])
+            extent, (records, nodes, _) = (self.size, _CLEARERS), self.receivers
+            launch(clear_padding, extent, records, nodes, found[0], found[-1])
+
+    def joined(self, size: int, batched: bool) -> "Edges":
+        """For a batch rule: the examples' graphs as the parts of one."""
+        ends = [each.joined(size, batched) for each in (self.receivers, self.senders)]
+        if max(each.rows for each in ends) > POSITION_MASK:
+            raise ValueError(f"vmap: {size:,} graphs have more than 2**31 - 1 nodes in all")
+        if any(isinstance(each.records, Tracer) for each in ends):
+            return Edges(ends[0], ends[1], None, None, self.padded)
+        return _assembled(_link_edges(*ends), ends[0].rows, ends[1].rows, self.padded)
+
+
+def _assembled(found: Sequence[Array], nodes: int, senders: int, padded: bool) -> Edges:
+    receiving = RowIndex(found[0], nodes, Groups(*found[1:3]))
+    sending = RowIndex(found[3], senders, Groups(*found[4:6]))
+    return Edges(receiving, sending, found[6], found[7], padded)
+
+
+def _ends(rows: Array, cols: Array, nodes: int, senders: int, live: object) -> list[RowIndex]:
+    ends = [RowIndex.of("Graph", *x) for x in (("rows", rows, nodes), ("cols", cols, senders))]
+    if live is None:
+        return ends
+    return [RowIndex(_with_padding(x.records, live, x.rows << POSITION_BITS), x.rows) for x in ends]
+
+
+@custom_op("dk::_link_edges", prepared=True)
+def _link_edges(receivers: RowIndex, senders: RowIndex) -> tuple[Array, ...]:
+    incoming, outgoing, count = receivers.grouped(), senders.grouped(), senders.size
+    links = [
+        arrays.empty((count, 2), np.int32, arrays.device_of(x.records))
+        for x in (incoming, outgoing)
+    ]
+    launch(list_links, count, incoming.records, senders.records, links[0])
+    launch(list_links, count, outgoing.records, receivers.records, links[1])
+    return receivers.records, *incoming, senders.records, *outgoing, *links
 
 
 @custom_op("dk::_index_edges", prepared=True)
 def _index_edges(
     rows: Array, cols: Array, nodes: int, senders: int, live: int | Number | None
 ) -> tuple[Array, ...]:
-    ends = [
-        RowIndex.of("Graph", *each) for each in (("rows", rows, nodes), ("cols", cols, senders))
-    ]
-    for each in ends if live is not None else ():
-        launch(mark_padding, rows.size, live, each.rows, each.records)
-    incoming, outgoing = (each.grouped() for each in ends)
-    links = [arrays.empty((rows.size, 2), np.int32, arrays.device_of(rows)) for _ in ends]
-    launch(list_links, rows.size, incoming.records, ends[1].records, links[0])
-    launch(list_links, rows.size, outgoing.records, ends[0].records, links[1])
-    return ends[0].records, *incoming, ends[1].records, *outgoing, *links
+    return _link_edges(*_ends(rows, cols, nodes, senders, live))
+
+
+@_link_edges.register_reference
+def _links_reference(a: RowIndex, b: RowIndex) -> tuple:
+    return _reference(a.to_numpy(), b.to_numpy(), a.rows, b.rows, None)
+
+
+@_link_edges.register_samples
+def _links_samples(rng: np.random.Generator) -> list[list[RowIndex]]:
+    rows, cols = map(arrays.asarray, rng.integers(0, 9, (2, 30)))
+    return [_ends(rows, cols, 9, 10, 25)]
 
 
 @_index_edges.register_reference
@@ -112,19 +155,15 @@ _index_edges.register_samples(
 
 
 def edges_of(rows: Array, cols: Array, nodes: int, senders: int, live: int | None = None) -> Edges:
+    if isinstance(rows, Tracer) or isinstance(cols, Tracer):
+        receiving, sending = _ends(rows, cols, nodes, senders, live)
+        return Edges(receiving, sending, None, None, live is not None)
     found = _index_edges(rows, cols, nodes, senders, live)
-    receiving = RowIndex(found[0], nodes, Groups(*found[1:3]))
-    return Edges(
-        receiving,
-        RowIndex(found[3], senders, Groups(*found[4:6])),
-        found[6],
-        found[7],
-        live is not None,
-    )
+    return _assembled(found, nodes, senders, live is not None)
 
 
 def _padded(ends: Any, capacity: int) -> Array:
-    if not arrays.is_device_array(ends):  # on the host, so that the device sees one size
+    if not arrays.is_device_array(innermost(ends)):  # on the host, so that the device sees one size
         given = np.asarray(ends, None if len(ends) else np.int64)
         return np.concatenate([given, np.zeros(capacity - len(given), given.dtype)])
     return concatenate(
@@ -175,7 +214,7 @@ class Graph(Holder, Immutable):
     def _hold(self, edges: Edges) -> None:
         self.num_nodes, self.num_senders = edges.receivers.rows, edges.senders.rows
         self.num_edges, self._first = edges.size, edges
-        self._placed = {arrays.device_of(edges.links).context: edges}
+        self._placed = {arrays.device_of(edges.senders.records).context: edges}
 
     @property
     def held(self) -> tuple:

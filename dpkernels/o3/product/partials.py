@@ -9,9 +9,11 @@ import numpy as np
 
 from dpkernels import language as dl
 from dpkernels.core.registry import custom_op
+from dpkernels.core.rules import aligned, folded, total, unfolded
 from dpkernels.functions import reductions
 from dpkernels.functions.elementwise.catalogue import add, contiguous
 from dpkernels.functions.indexing.segments import sum_rows
+from dpkernels.functions.shapes import broadcast_to
 from dpkernels.kernels.kernel import kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language.types import Item, Memory
@@ -200,6 +202,39 @@ def _gradient(cotangents: tuple, out: tuple, *arguments: Any, needs: Sequence[bo
             for n, part in zip(others, partials(*changed, acting, edges, others)):
                 totals[n] = part if totals[n] is None else add(totals[n], part)
     return totals
+
+
+@partials.register_jvp
+def _tangent(tangents: tuple, out: tuple, *arguments: Any, needs: Sequence[bool]) -> list[Any]:
+    """Each partial is linear in each other slot."""
+    *slots, form, edges, wanted = arguments
+    terms: dict[int, list[Array]] = {slot: [] for slot in wanted}
+    for slot in (X, Y, W, Z):
+        if needs[slot] and (others := tuple(n for n in wanted if n != slot)):
+            changed = [tangents[slot] if n == slot else each for n, each in enumerate(slots)]
+            acting = form.weighted_part if slot == W else form
+            for n, part in zip(others, partials(*changed, acting, edges, others)):
+                terms[n].append(part)
+    return [total(terms[slot]) for slot in wanted]
+
+
+@partials.register_batch
+def _batch(size: int, batched: tuple, *arguments: Any) -> tuple[Array, ...]:
+    """The examples' rows end to end, and their graphs side by side. Where each example has shared
+    weights of its own, or their gradient, its rows all get a copy."""
+    x, y, w, z, form, edges, wanted = arguments
+    rows = dict.fromkeys((X, Y, W, Z), count := y.shape[-2])
+    if spreads := form.shared and w is not None and (batched[W] or W in wanted):
+        form = form_of(form.paths, form.dims, False)
+        w = broadcast_to(aligned(w, 2) if batched[W] else w, (size, count, form.dims[W]))
+    if edges is not None:
+        rows[X], rows[Z] = edges.senders.rows, edges.receivers.rows
+        edges = edges.joined(size, batched[5])
+    x, y, z = (folded(size, batched[n], each) for n, each in ((X, x), (Y, y), (Z, z)))
+    w = w if form.shared else folded(size, batched[W] or spreads, w)
+    found = zip(wanted, partials(x, y, w, z, form, edges, wanted))
+    split = [(slot, unfolded(size, rows[slot], each)) for slot, each in found]
+    return tuple(reductions.sum(x, 1) if spreads and slot == W else x for slot, x in split)
 
 
 def _channels(path: Path) -> list[np.ndarray]:

@@ -146,8 +146,6 @@ def partial_kernel(form: Form, slot: int, graph: bool, tuning: str) -> Kernel:
         "def general_partial(item, x, y, w, z, senders, receivers, order, starts, span, edges, out)"
     ):
         source.line(f"row, member = item.get_id(0) // {team}, item.get_id(0) % {team}")
-        if graph and not by_node:
-            source.line("edges = starts[starts.size - 1]  # without the padding")
         bounds = (
             "starts[row], starts[row + 1]"
             if by_node
@@ -155,6 +153,9 @@ def partial_kernel(form: Form, slot: int, graph: bool, tuning: str) -> Kernel:
         )
         with source.block(f"for at in range({bounds})"):
             source.line(f"edge = order[at] & {POSITION_MASK}" if by_node else "edge = at")
+            if graph and not by_node:
+                with source.block(f"if receivers[edge] >> {POSITION_BITS} == starts.size - 1"):
+                    source.line("continue  # padding")
             ends = [
                 f"({name}[edge] >> {POSITION_BITS})" if graph else "edge"
                 for name in ("senders", "receivers")
