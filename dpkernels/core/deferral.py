@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from dpkernels.core.tracer import in_place, is_differentiated
+from dpkernels.core.tracer import Tracer, in_place, is_differentiated
 from dpkernels.errors import unbatched_write
 from dpkernels.plumbing.trees import leaves
 from dpkernels.runtime import arrays, modes
@@ -47,6 +47,8 @@ def _deferring(method: Callable[..., Any], name: str) -> Callable[..., Any]:
         rebinds = updates and is_differentiated(others[0])
         if mapped and (updates or name == "__setitem__") and not rebinds:
             raise unbatched_write("an assignment")
+        if name == "__getitem__" and any(isinstance(part, Tracer) for part in leaves(others)):
+            return getattr(Tracer, name)(array, *others)
         if recording is not None and not _is_view(name, others):
             traced = Virtual(recording.own(arrays.describe(array)))
             result = getattr(traced, name)(*others, **options)

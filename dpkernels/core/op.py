@@ -45,6 +45,8 @@ class Op(Immutable):
     The function sees dpnp or CuPy arrays on one device, whatever the caller passed.
     """
 
+    __name__: str
+
     def __init__(
         self,
         name: str,

@@ -241,7 +241,11 @@ def _norm_batch(op: Op, batched: tuple, x: Array, *arguments: Any) -> Array:
     return astype(out, dtype)
 
 
-layer_norm.register_jvp(lambda tangents, out, *given, needs: _norm_tangent(tangents, *given, True))
+layer_norm.register_jvp(
+    lambda tangents, out, x, weight, bias, eps, needs: _norm_tangent(
+        tangents, x, weight, bias, eps, True
+    )
+)
 rms_norm.register_jvp(
     lambda tangents, out, x, weight, eps, needs: _norm_tangent(
         tangents, x, weight, None, eps, False

@@ -177,7 +177,6 @@ def basic_index(x: Array, index: tuple) -> Array:
 
 
 basic_index.register_reference(lambda x, index: x[index])
-basic_index.register_vjp(lambda grad, out, x, index: (unslice(grad, index, x.shape), None))
 basic_index.register_batch(lambda size, _, x, index: basic_index(x, (slice(None), *index)))
 basic_index.register_samples(lambda rng: [(_sample(rng, 5, 3, 4), (slice(4, 0, -2), None, -1))])
 
@@ -188,6 +187,9 @@ def unslice(x: Array, index: tuple, shape: tuple) -> Array:
     out = arrays.zeros(shape, x.dtype, arrays.device_of(x))
     assign(_sliced(out, index), x)
     return out
+
+
+basic_index.register_vjp(lambda grad, out, x, index: (unslice(grad, index, x.shape), None))
 
 
 @unslice.register_reference

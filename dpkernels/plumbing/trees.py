@@ -14,8 +14,7 @@ class Fields(NamedTuple):
     static: tuple[str, ...]  # those with `metadata={"static": True}`, which belong to the structure
 
 
-@functools.lru_cache(maxsize=1024)
-def fields_of(kind: type) -> Fields | None:
+def _fields_of(kind: type) -> Fields | None:
     """None unless it is a dataclass of the user's."""
     if not dataclasses.is_dataclass(kind) or any(
         base.__module__.startswith("dpkernels.") for base in kind.__mro__
@@ -23,6 +22,9 @@ def fields_of(kind: type) -> Fields | None:
         return None
     listed = {each.name: bool(each.metadata.get("static")) for each in dataclasses.fields(kind)}
     return Fields(*(tuple(n for n in listed if listed[n] is static) for static in (False, True)))
+
+
+fields_of: Callable[[type], Fields | None] = functools.lru_cache(maxsize=1024)(_fields_of)
 
 
 def is_branch(value: object) -> bool:

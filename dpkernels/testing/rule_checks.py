@@ -44,7 +44,7 @@ def forward_rule(trial: Trial) -> None:
         tangents = _tangents(trial, along)
         ahead = np.concatenate([(tangents[n] * u).ravel() for n, u in cotangents.items()])
         if not gradients:
-            derivative_checks.compare(trial, what, ahead, np.float64(1), cotangents, [along])
+            derivative_checks.compare(trial, what, ahead, np.ones(()), cotangents, [along])
             continue
         back = np.concatenate(
             [(arrays.asnumpy(gradients[p], "f8") * along[p]).ravel() for p in along]

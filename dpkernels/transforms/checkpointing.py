@@ -14,7 +14,8 @@ from dpkernels.core.tracer import members_of, open_levels
 from dpkernels.runtime import modes
 from dpkernels.transforms.tape import Call, Entry, Stretch, Tape, calls_in
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)

@@ -37,7 +37,8 @@ def _real_results(boundary: Boundary, output: object) -> list[Array]:
 
 
 def _by_columns(function: Callable[..., tuple], primals: tuple, boundary: Boundary) -> tuple:
-    inputs, kept = [boundary.real(leaf) for leaf in trees.leaves(primals)], []
+    inputs = [boundary.real(leaf) for leaf in trees.leaves(primals)]
+    kept: list[object] = []
 
     def push(*tangents: Array) -> Any:
         output, found, aux = jvp(function, primals, trees.with_leaves(primals, tangents), True)

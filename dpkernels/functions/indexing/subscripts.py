@@ -13,6 +13,7 @@ from dpkernels.functions.elementwise import catalogue
 from dpkernels.functions.indexing.grouping import checked_records
 from dpkernels.functions.indexing.segments import take
 from dpkernels.functions.indexing.sorting import POSITION_BITS
+from dpkernels.language.promotion import type_of
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array
 
@@ -24,7 +25,7 @@ def _normalised(part: object) -> Any:
     if isinstance(part, (bool, np.bool_, Sequence)) and not isinstance(part, (str, bytes)):
         part = np.asarray(part)
         part = part if part.size else part.astype(np.int64)
-    if is_array(part) and part.dtype.kind in "biu":
+    if is_array(part) and type_of(part).kind in "biu":
         return part
     if not is_array(part) and hasattr(part, "__index__"):
         return operator.index(part)

@@ -1,13 +1,14 @@
 import pytest
 
 from dpkernels.embedding import ShardingPlan, TableBatchedEmbedding
+from dpkernels.kernels.store import bundle
 from tests.embedding.models import host_weights
 from tests.support import assert_equal, run_ranks
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_real_ranks(device, tmp_path, ranks):
-    if ranks != 2 and device.tuning != device.kind:
+    if ranks != 2 and device.tuning != device.kind and bundle.recording() is None:
         pytest.skip("two ranks cover the borrowed tuning")
     run_ranks(ranks, "tests.embedding.sharding.ranks", tmp_path / "checkpoint")
 
