@@ -69,6 +69,39 @@ _COMPILING = [
 ]
 
 
+_TRANSFORMING = [
+    _case(
+        "jvp of a network",
+        "network_jvp",
+        {"batch": 256},
+        ("the plain call", 0.333, "ours", "network"),
+    ),
+    _case(
+        "per-sample gradients, w = 32",
+        "per_sample_gradients",
+        {"batch": 64, "width": 32},
+        ("our loop", 10, "ours", "looped_gradients", {"jit": False}),
+        ("our loop, over jit", 10, "ours", "looped_gradients", {"jit": True}),
+    ),
+    _case(
+        "per-sample gradients, w = 512",
+        "per_sample_gradients",
+        {"batch": 64, "width": 512},
+        ("torch.func", 1),
+    ),
+    *(
+        _case(
+            f"{'jit: ' * jit}32 layers, checkpointed",
+            "deep_gradient",
+            {"batch": 8192, "checkpointed": True, "jit": jit},
+            ("all kept", 0.667, "ours", "deep_gradient", {"checkpointed": False}),
+            memory=True,
+        )
+        for jit in (False, True)
+    ),
+]
+
+
 def on_cpu(avx512: bool) -> list[Case]:
     small, large = ({"rows": rows, "width": 64, "bags": 16384} for rows in (10_000, 2_000_000))
     mace = {"problem": "mace-large", "nodes": 200}
@@ -163,6 +196,7 @@ def on_cpu(avx512: bool) -> list[Case]:
         _case("jit: a chain of 8 ops, 16M", "chain", {"size": _16M}, ("torch", 25)),
         _case("jit: a training step", "network_step", {"batch": 256}, ("torch", 1)),
         *_COMPILING,
+        *_TRANSFORMING,
     ]
 
 
@@ -225,4 +259,5 @@ def on_gpu() -> list[Case]:
             ("jax.jit", 1, "peers", "jax_network_step"),
         ),
         *_COMPILING,
+        *_TRANSFORMING,
     ]

@@ -58,8 +58,15 @@ class Contender:
         return best
 
     def memory(self) -> dict[str, int]:
-        """The process's peak, and how far one call, with nothing pooled, rises above its start."""
+        """The process's peak, and how far one call, with nothing pooled, rises above its start.
+        On CUDA, the second is the device's memory."""
         peak = _resident("VmHWM")
+        if cupy := sys.modules.get("cupy"):
+            pool = cupy.get_default_memory_pool()
+            pool.free_all_blocks()
+            before = pool.total_bytes()
+            self.call()
+            return {"peak": peak, "extra": pool.total_bytes() - before}
         if sycl := sys.modules.get("dpkernels.runtime.sycl.backend"):
             sycl.memory_pool.clear()
         ctypes.CDLL(None).malloc_trim(0)

@@ -197,13 +197,57 @@ def chain(size: int) -> Call:
     return lambda: compiled(x, y)
 
 
+_network_loss = functools.partial(workloads.network_loss, dk)
+
+
 def network_step(batch: int) -> Call:
     *params, x, y = _normal(*workloads.network_shapes(batch))
-    step = functools.partial(
-        workloads.network_step, dk.grad, functools.partial(workloads.network_loss, dk)
-    )
-    step = dk.jit(step)
+    step = dk.jit(functools.partial(workloads.network_step, dk.grad, _network_loss))
     return lambda: step(params, x, y)[-2]
+
+
+def network(batch: int) -> Call:
+    *params, x, y = _normal(*workloads.network_shapes(batch))
+    return lambda: _network_loss(params, x, y)
+
+
+def network_jvp(batch: int) -> Call:
+    """Along every parameter."""
+    *params, x, y = _normal(*workloads.network_shapes(batch))
+    tangents = [dk.cos(each) for each in params]
+    return lambda: dk.jvp(lambda p: _network_loss(p, x, y), (params,), (tangents,))[0]
+
+
+def per_sample_gradients(batch: int, width: int) -> Call:
+    *params, x, y = _normal(*workloads.network_shapes(batch, width))
+    gradients = dk.jit(dk.vmap(dk.grad(_network_loss), (None, 0, 0)))
+    return lambda: gradients(params, x, y)[2]
+
+
+def looped_gradients(batch: int, width: int, jit: bool) -> Call:
+    *params, x, y = _normal(*workloads.network_shapes(batch, width))
+    gradient = dk.jit(dk.grad(_network_loss)) if jit else dk.grad(_network_loss)
+    examples = list(zip(x, y))
+    return lambda: [dk.stack(each) for each in zip(*(gradient(params, *e) for e in examples))][2]
+
+
+def deep_gradient(batch: int, checkpointed: bool, jit: bool) -> Call:
+    """Of 32 layers of width 256, in blocks of 4."""
+    x, *weights = _normal((batch, 256), *[(256, 256)] * 32)
+
+    def block(x: Any, four: list) -> Any:
+        for w in four:
+            x = dk.tanh(dk.matmul(x, w))
+        return x
+
+    def loss(weights: list, x: Any) -> Any:
+        for first in range(0, 32, 4):
+            x = (dk.checkpoint(block) if checkpointed else block)(x, weights[first : first + 4])
+        return dk.mean(dk.square(x))
+
+    weights = [dk.multiply(w, 1 / 16) for w in weights]
+    gradient = dk.jit(dk.grad(loss)) if jit else dk.grad(loss)
+    return lambda: gradient(weights, x)[0]
 
 
 def small_ops(count: int, jit: bool = True) -> Call:

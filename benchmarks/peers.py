@@ -257,6 +257,13 @@ def network_step(batch: int) -> Call:
     return step
 
 
+def per_sample_gradients(batch: int, width: int) -> Call:
+    *params, x, y = _normal(*workloads.network_shapes(batch, width))
+    loss = functools.partial(workloads.network_loss, torch)
+    gradients = torch.func.vmap(torch.func.grad(loss), (None, 0, 0))
+    return lambda: gradients(params, x, y)[2]
+
+
 def jax_network_step(batch: int) -> Call:
     """In float32 throughout, as the others: JAX's default rounds a product's inputs to 10 bits."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"

@@ -74,9 +74,9 @@ def chain(library: Any, x: Any, y: Any) -> Any:
     return library.where(z > 0, z, z * 0.1) * library.sigmoid(y) - x * x
 
 
-def network_shapes(batch: int) -> list[tuple[int, ...]]:
-    """Of the weights and biases of a 784-512-512-10 network, its inputs and its targets."""
-    return [(784, 512), (512,), (512, 512), (512,), (512, 10), (10,), (batch, 784), (batch, 10)]
+def network_shapes(batch: int, w: int = 512) -> list[tuple[int, ...]]:
+    """Of the weights and biases of a 784-w-w-10 network, its inputs and its targets."""
+    return [(784, w), (w,), (w, w), (w,), (w, 10), (10,), (batch, 784), (batch, 10)]
 
 
 def network_loss(library: Any, params: list, x: Any, y: Any) -> Any:
