@@ -18,6 +18,7 @@ from numba_dpex.core.descriptor import dpex_kernel_target
 
 from dpkernels.compiler.frontend import entry, rebuild
 from dpkernels.compiler.lowering import memory
+from dpkernels.compiler.lowering.cooperation import WORK_GROUP
 from dpkernels.compiler.lowering.kernel_types import Item
 from dpkernels.compiler.targets import linking, ptx, spirv
 from dpkernels.errors import CompileError
@@ -91,7 +92,8 @@ def _facts(plain: binding.ModuleRef, arrays: int) -> dict[str, Any]:
     """What a launch must know, read from the optimised module."""
     parameters = list(plain.get_function("entry").arguments)[:arrays]
     untouched = {b"readonly", b"readnone"}
-    sizes = binding.create_target_data(plain.data_layout)
+    sizes, text = binding.create_target_data(plain.data_layout), str(plain)
+    summed = re.findall(rf"(\w+) @\w+__spirv_Group\w+\(i32 {WORK_GROUP},", text)
     return {
         "written": [n for n, p in enumerate(parameters) if not untouched & set(p.attributes)],
         "local_bytes": sum(
@@ -99,7 +101,8 @@ def _facts(plain: binding.ModuleRef, arrays: int) -> dict[str, Any]:
             for variable in plain.global_variables
             if "addrspace(3)" in str(variable.type)
         ),
-        "uses_float64": re.search(r"(?<![%\w.])double\b", str(plain)) is not None,
+        "exchanged_bytes": max((linking.vector_bytes(kind)[1] for kind in summed), default=0),
+        "uses_float64": re.search(r"(?<![%\w.])double\b", text) is not None,
     }
 
 
@@ -146,6 +149,6 @@ def compile_request(request: dict[str, Any]) -> list[tuple[bytes, dict[str, Any]
                 final = (
                     spirv.finish(linked(spirv.position, checked), bool(hints)) if again else plain
                 )
-                code = spirv.translate(final, vectorise, cooperative)
+                code = spirv.translate(final, vectorise, cooperative, target == "spirv-host")
             results.append((code, facts))
         return results

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from llvmlite import binding
 
 _ANY_SIZE = 100_000_000
+# Each copy of a value lengthens its name, and LLVM's parser takes names cut at 1,024 for one.
+binding.set_option("", f"--non-global-value-max-name-size={_ANY_SIZE}")
 _UNCHECKED = """
 define spir_func i1 @dpk.in_bounds(i64 %index, i64 %extent, i64 %site) { ret i1 true }
 define spir_func i8 addrspace(1)* @dpk.spare() { ret i8 addrspace(1)* undef }

@@ -10,7 +10,7 @@ from llvmlite import binding
 
 from dpkernels.compiler.lowering.emitter import Emitter
 from dpkernels.compiler.lowering.kernel_types import I32, I64
-from dpkernels.compiler.targets import linking
+from dpkernels.compiler.targets import linking, spirv_binary
 from dpkernels.errors import CompileError
 
 _EXTENSIONS = (
@@ -18,6 +18,7 @@ _EXTENSIONS = (
     "SPV_EXT_shader_atomic_float_min_max",
     "SPV_INTEL_arbitrary_precision_integers",
     "SPV_INTEL_subgroups",
+    "SPV_KHR_no_integer_wrap_decoration",
 )
 _BUILTINS = {
     "id": "GlobalInvocationId",
@@ -128,7 +129,8 @@ def _with_hidden_guards(text: str) -> str:
 
 
 def _at_entry(text: str, lines: list[str]) -> str:
-    start = re.compile(r"define .*@entry\(.*\n.*:\n")
+    """SPIR-V wants a function's variables first."""
+    start = re.compile(r"define .*@entry\(.*\n.*:\n(.* = alloca .*\n)*")
     return start.sub(lambda m: m[0] + "\n".join([*lines, ""]), text)
 
 
@@ -153,9 +155,26 @@ def _with_wrapping_negatives(text: str) -> str:
     return _at_entry(re.sub(negation, subtracted, text), list(lines))
 
 
-def translate(module: binding.ModuleRef, vectorise: bool, cooperative: bool) -> bytes:
+def _without_boolean_vector_logic(text: str) -> str:
+    """Intel's GPU driver 22.43 crashes on logic over vectors of booleans, so do it on integers."""
+
+    def widened(found: re.Match[str]) -> str:
+        name, operation, lanes, *operands = found.groups()
+        wide = f"<{lanes} x i32>"
+        lines = [f"{name}.{n} = zext <{lanes} x i1> {x} to {wide}" for n, x in enumerate(operands)]
+        lines.append(f"{name}.wide = {operation} {wide} {name}.0, {name}.1")
+        return "\n".join([*lines, f"{name} = icmp ne {wide} {name}.wide, zeroinitializer"])
+
+    operand = r"(<[^>]*>|[^\s,]+)"
+    return re.sub(rf"(%\S+) = (and|x?or) <(\d+) x i1> {operand}, {operand}", widened, text)
+
+
+def translate(
+    module: binding.ModuleRef, vectorise: bool, cooperative: bool, for_host: bool
+) -> bytes:
     """`vectorise` lets the CPU driver run neighbouring work-items in the lanes of a vector."""
-    cures = (linking.with_signed_booleans, _with_wrapping_negatives, _with_hidden_guards)
+    cures = [linking.with_signed_booleans, _with_wrapping_negatives, _with_hidden_guards]
+    cures += [] if for_host else [_without_boolean_vector_logic]
     module = linking.edit(
         module, lambda text: functools.reduce(lambda t, cure: cure(t), cures, text)
     )
@@ -170,10 +189,11 @@ def translate(module: binding.ModuleRef, vectorise: bool, cooperative: bool) -> 
         dpcpp_llvm_spirv.get_llvm_spirv_path(),
         "--spirv-ext=" + ",".join("+" + name for name in _EXTENSIONS),
         "--spirv-allow-unknown-intrinsics=llvm.prefetch",
+        "--spirv-max-version=1.2",
         *("-o", "-", "-"),
     ]
     done = subprocess.run(command, input=module.as_bitcode(), capture_output=True, check=False)
     if done.returncode:
         reason = done.stderr.decode(errors="replace").strip()
         raise CompileError(f"the kernel cannot be translated to SPIR-V: {reason}")
-    return done.stdout
+    return spirv_binary.valid(done.stdout)
