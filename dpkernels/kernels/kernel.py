@@ -12,7 +12,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from dpkernels.errors import PrecisionWarning
+import numpy as np
+
+from dpkernels.errors import CompileError, PrecisionWarning
 from dpkernels.kernels import text
 from dpkernels.kernels.capture import Capture, python_function
 from dpkernels.kernels.store import lookup
@@ -32,6 +34,19 @@ class Loaded:
 _built: dict[tuple[object, bytes], Launcher] = {}
 
 
+def _bytes_of(argument: list) -> int:
+    kind, *details = argument
+    if kind == "array":
+        return 8 + 8 * details[1] * (1 if details[2] else 2)
+    if kind == "scalar":
+        return max(np.dtype(details[0]).itemsize, 4 if details[0] == "float32" else 8)
+    return sum(map(_bytes_of, details)) if kind == "tuple" else 0
+
+
+def _argument_bytes(rank: int, arguments: list, checked: bool) -> int:
+    return 8 * ((1 if rank == 1 else 3 * rank) + checked) + sum(map(_bytes_of, arguments))
+
+
 class Kernel(Immutable):
     """A Python function that `launch` runs once per work-item."""
 
@@ -42,11 +57,12 @@ class Kernel(Immutable):
         vectorise: bool = True,
         float64: bool = False,
         name: str = "",
+        sums: int = 0,
     ) -> None:
         self.py_func = function
         self.__name__, self.__doc__ = name or function.__name__, function.__doc__
         self._parameters = list(inspect.signature(function).parameters)[1:]
-        self._vectorise, self._float64 = vectorise, float64
+        self._vectorise, self._float64, self._sums = vectorise, float64, sums
         self._capture: Capture | None = None
         self._loaded: dict[tuple, Loaded] = {}
         self._lock = threading.RLock()
@@ -90,13 +106,21 @@ class Kernel(Immutable):
             "checked": checked,
             "vectorise": self._vectorise,
         }
+        # A GPU's compiler would refuse it without a word, and after a long time.
+        if (needed := _argument_bytes(rank, arguments, checked)) > limits.argument_bytes:
+            raise ValueError(
+                f"{name} has {needed:,} bytes of arguments, and {device.filter_string} takes "
+                f"{limits.argument_bytes:,}; give it fewer arrays, or leave the fusing to dk.jit"
+            )
         on_host = device.kind == "cpu" and device.tuning == "cpu"
         code, facts = lookup.obtain(
             name, request, capture.places, "spirv-host" if on_host else device.target
         )
-        if facts["local_bytes"] > limits.local_bytes:
+        exchanged = facts["exchanged_bytes"] * limits.exchange_slots
+        if (needed := facts["local_bytes"] + exchanged) > limits.local_bytes:
+            share = f" ({exchanged:,} for its group operations)" * bool(exchanged)
             raise ValueError(
-                f"{name} needs {facts['local_bytes']:,} bytes of local memory, and "
+                f"{name} needs {needed:,} bytes of local memory{share}, and "
                 f"{device.filter_string} has {limits.local_bytes:,}"
             )
         if facts["uses_float64"] and not limits.float64:
@@ -111,7 +135,13 @@ class Kernel(Immutable):
         pointers = sum(argument[0] == "array" for argument in arguments) + checked
         build = device.context, hashlib.sha256(code).digest()
         if build not in _built:
-            _built[build] = device.load(code, facts["formats"], pointers)
+            try:
+                _built[build] = device.load(code, facts["formats"], pointers, self._sums)
+            except CompileError as error:
+                raise CompileError(
+                    f"the driver of {device.filter_string} ({device.driver_version}) cannot build "
+                    f"{name}: {error}"
+                ) from None
         return Loaded(_built[build], capture, facts["cooperative"], facts["written"])
 
 

@@ -83,9 +83,10 @@ class Source:
         formula = Formula.trace(lambda value: value * count, 1)
         return f"{self.constant('repeated', formula)}((dl.full({lanes}, 0, {like}.dtype),))"
 
-    def kernel(self, name: str, float64: bool = False) -> Kernel:
-        """`float64` says that it means to compute in that type."""
-        return Kernel(self.function(name), vectorise=False, float64=float64)
+    def kernel(self, name: str, float64: bool = False, sums: int = 0) -> Kernel:
+        """`float64` says that it means to compute in that type, and `sums` how many 32-bit words
+        each work-item keeps in registers."""
+        return Kernel(self.function(name), vectorise=False, float64=float64, sums=sums)
 
     def function(self, name: str) -> types.FunctionType:
         text = "\n".join([*self._lines, ""])

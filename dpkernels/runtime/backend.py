@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from dpkernels import settings
 from dpkernels.plumbing.pickling import Immutable
@@ -16,6 +18,10 @@ from dpkernels.runtime.geometry import Array, Shape
 
 # Submits prepared work, given the pointer of each of its arrays and then its run-time numbers.
 Run = Callable[..., object]
+
+
+def single(dtype: np.dtype) -> np.dtype:
+    return np.dtype({"d": "f", "D": "F"}.get(dtype.char, dtype))
 
 
 class Call(NamedTuple):
@@ -41,6 +47,8 @@ class Limits:
     compute_units: int
     float64: bool
     product_scratch: int = 0  # the bytes that the vendor's product needs to split a long sum
+    argument_bytes: float = math.inf  # of one kernel
+    exchange_slots: int = 0  # the values of local memory that a sum over a work-group takes
 
 
 class Launcher(Protocol):
@@ -104,7 +112,8 @@ class Backend(ABC):
     def read(self, pointer: int, host: np.ndarray) -> None: ...
 
     @abstractmethod
-    def load(self, code: bytes, value_formats: str, pointers: int) -> Launcher: ...
+    def load(self, code: bytes, value_formats: str, pointers: int, sums: int) -> Launcher:
+        """Each work-item keeps about `sums` 32-bit words in registers. Raises CompileError."""
 
     @abstractmethod
     def multiplier(self, product: Product) -> Run | None:
@@ -145,10 +154,15 @@ class Device(Backend, Immutable):
     driver_version: str
     filter_string: str
     queue: Any
+    preference: float  # among the devices that match a filter, the highest comes first
 
     @property
     def tuning(self) -> str:
         return settings.tuning() or ("cpu" if self.kind == "cpu" else "gpu")
+
+    def narrowed(self, dtype: DTypeLike) -> np.dtype:
+        """The type here of a result that NumPy would give as `dtype`."""
+        return np.dtype(dtype) if self.limits.float64 else single(np.dtype(dtype))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Device) and self.filter_string == other.filter_string

@@ -67,11 +67,16 @@ def _matching(term: str) -> tuple[Device, ...]:
         for found in candidates
         if backend in (None, found.filter_string.split(":")[0]) and kind in (None, found.kind)
     )
-    return matches if number is None else matches[int(number) : int(number) + 1]
+    if number is None:
+        return tuple(sorted(matches, key=lambda found: -found.preference))
+    return matches[int(number) : int(number) + 1]
 
 
 def devices(filter_string: str | None = None) -> list[Device]:
-    """Every device, or those that match a filter such as "opencl", "gpu" or "gpu,cpu"."""
+    """Every device, or those that match a filter such as "opencl", "gpu" or "gpu,cpu".
+
+    The matches of each alternative come best first: CUDA's, then in dpctl's order of preference.
+    """
     if filter_string is None:
         return _found("sycl") + _found("cuda")
     if not isinstance(filter_string, str):
@@ -107,7 +112,7 @@ def device(selector: DeviceLike = None) -> Device:
 
 
 def default_device() -> Device:
-    """The device that DPKERNELS_DEVICE names, else the first GPU, else the CPU."""
+    """The device that DPKERNELS_DEVICE names, else the best GPU, else the CPU."""
     chosen = settings.device_filter()
     if matches := devices(chosen or "gpu,cpu"):
         return matches[0]

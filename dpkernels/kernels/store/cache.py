@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from dpkernels import settings
+from dpkernels import compiler, settings
 from dpkernels.kernels.store.binary import Binary
 from dpkernels.plumbing.files import replacing
 
@@ -22,8 +22,9 @@ def read(key: str) -> Binary | None:
         return None
 
 
-def write(key: str, name: str, binary: Binary) -> None:
-    header = {"kernel": name, "facts": binary.facts, "checksum": binary.checksum(key)}
+def write(key: str, name: str, target: str, binary: Binary) -> None:
+    origin = {"kernel": name, "target": target, "compiler": compiler.fingerprint()}
+    header = {**origin, "facts": binary.facts, "checksum": binary.checksum(key)}
     _try_to_write(_path(key), json.dumps(header).encode() + b"\n" + binary.code)
 
 

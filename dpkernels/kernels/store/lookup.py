@@ -76,7 +76,7 @@ def obtain(name: str, request: dict[str, Any], places: list, target: str) -> Bin
         for each, binary in zip(
             missing, _compile(name, {**request, "places": places, "targets": missing})
         ):
-            cache.write(keys[each], name, binary)
+            cache.write(keys[each], name, each, binary)
             found[each] = binary
     if recording:
         bundle.record(recording[1], keys[targets[-1]], name, targets[-1], found[targets[-1]])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 import sys
 from collections.abc import Callable, Hashable
@@ -12,12 +13,14 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
+from dpkernels.errors import CompileError
 from dpkernels.runtime.backend import Device, Launcher, Limits, Product, Replayer, Run
 from dpkernels.runtime.cuda import blas, graphs, launcher
 from dpkernels.runtime.geometry import Array, Shape, Strided
 
 OLDEST_CAPABILITY = 7
 _STATIC_SHARED_BYTES = 48 << 10
+_WARPS_IN_A_GROUP = 32
 
 T = TypeVar("T")
 
@@ -25,6 +28,7 @@ T = TypeVar("T")
 class CudaDevice(Device):
     kind = "gpu"
     target = "ptx"
+    preference = math.inf
     pointer_of = operator.attrgetter("data.ptr")
 
     def __init__(self, number: int) -> None:
@@ -41,6 +45,8 @@ class CudaDevice(Device):
             properties["multiProcessorCount"],
             True,
             blas.SCRATCH_BYTES,
+            launcher.ARGUMENT_BYTES,
+            _WARPS_IN_A_GROUP,
         )
         self._number, self._capability = number, properties["major"]
         self._alone = runtime.getDeviceCount() == 1
@@ -94,10 +100,13 @@ class CudaDevice(Device):
         direction = runtime.memcpyDeviceToHost
         self._memcpy(host.ctypes.data, pointer, host.nbytes, direction, self.queue.ptr)
 
-    def load(self, code: bytes, value_formats: str, pointers: int) -> Launcher:
+    def load(self, code: bytes, value_formats: str, pointers: int, sums: int) -> Launcher:
         if self._capability < OLDEST_CAPABILITY:
             raise RuntimeError(f"{self.name} is older than sm_70, the oldest that dpkernels runs")
-        return self.on_own_card(launcher.Launcher)(code, value_formats, pointers)
+        try:
+            return self.on_own_card(launcher.Launcher)(code, value_formats, pointers)
+        except cupy.cuda.driver.CUDADriverError as error:
+            raise CompileError(str(error)) from error
 
     def multiplier(self, product: Product) -> Run | None:
         run = blas.multiplier(product, self._number)

@@ -13,7 +13,7 @@ from cupy.cuda import driver, get_current_stream, runtime
 from dpkernels.runtime.backend import Run
 from dpkernels.runtime.geometry import Shape
 
-_LIST_BYTES, _MOST_ARGUMENT_BYTES = 40, 4096
+_LIST_BYTES, ARGUMENT_BYTES = 40, 4096
 _END, _BUFFER, _BUFFER_SIZE = range(3)  # CU_LAUNCH_PARAM_*
 
 
@@ -22,7 +22,7 @@ class _Block(threading.local):
 
     def __init__(self) -> None:
         runtime.memGetInfo()  # gives a new thread its context, which the driver does not
-        self.words = (ctypes.c_uint64 * ((_LIST_BYTES + 8 + _MOST_ARGUMENT_BYTES) // 8))()
+        self.words = (ctypes.c_uint64 * ((_LIST_BYTES + 8 + ARGUMENT_BYTES) // 8))()
         self.start = start = ctypes.addressof(self.words)
         self.words[:5] = [_BUFFER, start + _LIST_BYTES + 8, _BUFFER_SIZE, start + _LIST_BYTES, _END]
 

@@ -15,7 +15,6 @@ from typing import Any
 
 import dpctl
 import dpctl.memory
-import dpctl.program
 import dpctl.utils
 import dpnp
 import numpy as np
@@ -24,7 +23,7 @@ from dpkernels.plumbing.interrupts import uninterrupted
 from dpkernels.runtime import pool
 from dpkernels.runtime.backend import Device, Launcher, Limits, Product, Replayer, Run
 from dpkernels.runtime.geometry import Array, Shape
-from dpkernels.runtime.sycl import blas, commands
+from dpkernels.runtime.sycl import blas, commands, intel_gpu
 
 # usm_ndarray moved from dpctl to dpnp, and dpnp became asynchronous, after the pinned versions.
 usm_ndarray: Any = (dpnp if "dpnp.tensor" in sys.modules else dpctl).tensor.usm_ndarray
@@ -75,13 +74,18 @@ class SyclDevice(Device):
         self.filter_string = root.filter_string
         self.queue = queue
         self.kind = hardware.device_type.name
+        self.preference = root.default_selector_score
+        self._is_intel_gpu = self.kind == "gpu" and "Intel" in self.vendor
         self.context = _shared_context(queue.sycl_context, hardware)
         self.limits = Limits(
             hardware.max_work_group_size,
             hardware.local_mem_size,
             hardware.max_compute_units,
             hardware.has_aspect_fp64,
+            argument_bytes=intel_gpu.ARGUMENT_BYTES if self._is_intel_gpu else math.inf,
+            exchange_slots=intel_gpu.EXCHANGE_SLOTS * self._is_intel_gpu,
         )
+        self._largest_allocation = hardware.max_mem_alloc_size if self.kind == "gpu" else math.inf
         self._usm_type = usm_type
         self.handle = queue.addressof_ref()
         self._direct_bytes = _ONE_THREAD_BYTES if self.kind == "cpu" else 0
@@ -101,6 +105,12 @@ class SyclDevice(Device):
 
     def call_library(self, name: str, *arguments: object, **keywords: object) -> Array:
         _refuse_after_fork()
+        for each in (*arguments, *keywords.values()):
+            if isinstance(each, dpnp.ndarray) and _span(each) > self._largest_allocation:
+                raise ValueError(
+                    f"{name}: on {self.filter_string} this is dpnp's work, whose kernels may wrap "
+                    f"around in an array of over {self._largest_allocation:,} bytes; work on parts"
+                )
         with uninterrupted():
             result = getattr(dpnp, name)(*arguments, **keywords)
             self.queue.wait()  # which also frees the queue's record of the call
@@ -110,10 +120,15 @@ class SyclDevice(Device):
         try:
             memory = MEMORY_CLASSES[self._usm_type](nbytes, queue=self.queue, alignment=64)
         except (dpctl.memory.USMAllocationError, OverflowError):
-            if not memory_pool.held:
+            problem = f"cannot allocate {nbytes:,} bytes on {self.filter_string}"
+            if nbytes > self._largest_allocation:
                 raise MemoryError(
-                    f"cannot allocate {nbytes:,} bytes on {self.filter_string}"
+                    f"{problem}, where one array, or one set of tables, holds at most "
+                    f"{self._largest_allocation:,}. Split it, or if the device has the memory, use "
+                    "Level Zero and set UR_L0_ENABLE_RELAXED_ALLOCATION_LIMITS=1"
                 ) from None
+            if not memory_pool.held:
+                raise MemoryError(problem) from None
             memory_pool.clear()
             return self._allocate(nbytes)
         if nbytes >= _HUGE_PAGE_BYTES and self.kind == "cpu" and sys.platform == "linux":
@@ -174,9 +189,15 @@ class SyclDevice(Device):
     def read(self, pointer: int, host: np.ndarray) -> None:
         self.copy(host.nbytes, host.ctypes.data, pointer)
 
-    def load(self, code: bytes, value_formats: str, pointers: int) -> Launcher:
-        kernel = dpctl.program.create_program_from_spirv(self.queue, code).get_sycl_kernel("entry")
-        return commands.Launcher(kernel, value_formats, pointers, self.limits.group_size)
+    def load(self, code: bytes, value_formats: str, pointers: int, sums: int) -> Launcher:
+        options, hardware = "", self.queue.sycl_device
+        if self._is_intel_gpu:
+            narrowest = min(hardware.sub_group_sizes)
+            code, options = intel_gpu.prepared(code, sums, hardware.backend.name, narrowest)
+        kernel = commands.built(self.queue, code, options)
+        # On a GPU, a kernel that needs many registers runs in smaller groups.
+        largest = self.limits.group_size if self.kind == "cpu" else commands.largest_group(kernel)
+        return commands.Launcher(kernel, value_formats, pointers, largest)
 
     def multiplier(self, product: Product) -> Run | None:
         return blas.multiplier(product, self.synchronize) if self.kind == "cpu" else None
@@ -189,6 +210,11 @@ class SyclDevice(Device):
         self.queue.wait()  # until then, dpnp holds the arrays of its own calls
         memory = array.get_array().usm_data
         return id(memory), sys.getrefcount(memory) - 2
+
+
+def _span(array: dpnp.ndarray) -> int:
+    bare = array.get_array()
+    return bare.itemsize * sum(abs(step) * (n - 1) for n, step in zip(bare.shape, bare.strides))
 
 
 def _ask_for_huge_pages(pointer: int, nbytes: int) -> None:

@@ -5,17 +5,20 @@ import operator
 import struct
 import threading
 from collections.abc import Callable, Sequence
-from ctypes import c_int, c_size_t, c_void_p
+from ctypes import c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
 import dpctl
 
+from dpkernels.errors import CompileError
 from dpkernels.plumbing.interrupts import uninterrupted
 from dpkernels.runtime.backend import Call, Run, play
 from dpkernels.runtime.geometry import Shape
 
 _ARGUMENT_KINDS = {"q": 6, "Q": 7, "f": 8, "d": 9, "P": 10}  # DPCTLKernelArgType
+_COMPLETE = 3  # DPCTLSyclEventStatusType
+_FOR_THE_REASON = "set DPCTL_VERBOSITY=error to see its reason"
 
 _library = ctypes.CDLL(str(min(Path(dpctl.__file__).parent.glob("*DPCTLSyclInterface.[sd]*"))))
 
@@ -35,21 +38,48 @@ _memset = _function("DPCTLQueue_Memset", c_void_p, c_void_p, c_void_p, ctypes.c_
 _wait = _function("DPCTLEvent_Wait", None, c_void_p)
 _delete = _function("DPCTLEvent_Delete", None, c_void_p)
 _wait_for_queue = _function("DPCTLQueue_Wait", None, c_void_p)
+_status = _function("DPCTLEvent_GetCommandExecutionStatus", c_int, c_void_p)
+_build = _function(
+    "DPCTLKernelBundle_CreateFromSpirv", c_void_p, c_void_p, c_void_p, c_char_p, c_size_t, c_char_p
+)
+_kernel_in = _function("DPCTLKernelBundle_GetKernel", c_void_p, c_void_p, c_char_p)
+largest_group = _function("DPCTLKernel_GetWorkGroupSize", c_size_t, c_void_p)
 
 
 class _Thread(threading.local):
     replaying = False  # on an in-order queue, whose commands need no wait between them
-    busy_queue = 0
+    last_event = 0  # of that replay, until it is waited for
 
 
 _thread = _Thread()
 
 
+def built(queue: dpctl.SyclQueue, code: bytes, options: str) -> int:
+    """A kernel's handle, which lasts as long as the process."""
+    context, hardware = queue.sycl_context.addressof_ref(), queue.sycl_device.addressof_ref()
+    bundle = _build(context, hardware, code, len(code), options.encode())
+    if not bundle or not (kernel := _kernel_in(bundle, b"entry")):
+        raise CompileError(_FOR_THE_REASON)
+    return kernel
+
+
+def _finish(event: int) -> None:
+    """dpctl's wait hides every failure, so ask afterwards how the command ended."""
+    _wait(event)
+    status = _status(event)
+    _delete(event)
+    if status != _COMPLETE:
+        raise RuntimeError(
+            "the device did not finish its work, as after a GPU's reset, so its arrays cannot be "
+            f"trusted; {_FOR_THE_REASON}"
+        )
+
+
 def catch_up() -> None:
     """Wait for the commands of a replay, before the host itself touches their memory."""
-    if _thread.busy_queue:
-        _wait_for_queue(_thread.busy_queue)
-        _thread.busy_queue = 0
+    if event := _thread.last_event:
+        _thread.last_event = 0
+        _finish(event)
 
 
 def play_in_order(calls: Sequence[Call], *values: object) -> None:
@@ -66,17 +96,15 @@ def _run(action: str, queue: int, start: Callable[..., int | None], *arguments: 
     """Start a command and wait for it, even if Ctrl-C comes between the two."""
     try:
         if (event := start(*arguments)) and _thread.replaying:
-            _thread.busy_queue = queue
+            _delete(_thread.last_event)
+            _thread.last_event = event
         elif event:
-            _wait(event)
+            _finish(event)
     except BaseException:
         _wait_for_queue(queue)
         raise
     if not event:
-        raise RuntimeError(
-            f"the SYCL runtime refused {action}; set DPCTL_VERBOSITY=error to see its reason"
-        )
-    _delete(event)
+        raise RuntimeError(f"the SYCL runtime refused {action}; {_FOR_THE_REASON}")
 
 
 def copy_bytes(queue: int, destination: int, source: int, count: int) -> None:
@@ -100,7 +128,7 @@ class _Block(threading.local):
 
 
 class Launcher:
-    def __init__(self, kernel: Any, value_formats: str, pointers: int, largest_group: int) -> None:
+    def __init__(self, kernel: int, value_formats: str, pointers: int, largest_group: int) -> None:
         self._kernel, self._formats, self._pointers = kernel, value_formats, pointers
         self.largest_group = largest_group
         slots = "".join("f4x" if code == "f" else code for code in value_formats)
@@ -117,7 +145,7 @@ class Launcher:
         unused, pointers, count = (1,) * (3 - rank), self._pointers, len(kinds)
         fixed = self._fixed.pack(*map(operator.mul, groups, size), *unused, *size, *unused, *values)
         places = [(self._formats[hole], 8 * (6 + hole)) for hole in holes]
-        kernel, queue, listed = self._kernel.addressof_ref(), device.handle, len(fixed)
+        kernel, queue, listed = self._kernel, device.handle, len(fixed)
 
         def run(*given: float) -> None:
             device.synchronize()

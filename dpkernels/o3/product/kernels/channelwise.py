@@ -134,7 +134,11 @@ class Writer(Source):
         self.by_sender = by_sender
         self.form, self.graph, self.on_cpu = form, graph, tuning == "cpu"
         self.lanes = _VECTOR_BYTES // itemsize if self.on_cpu else 1
-        self._prefetched = 0
+        self._prefetched, self._words = 0, itemsize // 4
+
+    def finished(self, name: str, groups: Iterable[Group]) -> Kernel:
+        sums = max((sum(group.lengths) for group in groups), default=0)
+        return self.kernel(name, sums=sums * self._words)
 
     def describe(self, formula: str, paths: Iterable[Path]) -> None:
         self.line(f"# {formula}, for channels u of")

@@ -245,4 +245,6 @@ def backward(
                         source.line(
                             f"dy[{'links[at, 0]' if graph else 'at'} * {dim} + j] = {total}"
                         )
-    return Generated(source.kernel("channelwise_backward"), *shape, slots)
+    return Generated(
+        source.finished("channelwise_backward", itertools.chain(*tasks)), *shape, slots
+    )

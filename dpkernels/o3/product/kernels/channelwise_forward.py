@@ -52,11 +52,12 @@ def forward(form: Form, graph: bool, tuning: str, itemsize: int) -> Generated:
     tasks = packed(
         list(into), lambda z: loads_alike(into[z][0]), lambda z: sum_count(into[z]), limit
     )
-    arguments = "x, y, w, links, z, row, first, end"
+    arguments, every_group = "x, y, w, links, z, row, first, end", []
     for number, segments in enumerate(tasks):
         rows = [row for z in segments for path in into[z] for row in rows_of(path)]
         binned = packed(rows, lambda row: loads_alike(row.path), lambda row: len(row.js), limit)
         groups = [Group(form, each) for each in binned]
+        every_group += groups
         with source.block(f"def task{number}({arguments}{'' if source.on_cpu else ', u'})"):
             source.describe(
                 "T[i,j] += w x_i y_j over a node's edges, then z_k = C[i,j,k] T[i,j]",
@@ -83,4 +84,4 @@ def forward(form: Form, graph: bool, tuning: str, itemsize: int) -> Generated:
                 source.line(f"task{number}({arguments})")
         else:
             shape = source.dispatch_by_row([segments[0].mul for segments in tasks], arguments)
-    return Generated(source.kernel("channelwise_forward"), *shape)
+    return Generated(source.finished("channelwise_forward", every_group), *shape)
