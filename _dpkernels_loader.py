@@ -17,6 +17,9 @@ _PINNED_LIBRARIES = [
     *(f"libmkl_sycl_{part}.so.4" for part in ("blas", "lapack", "dft", "rng", "stats", "vm")),
 ]
 _ADDED_DRIVER = "_DPKERNELS_ADDED_DRIVER"
+_VECTOR_UNITS = ("skx", "core-avx2", "corei7")
+_LINUX_FLAGS = ("avx512vl", "avx2", "sse4_2")
+_WINDOWS_FEATURES = (41, 40, 38)  # PF_AVX512F, PF_AVX2 and PF_SSE4_2_INSTRUCTIONS_AVAILABLE
 
 _prepared = False
 failure: OSError | None = None
@@ -60,6 +63,7 @@ def _prepare_windows(folder: str) -> None:
     os.add_dll_directory(folder)  # type: ignore[attr-defined]
     os.environ["PATH"] = folder + os.pathsep + os.environ.get("PATH", "")
     _add_driver(os.path.join(folder, "intelocl64.dll"))
+    _name_vector_unit()
 
 
 def _prepare_linux(folder: str) -> None:
@@ -87,14 +91,27 @@ def _add_driver(library: str) -> None:
         os.environ[_ADDED_DRIVER] = library
 
 
+def cpu_driver() -> str | None:
+    return os.environ.get(_ADDED_DRIVER)
+
+
+def vector_unit() -> str | None:
+    """The CPU driver's name for the widest that this processor has."""
+    if sys.platform == "win32":
+        import ctypes
+
+        present = map(ctypes.windll.kernel32.IsProcessorFeaturePresent, _WINDOWS_FEATURES)
+    else:
+        with open("/proc/cpuinfo") as info:
+            flags = next((line for line in info if line.startswith("flags")), "").split()
+        present = map(flags.__contains__, _LINUX_FLAGS)
+    return next((name for name, found in zip(_VECTOR_UNITS, present) if found), None)
+
+
 def _name_vector_unit() -> None:
     """On a CPU that it does not know, the driver emits SSE code and aborts on floor()."""
-    with open("/proc/cpuinfo") as info:
-        flags = next((line for line in info if line.startswith("flags")), "").split()
-    for flag, architecture in (("avx512vl", "skx"), ("avx2", "core-avx2"), ("sse4_2", "corei7")):
-        if flag in flags:
-            os.environ.setdefault("CL_CONFIG_CPU_TARGET_ARCH", architecture)
-            return
+    if name := vector_unit():
+        os.environ.setdefault("CL_CONFIG_CPU_TARGET_ARCH", name)
 
 
 def _load_as_one_group(folder: str, libraries: list[str]) -> None:

@@ -59,7 +59,9 @@ class Contender:
 
     def memory(self) -> dict[str, int]:
         """The process's peak, and how far one call, with nothing pooled, rises above its start.
-        On CUDA, the second is the device's memory."""
+        On CUDA, the second is the device's memory. Only Linux lets a peak be reset."""
+        if sys.platform != "linux":
+            return {}
         peak = _resident("VmHWM")
         if cupy := sys.modules.get("cupy"):
             pool = cupy.get_default_memory_pool()

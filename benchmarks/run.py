@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+import _dpkernels_loader
 import dpkernels as dk
 from benchmarks import cases, ours, report
 from benchmarks.cases import Case, Entry
@@ -118,7 +119,7 @@ def main() -> int:
     listed = (
         cases.on_gpu()
         if device.tuning == "gpu"
-        else cases.on_cpu("avx512vl" in Path("/proc/cpuinfo").read_text())
+        else cases.on_cpu(_dpkernels_loader.vector_unit() == "skx")
     )
     listed = [case for case in listed if re.search(options.only, case.name)]
     if options.once:

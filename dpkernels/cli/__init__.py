@@ -22,13 +22,19 @@ def _devices(options: argparse.Namespace) -> int:
     if not found:
         devices.device(options.filter)  # raises, and lists what there is
     listed = [{field: getattr(each, field) for field in _FIELDS} for each in found]
+    idle = devices.cards_without_cupy() if options.filter is None else []
     if options.json:
+        for card in idle:
+            print(f"dpkernels: {card.name} is not in use: {card.cure}", file=sys.stderr)
         print(
             json.dumps(
                 [{**facts, "tuning": each.tuning} for facts, each in zip(listed, found)], indent=2
             )
         )
         return 0
+    for card in idle:
+        facts = (card.name, card.driver_version, "NVIDIA Corporation", f"none: {card.cure}")
+        listed.append(dict(zip(_FIELDS, facts)))
     blocks = (
         [f"{field.replace('_', ' ').capitalize():16}{facts[field]}" for field in _FIELDS]
         for facts in listed

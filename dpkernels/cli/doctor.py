@@ -1,10 +1,12 @@
 """`dpkernels doctor`: what is installed, what is missing, and the cure."""
 
+import ctypes
 import importlib.metadata
 import importlib.util
 import platform
 import re
 import sys
+from collections.abc import Callable
 
 import numpy as np
 
@@ -12,13 +14,16 @@ import _dpkernels_loader
 from dpkernels import settings
 from dpkernels.compiler.service import client, install
 from dpkernels.functions.elementwise.catalogue import muladd
+from dpkernels.functions.products.matmul import matmul
 from dpkernels.runtime import arrays, devices
 from dpkernels.runtime.backend import Device
+from dpkernels.runtime.geometry import Array
 from dpkernels.version import __version__
 
 # With dpkernels itself in place, pip fetches just the dependencies that conda or --no-deps left
 # out.
 STACK_COMMAND = "python -m pip install dpkernels"
+_SAMPLE = np.arange(256 * 256, dtype=np.float32).reshape(256, 256) % 7
 _EXTRAS = {"atomistic": ("ase", "vesin"), "mpi": ("mpi4py",)}
 _PROVIDERS = {"libmkl_sycl": "onemkl-sycl-*", "mkl": "mkl", "tbb": "tbb", "sycl": "intel-sycl-rt"}
 
@@ -32,6 +37,20 @@ def _version(package: str) -> str:
         return f"{package} {importlib.metadata.version(package)}"
     except importlib.metadata.PackageNotFoundError:
         return package
+
+
+def _is_administrator() -> bool:
+    return sys.platform == "win32" and bool(ctypes.windll.shell32.IsUserAnAdmin())
+
+
+def _cure_for_the_cpu() -> str:
+    if _is_administrator() and (driver := _dpkernels_loader.cpu_driver()):
+        return (
+            "in an administrator's shell, OpenCL takes drivers from the registry alone. Use an "
+            r"ordinary shell, or run once `reg add HKLM\SOFTWARE\Khronos\OpenCL\Vendors /v "
+            f'"{driver}" /t REG_DWORD /d 0 /f`'
+        )
+    return f"`{STACK_COMMAND}` brings intel-opencl-rt. Check ONEAPI_DEVICE_SELECTOR too"
 
 
 def _sycl() -> bool:
@@ -60,11 +79,7 @@ def _sycl() -> bool:
     _say("ok", f"SYCL: {_version('dpctl')}, {_version('dpnp')}")
     names = [each.filter_string for each in found]
     if not any(":cpu:" in name for name in names):
-        _say(
-            "missing",
-            f"no OpenCL CPU driver: `{STACK_COMMAND}` brings intel-opencl-rt. "
-            "Check ONEAPI_DEVICE_SELECTOR too",
-        )
+        _say("missing", f"no OpenCL CPU driver: {_cure_for_the_cpu()}")
     if not any(name.startswith("level_zero") for name in names):
         _say(
             "absent",
@@ -76,7 +91,10 @@ def _sycl() -> bool:
 
 def _cuda() -> None:
     found = devices.discover("cuda")
-    if isinstance(found, ModuleNotFoundError):
+    if idle := devices.cards_without_cupy():
+        for card in idle:
+            _say("missing", f"CUDA: {card.name} is not in use ({found}): {card.cure}")
+    elif isinstance(found, ModuleNotFoundError):
         _say(
             "absent",
             "CUDA: CuPy is not installed. For NVIDIA GPUs, install the extra cuda11, "
@@ -105,16 +123,29 @@ def _compiler() -> None:
         )
 
 
-def _runs_a_kernel(device: Device) -> bool:
-    host = np.arange(1000, dtype=np.float32)
+def _passes(device: Device, what: str, call: Callable[[Array], Array], wanted: np.ndarray) -> bool:
     try:
-        x = arrays.asarray(host, device=device)
-        right = np.array_equal(arrays.asnumpy(muladd(x, x, 1.0)), host * host + 1)
-        outcome = "ran a kernel" if right else "a kernel gave wrong values"
+        x = arrays.asarray(_SAMPLE, device=device)
+        right = np.array_equal(arrays.asnumpy(call(x)), wanted)
+        outcome = f"ran {what}" if right else f"{what} gave wrong values"
     except Exception as error:
-        right, outcome = False, f"{type(error).__name__}: {error}"
+        right, outcome = False, f"{what}: {type(error).__name__}: {error}"
+        if device.target == "ptx" and what != "a kernel":
+            outcome += (
+                ". It needs CUDA's libraries, which the extra cuda11, cuda12 or cuda13 brings"
+            )
     _say("ok" if right else "FAILED", f"{device.filter_string} ({device.name}): {outcome}")
     return right
+
+
+def _works(device: Device) -> bool:
+    outcomes = [_passes(device, "a kernel", lambda x: muladd(x, x, 1.0), _SAMPLE**2 + 1)]
+    if device.kind == "gpu":  # these are the vendor's: on CUDA, cuBLAS's and NVRTC's
+        outcomes += [
+            _passes(device, "a matrix product", lambda x: matmul(x, x), _SAMPLE @ _SAMPLE),
+            _passes(device, "a cast", lambda x: arrays.asarray(x, np.int32), _SAMPLE),
+        ]
+    return all(outcomes)
 
 
 def examine() -> int:
@@ -138,7 +169,7 @@ def examine() -> int:
         f"cache: {settings.cache_folder()}"
         + (f"; bundle: {folder}" if (folder := settings.bundle_folder()) else ""),
     )
-    outcomes = [_runs_a_kernel(device) for device in devices.devices()]
+    outcomes = [_works(device) for device in devices.devices()]
     if not outcomes:
         _say("FAILED", "there is no device")
     return 0 if healthy and outcomes and all(outcomes) else 1

@@ -11,6 +11,7 @@ from dpkernels import settings
 from dpkernels.errors import DeviceNotFoundError
 from dpkernels.plumbing.interrupts import uninterrupted
 from dpkernels.runtime.backend import Device
+from dpkernels.runtime.cuda import installation
 
 _BACKENDS = ("opencl", "level_zero", "cuda", "hip")
 _KINDS = ("cpu", "gpu", "accelerator")
@@ -43,10 +44,16 @@ def _found(backend: str) -> list[Device]:
     return [] if isinstance(result, Exception) else result
 
 
+def cards_without_cupy() -> list[installation.Card]:
+    return installation.cards() if isinstance(discover("cuda"), Exception) else []
+
+
 def _not_found(problem: str) -> DeviceNotFoundError:
     listed = ", ".join(f"{found.filter_string} ({found.name})" for found in devices())
+    idle = "".join(f". {card.name} is not in use: {card.cure}" for card in cards_without_cupy())
     return DeviceNotFoundError(
-        f"{problem}. The devices here: {listed or 'none'}. `dpkernels doctor` says what is missing"
+        f"{problem}. The devices here: {listed or 'none'}{idle}. "
+        "`dpkernels doctor` says what is missing"
     )
 
 

@@ -1,1 +1,1 @@
-"""The CUDA backend. Importing any module here loads CuPy."""
+"""The CUDA backend. Importing any module here but `installation` loads CuPy."""

@@ -15,14 +15,16 @@ from cupy.cuda import runtime
 
 from dpkernels.errors import CompileError
 from dpkernels.runtime.backend import Device, Launcher, Limits, Product, Replayer, Run
-from dpkernels.runtime.cuda import blas, graphs, launcher
+from dpkernels.runtime.cuda import blas, graphs, installation, launcher
 from dpkernels.runtime.geometry import Array, Shape, Strided
 
-OLDEST_CAPABILITY = 7
 _STATIC_SHARED_BYTES = 48 << 10
 _WARPS_IN_A_GROUP = 32
 
 T = TypeVar("T")
+
+if int(cupy.__version__.partition(".")[0]) < 14:
+    installation.load_wheels(cupy.cuda.driver.get_build_version() // 1000)
 
 
 class CudaDevice(Device):
@@ -33,10 +35,9 @@ class CudaDevice(Device):
 
     def __init__(self, number: int) -> None:
         properties = runtime.getDeviceProperties(number)
-        version = runtime.driverGetVersion()
         self.name = properties["name"].decode()
         self.vendor = "NVIDIA Corporation"
-        self.driver_version = f"CUDA {version // 1000}.{version % 1000 // 10}"
+        self.driver_version = installation.described_version(runtime.driverGetVersion())
         self.filter_string = f"cuda:gpu:{number}"
         self.context = object()
         self.limits = Limits(
@@ -101,7 +102,7 @@ class CudaDevice(Device):
         self._memcpy(host.ctypes.data, pointer, host.nbytes, direction, self.queue.ptr)
 
     def load(self, code: bytes, value_formats: str, pointers: int, sums: int) -> Launcher:
-        if self._capability < OLDEST_CAPABILITY:
+        if self._capability < installation.OLDEST_CAPABILITY:
             raise RuntimeError(f"{self.name} is older than sm_70, the oldest that dpkernels runs")
         try:
             return self.on_own_card(launcher.Launcher)(code, value_formats, pointers)
