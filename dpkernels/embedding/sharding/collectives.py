@@ -9,6 +9,8 @@ import numpy as np
 
 from dpkernels.runtime import arrays
 
+MOST_ELEMENTS = 2**31 - 1  # before MPI 4, displacements are C ints
+
 
 class Collectives:
     def __init__(self, comm: Any) -> None:
@@ -57,8 +59,14 @@ class Collectives:
         self, sent: Any, send_counts: np.ndarray, receive_counts: np.ndarray
     ) -> np.ndarray:
         """Alltoallv through host memory, so that MPI need not know the device."""
-        host = arrays.asnumpy(sent)
-        received = np.empty(int(receive_counts.sum()), host.dtype)
+        with self.together():
+            if (most := max(send_counts.sum(), receive_counts.sum())) > MOST_ELEMENTS:
+                raise ValueError(
+                    f"a rank would exchange {most:,} elements at once, and MPI's limit is "
+                    f"{MOST_ELEMENTS:,}; use a smaller batch"
+                )
+            host = arrays.asnumpy(sent)
+            received = np.empty(int(receive_counts.sum()), host.dtype)
         self.comm.Alltoallv([host, send_counts.tolist()], [received, receive_counts.tolist()])
         self.bytes_sent += int(send_counts.sum() - send_counts[self.rank]) * host.itemsize
         return received

@@ -1,10 +1,12 @@
 """What each MPI rank of test_sharded.py runs:
 `python -m tests.embedding.sharding.ranks FOLDER [killed]`."""
 
+import contextlib
 import itertools
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from mpi4py import MPI
 
 import dpkernels as dk
 from dpkernels.embedding import RowwiseAdagrad, ShardedEmbedding, TableBatchedEmbedding, checkpoint
+from dpkernels.embedding.sharding import collectives
 from tests.embedding.models import host_weights, random_batch
 from tests.support import DATA, assert_close, assert_equal
 
@@ -78,6 +81,15 @@ def faults_reach_every_rank(sharded, whole):
             ShardedEmbedding([(9 + (RANK == LAST), 8)], COMM)
         with pytest.raises(ValueError, match="same call"):
             sharded([0] * 4, offsets) if RANK else sharded.step(grad, [0] * 4, offsets)
+        for fault, error in [
+            (mock.patch.object(collectives, "MOST_ELEMENTS", 1), ValueError),
+            (
+                mock.patch.object(collectives.arrays, "asnumpy", side_effect=MemoryError),
+                MemoryError,
+            ),
+        ]:
+            with fault if RANK == LAST else contextlib.nullcontext(), pytest.raises(error):
+                sharded._mpi.exchange(np.ones(COMM.size), *[np.ones(COMM.size, int)] * 2)
 
 
 def main(folder):
