@@ -62,7 +62,7 @@ class Op(Immutable):
         self._samples: Callable[..., Any] | None = None
         self._function = function
         signers = {
-            each.name: signatures.OPERAND
+            each.name: signatures.ARRAY_OR_NUMBER
             if each.kind is Kind.OPERAND or Number in each.classes
             else signatures.STATIC
             for each in parameters

@@ -141,4 +141,7 @@ class Signers(dict[type, Signer]):
 
 _HELD = operator.attrgetter("held")
 STATIC, OPERAND = Signers(at_run_time=False), Signers(at_run_time=True)
+# An op makes a list into an array, from its values.
+ARRAY_OR_NUMBER = Signers(at_run_time=True)
+ARRAY_OR_NUMBER.update({list: _refuse, tuple: _refuse})
 DECLARED = Signers(at_run_time=False, declared=True)

@@ -142,3 +142,9 @@ def test_threads_share_programs(device):
     with ThreadPoolExecutor(4) as threads:
         for start, result in enumerate(threads.map(work, range(8))):
             assert_close(result, np.full((3, 40), 101 * start))
+
+
+def test_a_list_is_an_operand_with_its_values_of_each_call(device):
+    x = dk.asarray([1.0, 2.0], "f4")
+    for values in ([3, 4], (5, 6), [7, 8]):
+        assert dk.asnumpy(dk.multiply(x, values)).tolist() == [values[0], 2 * values[1]]
