@@ -147,11 +147,14 @@ def edit(module: binding.ModuleRef, change: Callable[[str], str]) -> binding.Mod
 
 def with_signed_booleans(text: str) -> str:
     """LLVM's true is -1 where it is read as signed, and both of its translators take it for 1."""
-    return re.sub(
-        r"(%\S+) = sitofp (i1|<\d+ x i1>) (\S+) to (<.*>|\w+)",
-        r"\1.one = uitofp \2 \3 to \4\n\1 = fsub \4 zeroinitializer, \1.one",
-        text,
-    )
+
+    def negated(found: re.Match[str]) -> str:
+        (name, kind, value, real), one = found.groups(), f"%one.{found.start()}"
+        return (
+            f"{one} = uitofp {kind} {value} to {real}\n{name} = fsub {real} zeroinitializer, {one}"
+        )
+
+    return re.sub(r"(%\S+) = sitofp (i1|<\d+ x i1>) (\S+) to (<.*>|\w+)", negated, text)
 
 
 def optimised(

@@ -160,10 +160,10 @@ def _without_boolean_vector_logic(text: str) -> str:
 
     def widened(found: re.Match[str]) -> str:
         name, operation, lanes, *operands = found.groups()
-        wide = f"<{lanes} x i32>"
-        lines = [f"{name}.{n} = zext <{lanes} x i1> {x} to {wide}" for n, x in enumerate(operands)]
-        lines.append(f"{name}.wide = {operation} {wide} {name}.0, {name}.1")
-        return "\n".join([*lines, f"{name} = icmp ne {wide} {name}.wide, zeroinitializer"])
+        wide, new = f"<{lanes} x i32>", f"%widened.{found.start()}"
+        lines = [f"{new}.{n} = zext <{lanes} x i1> {x} to {wide}" for n, x in enumerate(operands)]
+        lines.append(f"{new} = {operation} {wide} {new}.0, {new}.1")
+        return "\n".join([*lines, f"{name} = icmp ne {wide} {new}, zeroinitializer"])
 
     operand = r"(<[^>]*>|[^\s,]+)"
     return re.sub(rf"(%\S+) = (and|x?or) <(\d+) x i1> {operand}, {operand}", widened, text)
