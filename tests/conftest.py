@@ -1,9 +1,22 @@
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import dpkernels as dk
+
+
+def _hide_float64():
+    """Makes the CPU refuse what an Iris Xe does, while it still computes."""
+    from dpkernels.runtime.sycl import backend
+
+    limits = backend.Limits
+    backend.Limits = lambda *given, **named: replace(limits(*given, **named), float64=False)
+
+
+if os.environ.get("TESTS_HIDE_FLOAT64"):
+    _hide_float64()
 
 
 def _settings():

@@ -34,7 +34,7 @@ def _real_type(name: str, *operands: Any) -> np.dtype:
     dtype = promotion.promote([x.dtype for x in operands if x is not None])
     if dtype.kind == "c":
         raise TypeError(f"{name}: expected real arrays, got {dtype}")
-    return dtype if dtype.kind == "f" else np.dtype(np.float64)
+    return arrays.device_of(operands[0]).narrowed(dtype if dtype.kind == "f" else np.float64)
 
 
 def _softmax_op(name: str, summary: str) -> Op:

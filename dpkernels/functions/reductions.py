@@ -60,6 +60,10 @@ def _reduce_once(
     return result, parts
 
 
+def _inexact(x: Array) -> np.dtype:
+    return x.dtype if x.dtype.kind in "fc" else arrays.device_of(x).narrowed(np.float64)
+
+
 def _axes(name: str, x: Array, axis: Axes | None) -> Shape:
     return tuple(range(x.ndim)) if axis is None else tuple(sorted(checked_axes(name, axis, x.ndim)))
 
@@ -167,8 +171,8 @@ _divided = fixed(lambda total, count: total / count, "mean")
 @_batched_by_axis
 @custom_op("dk::mean", prepared=True)
 def mean(x: Array, axis: Axes | None = None, keepdims: bool = False) -> Array:
-    """The mean over the axes; of integers, in float64."""
-    x = x if x.dtype.kind in "fc" else astype(x, np.float64)
+    """The mean over the axes; of integers, in the device's widest float."""
+    x = astype(x, _inexact(x))
     total = _reduce("sum", x, axis, keepdims)
     return _divided(total, _count(x, axis), arrays.empty_like(total, x.dtype))
 
@@ -230,7 +234,7 @@ _unshifted_log = fixed(lambda total, top: log(total) + where(isfinite(top), top,
 @custom_op("dk::logsumexp", prepared=True)
 def logsumexp(x: Array, axis: Axes | None = None, keepdims: bool = False) -> Array:
     """log(sum(exp(x))) over the axes, without overflow."""
-    dtype = x.dtype if x.dtype.kind in "fc" else np.dtype(np.float64)
+    dtype = _inexact(x)
     wide = astype(x, promotion.working(dtype))
     top = max(wide, axis, True) if x.size else 0.0
     result = _unshifted_log(sum(_shifted_exp(wide, top), axis, True), top)

@@ -223,7 +223,8 @@ def concatenate(arrays_to_join: Sequence[Array], axis: int = 0) -> Array:
     bounds = [0, *itertools.accumulate(shape[axis] for shape in shapes)]
     shape = (*first.shape[:axis], bounds[-1], *first.shape[axis + 1 :])
     dtype = promotion.promote([part.dtype for part in arrays_to_join])
-    out = arrays.allocate(shape, dtype, arrays.device_of(first))
+    device = arrays.device_of(first)
+    out = arrays.allocate(shape, device.narrowed(dtype), device)
     for target, part in zip(_pieces(out, bounds, axis), arrays_to_join):
         assign(target, part)
     return out

@@ -89,7 +89,7 @@ class Kernel(Immutable):
                 self._capture = Capture(self.py_func)
             if key not in self._loaded:
                 self._loaded[key] = self._load(
-                    self._capture, device, rank, describe(signature), checked
+                    self._capture, device, rank, describe(signature, device), checked
                 )
             return self._loaded[key]
 
@@ -133,6 +133,10 @@ class Kernel(Immutable):
                 *capture.places[0],
             )
         pointers = sum(argument[0] == "array" for argument in arguments) + checked
+        launcher = self._build(device, code, facts, pointers)
+        return Loaded(launcher, capture, facts["cooperative"], facts["written"])
+
+    def _build(self, device: Device, code: bytes, facts: dict, pointers: int) -> Launcher:
         build = device.context, hashlib.sha256(code).digest()
         if build not in _built:
             try:
@@ -140,9 +144,9 @@ class Kernel(Immutable):
             except CompileError as error:
                 raise CompileError(
                     f"the driver of {device.filter_string} ({device.driver_version}) cannot build "
-                    f"{name}: {error}"
+                    f"{self.__name__}: {error}"
                 ) from None
-        return Loaded(_built[build], capture, facts["cooperative"], facts["written"])
+        return _built[build]
 
 
 def kernel(function: Callable[..., None]) -> Kernel:
@@ -156,9 +160,9 @@ def kernel(function: Callable[..., None]) -> Kernel:
     return Kernel(plain)
 
 
-def serial_kernel(function: Any, name: str = "") -> Kernel:
+def serial_kernel(function: Any, name: str = "", sums: int = 0) -> Kernel:
     """A built-in kernel whose work-items each do a long job, so the driver need not vectorise."""
-    return Kernel(function, vectorise=False, name=name)
+    return Kernel(function, vectorise=False, name=name, sums=sums)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -127,7 +127,7 @@ def _scalar(value: Any, values: list[Any]) -> type | tuple:
     )
 
 
-def _described(signature: tuple) -> list:
+def _described(signature: tuple, device: Device) -> list:
     """The signature as the compiler's data. Python floats are single unless an argument is not."""
 
     def names(real: str, part: Any) -> list:
@@ -137,7 +137,7 @@ def _described(signature: tuple) -> list:
                 float: real,
                 complex: "complex64" if real == "float32" else "complex128",
             }
-            return ["scalar", python.get(part) or np.dtype(part).name]
+            return ["scalar", python.get(part) or device.narrowed(part).name]
         if part[0] == "tuple":
             return ["tuple", *(names(real, member) for member in part[1:])]
         return ["array", str(part[1]), *part[2:]] if part[0] == "array" else list(part)

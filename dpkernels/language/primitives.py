@@ -219,7 +219,10 @@ def on_numbers(name: str, *numbers: complex) -> complex:
             if name not in ("divide", "power") and float not in map(type, numbers):
                 raise
             numbers = tuple(number + 0.0 for number in numbers)
-    given = [np.array(float(n) if type(n) is int and abs(n) >> 63 else n) for n in numbers]
+    given = [
+        np.array(n, (np.float64 if abs(n) >> 63 else np.int64) if type(n) is int else None)
+        for n in numbers
+    ]
     with np.errstate(all="ignore"):
         return PRIMITIVES[name].numpy(*given).item()
 

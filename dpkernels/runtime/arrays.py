@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from dpkernels.plumbing.trees import leaves
 from dpkernels.runtime import devices, modes, profiling
 from dpkernels.runtime.backend import Device
 from dpkernels.runtime.devices import DeviceLike
 from dpkernels.runtime.geometry import Array, Axes, Shape, Strided, Traced, c_strides, in_c_order
-from dpkernels.runtime.programs.numbers import Number
+from dpkernels.runtime.programs.numbers import Number, example
 from dpkernels.runtime.programs.steps import Kind, Step, perform
 from dpkernels.runtime.programs.virtual import Role, Virtual, buffer_of, real_view, refuse_reading
 
@@ -88,7 +89,7 @@ def checked_dtype(dtype: DTypeLike) -> np.dtype:
         dtype = dtype.strip().lower()
     if "bfloat16" in str(dtype):
         raise TypeError("device arrays cannot hold bfloat16; convert to float32 or float16 first")
-    native = np.dtype(dtype).newbyteorder("=")
+    native = np.dtype(np.int64 if dtype is int else dtype).newbyteorder("=")
     if native not in _DTYPES:
         raise TypeError(f"device arrays hold booleans and numbers up to 64 bits, got {native}")
     return native
@@ -195,15 +196,27 @@ def _holding(number: Number, dtype: np.dtype, device: Device) -> Array:
     return array
 
 
+def on_host(x: Array | ArrayLike) -> np.ndarray:
+    """Python's integers are int64, also on Windows, where NumPy 1 makes them int32."""
+    host = np.asanyarray(x)
+    narrow = host.dtype == np.int32 and (type(x) is range or int in map(type, leaves(x)))
+    return host.astype(np.int64) if narrow else host
+
+
 def asarray(x: Array | ArrayLike, dtype: DTypeLike = None, device: DeviceLike = None) -> Array:
-    """`x` as a dpnp or CuPy array. A device array that already fits is not copied."""
+    """`x` as a dpnp or CuPy array. A device array that already fits is not copied.
+
+    With no `dtype`, a device that lacks float64 takes such values as float32.
+    """
     dtype = None if dtype is None else checked_dtype(dtype)
     if isinstance(x, Traced) and (device is None or devices.device(device) == x.home):
         return x if dtype is None or dtype == x.dtype else x.astype(dtype)
-    if type(x) is Number:
-        return _holding(x, np.asarray(x.example, dtype).dtype, devices.device(device))
     if not is_device_array(x):
-        return upload(np.asanyarray(x, dtype=dtype), devices.device(device))
+        place = devices.device(device)
+        host = on_host(example(x)) if dtype is None else np.asanyarray(example(x), dtype)
+        if dtype is None:
+            host = host.astype(place.narrowed(checked_dtype(host.dtype)), copy=False)
+        return _holding(x, host.dtype, place) if type(x) is Number else upload(host, place)
     array = native(x)
     home = device_of(array)
     place = home if device is None else devices.device(device)

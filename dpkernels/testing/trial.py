@@ -30,7 +30,10 @@ class Trial:
         given = {place: self.get(values, place) for place in self.places}
         found = [place for place in map(arrays.place_of, given.values()) if place]
         self.device = found[0] if found else devices.default_device()
-        copies = {place: np.array(arrays.asnumpy(array)) for place, array in given.items()}
+        copies = {
+            place: np.array(arrays.asnumpy(array), self.device.narrowed(array.dtype))
+            for place, array in given.items()
+        }
         self.values = self.replaced(values, copies)
         self.real_places = [place for place, host in copies.items() if host.dtype.kind == "f"]
 

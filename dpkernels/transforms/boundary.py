@@ -38,9 +38,8 @@ class Boundary:
     def placed(self, leaf: Any) -> Array:
         """An array or a number, as a device array or a traced one."""
         if isinstance(number := example(leaf), (int, float, complex, np.generic)):
-            dtype = np.asarray(number).dtype
-            narrowed = type(number) is float and not self.device.limits.float64
-            return hooks.full((), leaf, np.float32 if narrowed else dtype, self.device)
+            dtype = self.device.narrowed(arrays.on_host(number).dtype)
+            return hooks.full((), leaf, dtype, self.device)
         return put(leaf, None if arrays.is_device_array(leaf) else self.device)
 
     def real(self, leaf: Any) -> Array:

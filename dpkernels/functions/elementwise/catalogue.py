@@ -127,7 +127,9 @@ _astype.register_reference(
 _astype.register_vjp(lambda grad, out, x, dtype: (grad, None))
 declare_linear(_astype)
 keeps_leading_axes(_astype)
-_astype.register_samples(lambda rng: [(rng.standard_normal((3, 21), np.float32), np.float64)])
+_astype.register_samples(
+    lambda rng: [(rng.standard_normal((3, 21), np.float32), devices.default_device().narrowed("d"))]
+)
 
 
 @custom_op("dk::_full", prepared=True)

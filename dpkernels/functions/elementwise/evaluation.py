@@ -70,8 +70,10 @@ def expect_natural_exponents(task: ElementwiseTask, exponents: Sequence[int]) ->
 def launch_task(task: ElementwiseTask) -> None:
     function, operands, targets = task
     shape, rank = targets[0].shape, max(len(targets[0].shape), _USUAL_RANK)
-    dtypes, tuning = tuple(target.dtype for target in targets), targets[0].device.tuning
-    generated = generator.generate(function, kinds_of(operands), dtypes, rank, tuning)
+    dtypes, device = tuple(target.dtype for target in targets), targets[0].device
+    generated = generator.generate(
+        function, kinds_of(operands), dtypes, rank, device.tuning, device.limits.float64
+    )
     expect_natural_exponents(task, generated.exponents)
     walked: list[Any] = [*(operands[n] for n in generated.arrays), *targets]
     sizes, walks = _collapsed(shape, [each.broadcast(shape).strides for each in walked], rank)
@@ -148,14 +150,17 @@ def evaluate(function: Named, operands: Sequence[Any], outs: Sequence[Array | No
         operands = [*operands, *on_host(*operands)]
     expression, device = function.expression, _device(operands, given)
     try:
-        kinds = infer(expression, kinds_of(operands)).kinds
+        kinds = infer(expression, kinds_of(operands), device.limits.float64).kinds
     except TypeError as error:
         raise TypeError(f"{name}: {error}") from None
     results = list(outs)
     by_shape: dict[Shape, list[tuple[int, Strided]]] = {}
     for number, (index, read) in enumerate(zip(expression.results, inputs_read(expression))):
         shapes = [operands[n].shape for n in read if type(operands[n]) is Strided]
-        shape, dtype = broadcast_shape(name, shapes), promotion.strong(kinds[index])
+        shape, dtype = (
+            broadcast_shape(name, shapes),
+            device.narrowed(promotion.strong(kinds[index])),
+        )
         if (target := given[number]) is None:
             results[number] = arrays.allocate(shape, dtype, device)
             target = arrays.describe(results[number])

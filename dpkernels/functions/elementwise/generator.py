@@ -62,6 +62,7 @@ def generate(
     dtypes: tuple[np.dtype, ...],
     rank: int,
     tuning: str,
+    float64: bool,
 ) -> Generated:
     """The results are stored as `dtypes`. `rank` counts the axes of a walk."""
     source = Source(*_OWN_NAMES)
@@ -73,7 +74,9 @@ def generate(
         read[number] = each = _Walked.named(source, function.inputs[number])
         return f"dl.load({each.place}, {lanes_name}, {each.walk}[-1], count)"
 
-    body = Statements(source, function.expression, operands, function.inputs, load, lanes_name)
+    body = Statements(
+        source, function.expression, operands, function.inputs, load, lanes_name, float64
+    )
     values = [body.value(*pair) for pair in zip(function.expression.results, dtypes)]
     written = [_Walked.named(source, "out") for _ in values]
     lanes, on_cpu = 1 if body.is_scalar else _LANES[tuning], tuning == "cpu"
@@ -97,5 +100,5 @@ def generate(
                     store(", True")
             with source.block("else" if on_cpu else None):
                 store("")
-    kernel = source.kernel(name, body.uses_float64)
+    kernel = source.kernel(name, body.uses_float64, lanes * body.width)
     return Generated(kernel, span, list(read), list(body.scalars), body.exponents)

@@ -19,6 +19,7 @@ from dpkernels.language import promotion
 from dpkernels.language.expression import Expression, Symbol
 from dpkernels.language.primitives import PYTHON_NUMBERS
 from dpkernels.plumbing import trees
+from dpkernels.runtime.arrays import on_host
 from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.numbers import derive, example
 
@@ -79,7 +80,7 @@ class ElementwiseOp(Op):
                     raise TypeError(f"{self.name}: out= is not available inside a fused function")
                 return self.expression(*operands)
             if type(operand) in (list, tuple) and operand is not keywords.get("out"):
-                listed = [np.asarray(x) if type(x) in (list, tuple) else x for x in given[:count]]
+                listed = [on_host(x) if type(x) in (list, tuple) else x for x in given[:count]]
                 return super().call_slowly((*listed, *given[count:]), keywords)
         return super().call_slowly(given, keywords)
 

@@ -12,6 +12,7 @@ from dpkernels.language import promotion
 from dpkernels.language.expression import Expression, operands_of
 from dpkernels.language.primitives import EXACT_EXPRESSIONS, PRIMITIVES, Rule
 from dpkernels.language.types import Lanes
+from dpkernels.runtime.backend import single
 
 _SCALAR_ONLY = ("floor_divide", "remainder", "power")  # on integers
 _NOUNS = {"add": "total", "subtract": "difference", "multiply": "product", "divide": "quotient"}
@@ -30,7 +31,7 @@ class Typed(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def infer(expression: Expression, operands: tuple[Operand, ...]) -> Typed:
+def infer(expression: Expression, operands: tuple[Operand, ...], float64: bool) -> Typed:
     kinds: dict[int, Any] = {}
     casts = {}
     for index in expression.ancestors(expression.results):
@@ -41,9 +42,13 @@ def infer(expression: Expression, operands: tuple[Operand, ...]) -> Typed:
         elif step[0] == "constant":
             kinds[index] = promotion.type_of(step[1].value)
         elif step[0] == "cast":
+            if not float64 and single(step[2]) != step[2]:
+                raise TypeError(f"the device has no {step[2]}; use single precision")
             casts[index], kinds[index] = [step[2]], step[2]
         else:
-            casts[index], kinds[index] = promotion.signature(step[0], given)
+            cast, kind = promotion.signature(step[0], given)
+            casts[index] = cast if float64 else list(map(single, cast))
+            kinds[index] = kind if float64 else single(kind)
     return Typed(kinds, casts)
 
 
@@ -76,9 +81,10 @@ class Statements:
         names: Sequence[str],
         load: Callable[[int], str],
         lanes: str,
+        float64: bool,
     ) -> None:
         self._source, self._names, self._lanes = source, names, lanes
-        self._steps, self._typed = expression.steps, infer(expression, operands)
+        self._steps, self._typed = expression.steps, infer(expression, operands, float64)
         self._variables: dict[int, str] = {}
         self.scalars: dict[tuple[int, np.dtype, Conversion], str] = {}
         self.lines: list[str] = []
@@ -96,6 +102,12 @@ class Statements:
     def is_scalar(self) -> bool:
         """Whether something in it has no form for vectors."""
         return self._needs_scalars or any(dtype.kind == "c" for dtype in self._used)
+
+    @property
+    def width(self) -> int:
+        """A guess at how many values are alive at once."""
+        loads = sum(self._steps[index][0] == "input" for index in self._variables)
+        return max(loads, len(self.lines) // 6)
 
     @property
     def uses_float64(self) -> bool:

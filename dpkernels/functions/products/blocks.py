@@ -219,7 +219,7 @@ def _gpu_kernel(name: str) -> Kernel:
                 c, start + n * down, sums[n], across, columns - column if row + n < rows else 0
             )
 
-    return serial_kernel(multiply_blocks, name)
+    return serial_kernel(multiply_blocks, name, sums=16 + 24 + 16)  # c, a and b, and their places
 
 
 @functools.lru_cache(maxsize=1024)

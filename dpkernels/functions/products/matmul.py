@@ -85,6 +85,7 @@ def _result_shape(a: Shape, b: Shape) -> tuple[Shape, Shape]:
 def matmul(a: Array, b: Array) -> Array:
     """`a @ b` for floating-point arrays, with NumPy's rules for vectors and stacks."""
     (leading, shape), dtype = _result_shape(a.shape, b.shape), promotion.promote([a.dtype, b.dtype])
+    dtype = arrays.device_of(a).narrowed(dtype)
     if dtype.kind not in "fc":
         raise TypeError(f"matmul: expected floating-point arrays, got {a.dtype} and {b.dtype}")
     working = promotion.working(dtype)

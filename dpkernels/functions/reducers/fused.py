@@ -30,7 +30,12 @@ class _Generated(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def _generate(
-    operation: str, function: Named, operands: tuple[Operand, ...], dtype: np.dtype, tuning: str
+    operation: str,
+    function: Named,
+    operands: tuple[Operand, ...],
+    dtype: np.dtype,
+    tuning: str,
+    float64: bool,
 ) -> _Generated:
     source, read = Source(*_OWN_NAMES, "LANES", "reduce_rows"), {}
 
@@ -40,7 +45,9 @@ def _generate(
         start = f"{walk}[0] + row * {walk}[1] + at * {walk}[2]"
         return f"dl.load({array}, {start}, LANES, {walk}[2], count)"
 
-    body = Statements(source, function.expression, operands, function.inputs, load, "LANES")
+    body = Statements(
+        source, function.expression, operands, function.inputs, load, "LANES", float64
+    )
     value, fill = (
         body.value(function.expression.results[0], dtype),
         kernels.neutral(operation, dtype),
@@ -63,7 +70,10 @@ def _generate(
     with outer.block(f"def {name}(item, units, team, {parameters}, length, parts, out)"):
         outer.line(f"reduce_rows(item, units, team, ({parameters},), length, parts, out)")
     return _Generated(
-        outer.kernel(name, body.uses_float64), list(read), list(body.scalars), body.exponents
+        outer.kernel(name, body.uses_float64, lanes * body.width),
+        list(read),
+        list(body.scalars),
+        body.exponents,
     )
 
 
@@ -98,7 +108,9 @@ class RowReducer(NamedTuple):
             kernels.reduce_rows(self.operation, x.flat(*x.reach()), length, out)
             return
         kinds = evaluation.kinds_of(operands)
-        generated = _generate(self.operation, function, kinds, out.dtype, out.device.tuning)
+        generated = _generate(
+            self.operation, function, kinds, out.dtype, out.device.tuning, out.device.limits.float64
+        )
         evaluation.expect_natural_exponents(task, generated.exponents)
         arguments: list[object] = []
         for array in (operands[n] for n in generated.arrays):

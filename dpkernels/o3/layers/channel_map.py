@@ -86,6 +86,7 @@ def _write_values(
         [f"{name}_{n}" for name, n in elements],
         lambda number: "{}[{}]".format(*elements[number]),
         str(lanes),
+        float64=dtype == np.float64,
     )
     values = [f"{body.value(index, dtype)}, " for index in part.expression.results]
     for line in body.lines:
