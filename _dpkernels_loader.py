@@ -60,6 +60,12 @@ def prepare() -> None:
 
 
 def _prepare_windows(folder: str) -> None:
+    if not folder.isascii():  # the CPU driver would not find its own files
+        import ctypes
+
+        short = ctypes.create_unicode_buffer(32768)
+        ctypes.windll.kernel32.GetShortPathNameW(folder, short, len(short))  # type: ignore[attr-defined]
+        folder = short.value or folder
     os.add_dll_directory(folder)  # type: ignore[attr-defined]
     os.environ["PATH"] = folder + os.pathsep + os.environ.get("PATH", "")
     _add_driver(os.path.join(folder, "intelocl64.dll"))

@@ -18,6 +18,12 @@ DATA = ROOT / "tests" / "data"
 
 needs_sycl = pytest.mark.skipif(not dk.devices("opencl:cpu"), reason="needs the SYCL CPU device")
 needs_compiler = pytest.mark.skipif(not client.available(), reason="needs the compiler")
+
+
+def not_on_windows(lacking):
+    return pytest.mark.skipif(sys.platform == "win32", reason=f"Windows has no {lacking}")
+
+
 # Tests of processes and tools, which add nothing to a bundle of the suite's kernels.
 host_only = pytest.mark.skipif(
     bundle.recording() is not None or not client.available() or not dk.devices("opencl:cpu"),
@@ -42,6 +48,7 @@ def environment(**variables):
     return {
         **os.environ,
         "PYTHONPATH": paths,
+        "PYTHONIOENCODING": "utf-8",
         **{name: str(value) for name, value in variables.items()},
     }
 
@@ -49,7 +56,12 @@ def environment(**variables):
 def run_python(*arguments, check=True, cwd=None, **variables):
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(
-        command, env=environment(**variables), cwd=cwd, capture_output=True, text=True, timeout=800
+        command,
+        env=environment(**variables),
+        cwd=cwd,
+        capture_output=True,
+        encoding="utf-8",
+        timeout=800,
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
@@ -57,7 +69,7 @@ def run_python(*arguments, check=True, cwd=None, **variables):
 
 def write_script(folder, text, name="script.py"):
     path = folder / name
-    path.write_text(textwrap.dedent(text))
+    path.write_text(textwrap.dedent(text), encoding="utf-8")
     return path
 
 

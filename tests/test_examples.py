@@ -12,7 +12,7 @@ EXAMPLES = ROOT / "examples"
 PAGES = [
     page
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if "```python" in page.read_text()
+    if "```python" in page.read_text("utf-8")
 ]
 
 
@@ -22,16 +22,18 @@ def numbers(pattern, text):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_snippets_run_as_one_script(page, tmp_path):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
     if "build/sevennet" in code:
-        code = code.replace("build/sevennet/sevennet-0.pth", str(sevennet_checkpoint("sevennet-0")))
-    (tmp_path / "page.py").write_text(code)
+        code = code.replace(
+            "build/sevennet/sevennet-0.pth", sevennet_checkpoint("sevennet-0").as_posix()
+        )
+    (tmp_path / "page.py").write_text(code, "utf-8")
     assert "assert" in code or "opcheck" in code
     run_python("page.py", cwd=tmp_path)
 
 
 def test_every_public_name_is_documented():
-    manual = " ".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    manual = " ".join(page.read_text("utf-8") for page in ROOT.glob("docs/*.md"))
     names = [name for module in (dk, dk.language, dk.embedding, dk.o3) for name in module.__all__]
     assert [name for name in names if not re.search(rf"\b{name}\b", manual)] == []
 

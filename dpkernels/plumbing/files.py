@@ -16,6 +16,7 @@ from typing import IO
 PathLike = str | os.PathLike[str]
 _LOCK = "lock"
 _SECONDS_TO_LOCK = 60
+_PAUSES = (0.02, 0.1, 0.3, 0.6, 1.0)
 
 
 def user_path(path: PathLike) -> Path:
@@ -57,11 +58,25 @@ def saving(path: Path, model: Path | None = None) -> Iterator[Path]:
             scratch.chmod(0o600)
             yield scratch
             _make_durable(scratch, kept)
-            scratch.replace(target)
+            _replace_patiently(scratch, target)
     except OSError as error:
         raise OSError(error.errno, error.strerror or str(error), str(path)) from None
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _replace_patiently(scratch: Path, target: Path) -> None:
+    """Windows keeps a file that is open, which a virus scanner's or a reader's is for a moment."""
+    for pause in _PAUSES if sys.platform == "win32" else ():
+        with suppress(PermissionError):
+            scratch.replace(target)
+            return
+        time.sleep(pause)
+    try:
+        scratch.replace(target)
+    except PermissionError as error:
+        hint = "; the file is unchanged, and may be open in another program"
+        raise PermissionError(error.errno, f"{error.strerror}{hint}") from None
 
 
 def _make_durable(scratch: Path, kept: os.stat_result) -> None:

@@ -5,10 +5,12 @@ The metadata's `checksums` lists, for each tensor, the CRC-32 of each block of i
 """
 
 import contextlib
+import ctypes
 import json
 import math
 import os
 import re
+import sys
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -66,6 +68,8 @@ def save_tensors(
         except SafetensorError as error:
             if (code := re.search(r"(?:os error|code:) (\d+)", str(error))) is None:
                 raise
+            if sys.platform == "win32":
+                raise ctypes.WinError(int(code[1])) from None
             raise OSError(int(code[1]), os.strerror(int(code[1]))) from None
 
 

@@ -9,7 +9,7 @@ import safetensors.numpy
 import dpkernels as dk
 from dpkernels.embedding import QuantizedEmbedding, RowwiseAdagrad, TableBatchedEmbedding
 from tests.embedding.models import host_weights, random_batch
-from tests.support import DATA, assert_close, assert_equal, host_only, run_python
+from tests.support import DATA, assert_close, assert_equal, host_only, not_on_windows, run_python
 
 FIXTURES = DATA / "checkpoints"
 
@@ -117,6 +117,7 @@ def test_a_manifest_that_names_one_part_twice_is_refused(device, tmp_path):
         TableBatchedEmbedding.load(manifest.parent)
 
 
+@not_on_windows("permission bits")
 def test_saving_keeps_links_and_permissions(device, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     real, link = tmp_path / "real", tmp_path / "link"
@@ -131,18 +132,18 @@ def test_saving_keeps_links_and_permissions(device, tmp_path, monkeypatch):
 
 
 def test_errors_in_saving_name_the_users_path(device, tmp_path):
-    os.mkfifo(tmp_path / "pipe")
-    for path, code in [
-        (tmp_path / "absent" / "tables", errno.ENOENT),
-        (tmp_path, errno.EISDIR),
-        (tmp_path / "pipe", errno.EINVAL),
-    ]:
+    cases = [(tmp_path / "absent" / "tables", errno.ENOENT), (tmp_path, errno.EISDIR)]
+    if hasattr(os, "mkfifo"):
+        os.mkfifo(tmp_path / "pipe")
+        cases.append((tmp_path / "pipe", errno.EINVAL))
+    for path, code in cases:
         with pytest.raises(OSError) as caught:
             TableBatchedEmbedding([(3, 8)]).save(path)
         assert (caught.value.errno, caught.value.filename) == (code, str(path))
 
 
 @host_only
+@not_on_windows("limit on a file's size")
 def test_a_save_that_runs_out_of_room_or_is_killed(tmp_path):
     program = """
 import resource, signal, sys, dpkernels as dk

@@ -3,7 +3,6 @@
 They are opened in a process of their own, which has a cap on memory and on each file's time.
 """
 
-import resource
 import shutil
 import signal
 import sys
@@ -18,7 +17,7 @@ import dpkernels as dk
 from dpkernels.embedding import QuantizedEmbedding, RowwiseAdagrad, TableBatchedEmbedding
 from tests.atomistic.sevennet.archives import write_torch_archive
 from tests.fuzz.budget import seeds
-from tests.support import DATA, host_only, run_python
+from tests.support import DATA, host_only, not_on_windows, run_python
 
 SevenNet = pytest.importorskip("dpkernels.atomistic").SevenNet
 FIXTURES, TRIES = DATA / "checkpoints", 120
@@ -86,6 +85,8 @@ def cases(folder):
 
 
 def main(seed, folder):
+    import resource
+
     rng, listed, outcomes = np.random.default_rng(seed), list(cases(folder)), Counter()
     in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (in_use + 2**30,) * 2)
@@ -109,6 +110,7 @@ def main(seed, folder):
 
 
 @host_only
+@not_on_windows("limit on a process's memory")
 @seeds(1)
 def test_damage_is_refused_or_harmless(seed, tmp_path):
     done = run_python("-m", "tests.fuzz.test_files", seed, tmp_path)

@@ -8,13 +8,16 @@ import timeit
 import numpy as np
 
 import dpkernels as dk
-from tests.support import host_only, run_python, write_script
+from tests.support import host_only, not_on_windows, run_python, write_script
 
 
 def interrupt(work, seconds):
     """Repeat `work` until a real SIGINT ends it."""
-    main = threading.main_thread().ident
-    timer = threading.Timer(seconds, signal.pthread_kill, [main, signal.SIGINT])
+    if hasattr(signal, "pthread_kill"):
+        send = [signal.pthread_kill, [threading.main_thread().ident, signal.SIGINT]]
+    else:  # Windows, too, delivers Ctrl-C on another thread
+        send = [signal.raise_signal, [signal.SIGINT]]
+    timer = threading.Timer(seconds, *send)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
         timer.start()
@@ -61,6 +64,7 @@ def test_a_replay_is_whole_or_absent_and_leaves_nothing_running(device, rng):
 
 
 @host_only
+@not_on_windows("timer signal")
 def test_compiling_works_after_an_interrupted_first_compile(tmp_path):
     script = """
         import signal

@@ -9,7 +9,7 @@ import pytest
 import _dpkernels_loader
 import dpkernels as dk
 from dpkernels.kernels.store import lookup
-from tests.support import assert_equal, host_only, run_python, write_script
+from tests.support import assert_equal, host_only, not_on_windows, run_python, write_script
 
 pytestmark = host_only
 dpctl, dpnp = pytest.importorskip("dpctl"), pytest.importorskip("dpnp")
@@ -74,6 +74,7 @@ def test_the_users_own_drivers_stay_visible(monkeypatch):
     assert "OCL_ICD_VENDORS" not in variables
 
 
+@not_on_windows("fork")
 def test_use_after_fork_raises(tmp_path):
     script = """
         import os

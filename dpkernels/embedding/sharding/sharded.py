@@ -8,6 +8,7 @@ import shutil
 import uuid
 import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -294,7 +295,8 @@ def _commit(folder: Path, parts: list[str]) -> None:
         )
     for pattern in ("part-*-*.safetensors", ".part-*.partial"):
         for stale in folder.glob(pattern):
-            if stale.is_dir():
-                shutil.rmtree(stale)
-            elif stale.name not in parts:
-                stale.unlink()
+            with suppress(PermissionError):  # Windows keeps an open file, until the next save
+                if stale.is_dir():
+                    shutil.rmtree(stale)
+                elif stale.name not in parts:
+                    stale.unlink()

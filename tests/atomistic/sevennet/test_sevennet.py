@@ -153,7 +153,7 @@ def test_files_that_are_refused(tmp_path):
 
     path = tmp_path / "model.pth"
     for saved, message in (
-        (Hostile(), "refers to posix.mkdir"),
+        (Hostile(), "refers to (posix|nt).mkdir"),
         ({"weights": 1}, "not a SevenNet checkpoint"),
     ):
         with zipfile.ZipFile(path, "w") as archive:

@@ -1,5 +1,6 @@
 """The compiler in a process of its own. Here this Python stands in for the private one."""
 
+import shutil
 import sys
 from pathlib import Path
 
@@ -42,9 +43,12 @@ def test_helpers_constants_and_errors_travel(worker):
         dk.launch(broken, 1, x)
 
 
+NO_PYTHON = shutil.which("hostname" if sys.platform == "win32" else "false")
+
+
 def test_a_crash_is_an_exception(worker, monkeypatch):
     monkeypatch.setattr(client, "_worker", None)
-    monkeypatch.setattr(install, "installed_python", lambda: Path("/bin/false"))
+    monkeypatch.setattr(install, "installed_python", lambda: Path(NO_PYTHON))
     with pytest.raises(RuntimeError, match="compiler process crashed"):
         dk.launch(dk.kernel(scale), 1, dk.zeros(1))
 
@@ -58,7 +62,7 @@ def test_a_miss_without_the_compiler_names_the_command(monkeypatch, tmp_path):
     with pytest.raises(dk.KernelUnavailableError, match="dpkernels compiler install"):
         dk.launch(dk.kernel(scale), 1, dk.zeros(1))
     with pytest.raises(ValueError, match=r"needs Python 3\.11"):
-        install.install("/bin/false", print)
+        install.install(NO_PYTHON, print)
 
 
 def test_the_two_lists_of_pins_agree():
