@@ -7,7 +7,7 @@ EXTRAS = examples,atomistic,mpi,test,lint
 ROUNDS ?= 40
 SEED ?= 1
 
-.PHONY: demo test fuzz lint bench weights packages gpu-bundle
+.PHONY: demo test fuzz platforms lint bench weights packages gpu-bundle
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -20,6 +20,10 @@ fuzz: $(VENV)/installed
 	rm -rf build/fuzz-cache
 	DPKERNELS_CACHE=build/fuzz-cache FUZZ_ROUNDS=$(ROUNDS) FUZZ_SEED=$(SEED) \
 		$(BIN)/python -m pytest -q -n auto --dist worksteal tests/fuzz
+
+# Intel's GPU drivers and Wine, on Debian, as root. It reads the kernels that the tests cached.
+platforms: test
+	$(BIN)/python -m platforms
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -105,6 +105,15 @@ class Arena:
         return {"name": case.name, "parameters": case.parameters, "contenders": records}
 
 
+def once(listed: list[Case]) -> None:
+    """Our side of each case, on small inputs."""
+    for case in listed:
+        others = [entry for entry in case.others if entry.side == "ours"]
+        for each in (case, *others):
+            small = {name: _SMALL.get(name, value) for name, value in each.parameters.items()}
+            getattr(ours, each.function)(**small)()
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", default="", help="a Python with the peers installed")
@@ -123,10 +132,7 @@ def main() -> int:
     )
     listed = [case for case in listed if re.search(options.only, case.name)]
     if options.once:
-        for case in listed:
-            getattr(ours, case.function)(
-                **{name: _SMALL.get(name, value) for name, value in case.parameters.items()}
-            )()
+        once(listed)
         return 0
     arena = Arena({"ours": sys.executable, "peers": options.peers, "current": options.current})
     results: dict[str, Any] = {

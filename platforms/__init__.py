@@ -1,0 +1,1 @@
+"""Checks on platforms that we do not have: `make platforms`."""
