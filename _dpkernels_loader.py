@@ -60,6 +60,8 @@ def prepare() -> None:
 
 
 def _prepare_windows(folder: str) -> None:
+    if not os.path.isdir(folder):  # the libraries come from elsewhere, such as oneAPI's installer
+        return
     if not folder.isascii():  # the CPU driver would not find its own files
         import ctypes
 

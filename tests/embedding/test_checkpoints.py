@@ -1,5 +1,6 @@
 import errno
 import os
+import re
 import shutil
 
 import numpy as np
@@ -106,7 +107,7 @@ def test_a_flipped_bit_in_any_block_is_refused(device, tmp_path, monkeypatch):
     whole = path.read_bytes()
     for place in (-1, -500):
         path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place:][1:])
-        with pytest.raises(ValueError, match=f"{path} is damaged.*checksum"):
+        with pytest.raises(ValueError, match=f"{re.escape(str(path))} is damaged.*checksum"):
             TableBatchedEmbedding.load(path)
 
 

@@ -43,7 +43,7 @@ def test_helpers_constants_and_errors_travel(worker):
         dk.launch(broken, 1, x)
 
 
-NO_PYTHON = shutil.which("hostname" if sys.platform == "win32" else "false")
+NO_PYTHON = shutil.which("where" if sys.platform == "win32" else "false")
 
 
 def test_a_crash_is_an_exception(worker, monkeypatch):
