@@ -129,8 +129,7 @@ def _with_hidden_guards(text: str) -> str:
 
 
 def _at_entry(text: str, lines: list[str]) -> str:
-    """SPIR-V wants a function's variables first."""
-    start = re.compile(r"define .*@entry\(.*\n.*:\n(.* = alloca .*\n)*")
+    start = re.compile(r"define .*@entry\(.*\n.*:\n")
     return start.sub(lambda m: m[0] + "\n".join([*lines, ""]), text)
 
 
@@ -169,12 +168,27 @@ def _without_boolean_vector_logic(text: str) -> str:
     return re.sub(rf"(%\S+) = (and|x?or) <(\d+) x i1> {operand}, {operand}", widened, text)
 
 
+def _with_vector_conditions(text: str) -> str:
+    """Before SPIR-V 1.4, choosing between vectors takes a condition for each lane."""
+
+    def repeated(found: re.Match[str]) -> str:
+        name, condition, lanes = found.groups()
+        wide, new = f"<{lanes} x i32>", f"%condition.{found.start()}"
+        return f"""{new}.0 = zext i1 {condition} to i32
+            {new}.1 = insertelement {wide} undef, i32 {new}.0, i32 0
+            {new}.2 = shufflevector {wide} {new}.1, {wide} undef, {wide} zeroinitializer
+            {new} = icmp ne {wide} {new}.2, zeroinitializer
+            {name} = select <{lanes} x i1> {new}, <{lanes} x """
+
+    return re.sub(r"(%\S+) = select i1 ([^\s,]+), <(\d+) x ", repeated, text)
+
+
 def translate(
     module: binding.ModuleRef, vectorise: bool, cooperative: bool, for_host: bool
 ) -> bytes:
     """`vectorise` lets the CPU driver run neighbouring work-items in the lanes of a vector."""
     cures = [linking.with_signed_booleans, _with_wrapping_negatives, _with_hidden_guards]
-    cures += [] if for_host else [_without_boolean_vector_logic]
+    cures += [_with_vector_conditions] + [_without_boolean_vector_logic] * (not for_host)
     module = linking.edit(
         module, lambda text: functools.reduce(lambda t, cure: cure(t), cures, text)
     )
