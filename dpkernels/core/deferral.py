@@ -29,6 +29,8 @@ _ARITHMETIC = (
     "and",
     "or",
     "xor",
+    "lshift",
+    "rshift",
 )
 _OTHERS = ("lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert")
 # These have no right operand to defer to. Those that read a value raise while `jit` traces.

@@ -16,6 +16,7 @@ class Rule(enum.Enum):
     SAME = "computes in the promoted type"
     INEXACT = "computes in the smallest float type that holds the promoted one"
     DIVIDE = "turns integers into float64"
+    PART = "gives a complex number's real type"
     COMPARE = "compares in the promoted type"
     TEST = "asks a question of a float"
     LOGICAL = "computes on truth values"
@@ -103,7 +104,23 @@ PRIMITIVES: dict[str, Primitive] = {
     "negative": Primitive(Rule.SAME, "-{0}", np.negative, lambda f, g, y, x: (-g,), "iufc"),
     "positive": Primitive(Rule.SAME, "{0}", np.copy, lambda f, g, y, x: (g,), _ALL),
     "absolute": Primitive(
-        Rule.SAME, "abs({0})", np.absolute, lambda f, g, y, x: (g * f("sign", x),)
+        Rule.PART, "abs({0})", np.absolute, lambda f, g, y, x: (g * f("sign", x),), _ALL
+    ),
+    "real": Primitive(
+        Rule.PART, "{0}", lambda x: np.array(np.real(x)), lambda f, g, y, x: (g,), _ALL
+    ),
+    "imag": Primitive(
+        Rule.PART, "dl.where(False, {0}, 0)", lambda x: np.array(np.imag(x)), None, _ALL
+    ),
+    "conjugate": Primitive(Rule.SAME, "{0}", np.conjugate, lambda f, g, y, x: (g,), "iufc"),
+    "copysign": Primitive(
+        Rule.INEXACT,
+        "math.copysign({0}, {1})",
+        np.copysign,
+        lambda f, g, y, a, b: (g * f("sign", a) * f("copysign", 1, b), 0),
+    ),
+    "nextafter": Primitive(
+        Rule.INEXACT, "math.nextafter({0}, {1})", np.nextafter, lambda f, g, y, a, b: (g, 0)
     ),
     "sign": Primitive(Rule.SAME, _SIGN, np.sign, None, "iuf"),
     "maximum": Primitive(Rule.SAME, "max({0}, {1})", np.maximum, _extreme_derivative),
@@ -112,6 +129,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "ceil": Primitive(Rule.SAME, "math.ceil({0})", np.ceil),
     "trunc": Primitive(Rule.SAME, "math.trunc({0})", np.trunc),
     "rint": Primitive(Rule.INEXACT, "np.rint({0})", np.rint),
+    "round": Primitive(Rule.SAME, "np.rint({0})", np.round, None, "iuf"),
     "exp": _math("exp", lambda f, y, x: y),
     "exp2": _math("exp2", lambda f, y, x: y * math.log(2))._replace(expression="np.exp2({0})"),
     "expm1": _math("expm1", lambda f, y, x: f("exp", x)),
@@ -129,6 +147,15 @@ PRIMITIVES: dict[str, Primitive] = {
     "sinh": _math("sinh", lambda f, y, x: f("cosh", x)),
     "cosh": _math("cosh", lambda f, y, x: f("sinh", x)),
     "tanh": _math("tanh", lambda f, y, x: 4 * _bell(f, 2 * x)),
+    "arcsinh": _math("arcsinh", lambda f, y, x: 1 / f("hypot", x, 1), "asinh"),
+    "arccosh": _math("arccosh", lambda f, y, x: 1 / f("sqrt", x - 1) / f("sqrt", x + 1), "acosh"),
+    "arctanh": _math("arctanh", lambda f, y, x: 1 / ((1 - x) * (1 + x)), "atanh"),
+    "logaddexp": Primitive(
+        Rule.INEXACT,
+        "max({0}, {1}) + math.log1p(math.exp(dl.where({0} == {1}, 0, -abs({0} - {1}))))",
+        np.logaddexp,
+        lambda f, g, y, a, b: (g * f("sigmoid", a - b), g * f("sigmoid", b - a)),
+    ),
     "erf": _math("erf", lambda f, y, x: 2 / math.sqrt(math.pi) * f("exp", -x * x)),
     "_erfc": _math("erfc", lambda f, y, x: -2 / math.sqrt(math.pi) * f("exp", -x * x)),
     # The plain formula's derivative is inf / inf for large negative x.
@@ -164,10 +191,13 @@ PRIMITIVES: dict[str, Primitive] = {
     "isfinite": Primitive(Rule.TEST, "math.isfinite({0})", np.isfinite),
     "logical_and": Primitive(Rule.LOGICAL, "{0} & {1}", np.logical_and),
     "logical_or": Primitive(Rule.LOGICAL, "{0} | {1}", np.logical_or),
+    "logical_xor": Primitive(Rule.LOGICAL, "{0} ^ {1}", np.logical_xor),
     "logical_not": Primitive(Rule.LOGICAL, "~{0}", np.logical_not),
     "bitwise_and": Primitive(Rule.SAME, "{0} & {1}", np.bitwise_and, None, "biu"),
     "bitwise_or": Primitive(Rule.SAME, "{0} | {1}", np.bitwise_or, None, "biu"),
     "bitwise_xor": Primitive(Rule.SAME, "{0} ^ {1}", np.bitwise_xor, None, "biu"),
+    "left_shift": Primitive(Rule.SAME, "{0} << {1}", np.left_shift, None, "iu"),
+    "right_shift": Primitive(Rule.SAME, "{0} >> {1}", np.right_shift, None, "iu"),
     "invert": Primitive(Rule.SAME, "~{0}", np.invert, None, "biu"),
     "where": Primitive(
         Rule.SELECT,
@@ -178,7 +208,7 @@ PRIMITIVES: dict[str, Primitive] = {
     ),
 }
 
-# Where a primitive's expression differs for booleans or integers.
+# Where a primitive's expression differs for booleans, integers or complex numbers.
 EXACT_EXPRESSIONS = {
     ("add", "b"): "{0} | {1}",
     ("multiply", "b"): "{0} & {1}",
@@ -186,13 +216,18 @@ EXACT_EXPRESSIONS = {
     ("maximum", "b"): "{0} | {1}",
     ("minimum", "b"): "{0} & {1}",
     **{("power", kind): "integer_power({0}, {1})" for kind in "iu"},
-    **{(name, kind): "{0}" for name in ("floor", "ceil", "trunc") for kind in "biu"},
+    **{(name, kind): "{0}" for name in ("floor", "ceil", "trunc", "round") for kind in "biu"},
+    **{("imag", kind): "{0} ^ {0}" for kind in "biu"},
+    ("real", "c"): "{0}.real",
+    ("imag", "c"): "{0}.imag",
+    ("conjugate", "c"): "{0}.conjugate()",
 }
 
 BINARY_OPERATORS = {
     "add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide",
     "floordiv": "floor_divide", "mod": "remainder", "pow": "power",
     "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor",
+    "lshift": "left_shift", "rshift": "right_shift",
 }  # fmt: skip
 OTHER_OPERATORS = {
     "lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal",

@@ -51,6 +51,10 @@ def signature(name: str, kinds: Sequence[Any]) -> tuple[list[np.dtype], np.dtype
         return [BOOL, common, common], common
     if primitive.rule in (Rule.INEXACT, Rule.TEST):
         common = np.result_type(common, np.float16)
+        if name == "nextafter" and common == np.float16:  # which is only a storage type
+            raise TypeError("nextafter does not take float16 operands")
+    elif primitive.rule is Rule.PART and common.kind == "c":
+        return [common], np.finfo(common).dtype
     elif primitive.rule is Rule.DIVIDE and common.kind in "biu":
         common = np.dtype(np.float64)
     elif (

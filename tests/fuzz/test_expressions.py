@@ -51,6 +51,9 @@ MODELS = {
     "muladd": lambda a, b, c: weakly("add", weakly("multiply", a, b), c),
     "clip": lambda x, low, high: weakly("minimum", weakly("maximum", x, low), high),
     "positive": np.copy,
+    "reciprocal": lambda x: weakly("divide", 1, x),
+    "round": np.round,
+    "signbit": lambda x: np.signbit(inexact(x)),
     **{name: whole(name) for name in ("floor", "ceil", "trunc")},
 }
 COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
@@ -75,7 +78,7 @@ def weakly(name, *operands):
         dtype = np.result_type(dtype, default)
     if name == "divide" and dtype.kind in "biu":
         dtype = np.dtype("f8")
-    if name in ("arctan2", "hypot"):
+    if name in ("arctan2", "hypot", "copysign", "nextafter", "logaddexp"):
         dtype = np.result_type(dtype, "f2")
     for each in values:
         limits = dtype.kind in "iu" and type(each) is int and np.iinfo(dtype)

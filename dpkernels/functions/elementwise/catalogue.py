@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -15,18 +16,23 @@ from dpkernels.core.tasks import Named
 from dpkernels.core.tracer import Tracer
 from dpkernels.functions.elementwise import evaluation
 from dpkernels.functions.elementwise.op import ElementwiseOp, builtin
+from dpkernels.language import promotion
 from dpkernels.language.expression import Expression, Symbol, apply
 from dpkernels.language.primitives import PRIMITIVES
 from dpkernels.runtime import arrays, devices
 from dpkernels.runtime.backend import Device
+from dpkernels.runtime.devices import DeviceLike
 from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.numbers import Number, derive
 
+Operand = Array | complex | np.generic
 _POSITIVE, _UNIT = (0.5, 2), (-0.9, 0.9)
 _DOMAINS: dict[str, Any] = {
     **dict.fromkeys(("log", "log2", "log10", "log1p", "sqrt", "power", "divide"), _POSITIVE),
     **dict.fromkeys(("floor_divide", "remainder"), _POSITIVE),
-    **dict.fromkeys(("arcsin", "arccos", "tan"), _UNIT),
+    **dict.fromkeys(("arcsin", "arccos", "arctanh", "tan"), _UNIT),
+    **dict.fromkeys(("left_shift", "right_shift"), np.int32),
+    "arccosh": (1.2, 3),
     **dict.fromkeys(("bitwise_and", "bitwise_or", "bitwise_xor", "invert"), bool),
 }
 
@@ -57,6 +63,41 @@ arctan, arctan2 = BY_NAME["arctan"], BY_NAME["arctan2"]
 sinh, cosh, tanh = BY_NAME["sinh"], BY_NAME["cosh"], BY_NAME["tanh"]
 erf, sigmoid = BY_NAME["erf"], BY_NAME["sigmoid"]
 isnan, isinf, isfinite = BY_NAME["isnan"], BY_NAME["isinf"], BY_NAME["isfinite"]
+arcsinh, arccosh, arctanh = BY_NAME["arcsinh"], BY_NAME["arccosh"], BY_NAME["arctanh"]
+floor_divide, remainder, trunc = BY_NAME["floor_divide"], BY_NAME["remainder"], BY_NAME["trunc"]
+positive, copysign, nextafter = BY_NAME["positive"], BY_NAME["copysign"], BY_NAME["nextafter"]
+real, imag, conj = BY_NAME["real"], BY_NAME["imag"], BY_NAME["conjugate"]
+hypot, logaddexp = BY_NAME["hypot"], BY_NAME["logaddexp"]
+equal, not_equal = BY_NAME["equal"], BY_NAME["not_equal"]
+less, less_equal = BY_NAME["less"], BY_NAME["less_equal"]
+greater, greater_equal = BY_NAME["greater"], BY_NAME["greater_equal"]
+logical_and, logical_or = BY_NAME["logical_and"], BY_NAME["logical_or"]
+logical_not, logical_xor = BY_NAME["logical_not"], BY_NAME["logical_xor"]
+bitwise_and, bitwise_or = BY_NAME["bitwise_and"], BY_NAME["bitwise_or"]
+bitwise_xor, invert = BY_NAME["bitwise_xor"], BY_NAME["invert"]
+left_shift, right_shift = BY_NAME["left_shift"], BY_NAME["right_shift"]
+
+
+def round(x: Array, /, decimals: int = 0) -> Array:
+    """To the nearest multiple of 10**-decimals, and of two such the even one."""
+    whole, scale = BY_NAME["round"], 10.0 ** abs(decimals)
+    if not decimals or (decimals > 0 and promotion.strong(promotion.type_of(x)).kind != "f"):
+        return whole(x)
+    if decimals > 0:
+        return divide(whole(multiply(x, scale)), scale)
+    return astype(multiply(whole(divide(x, scale)), scale), x.dtype)
+
+
+@functools.partial(builtin, domain=_POSITIVE)
+def reciprocal(x: Symbol) -> Symbol:
+    """1 / x, which is a float for integers too."""
+    return 1 / x
+
+
+@builtin
+def signbit(x: Symbol) -> Symbol:
+    """Whether the sign bit is set, as it is in -0.0."""
+    return copysign(1, x) < 0
 
 
 @builtin
@@ -77,10 +118,32 @@ def rsqrt(x: Symbol) -> Symbol:
     return 1 / sqrt(x)
 
 
-@builtin
+class _Clip(ElementwiseOp):
+    def __call__(  # type: ignore[override]
+        self,
+        x: Operand,
+        min: Operand | None = None,
+        max: Operand | None = None,
+        out: Array | None = None,
+        *,
+        low: Operand | None = None,
+        high: Operand | None = None,
+    ) -> Array:
+        if (min is not None and low is not None) or (max is not None and high is not None):
+            raise TypeError("clip: min and low name one bound, and so do max and high")
+        low, high = low if min is None else min, high if max is None else max
+        if low is None:
+            return positive(x, out) if high is None else minimum(x, high, out)
+        return maximum(x, low, out) if high is None else super().__call__(x, low, high, out)
+
+
+@functools.partial(builtin, kind=_Clip)
 def clip(x: Symbol, low: Symbol, high: Symbol) -> Symbol:
-    """x, held between two bounds."""
+    """x, held between two bounds, of which either may be None."""
     return minimum(maximum(x, low), high)
+
+
+vars(clip)["__signature__"] = inspect.signature(clip.__call__)
 
 
 @builtin
@@ -146,11 +209,13 @@ full.register_reference(lambda shape, value, dtype, device: np.full(shape, value
 full.register_samples(lambda: [((3, 21), 0.5, np.float32, devices.default_device())])
 
 
-def astype(x: Array, dtype: DTypeLike) -> Array:
-    """`x` in another type; `x` itself if it already has it."""
+def astype(x: Array, dtype: DTypeLike, *, copy: bool = False, device: DeviceLike = None) -> Array:
+    """`x` in another type; without `copy`, `x` itself if it already has it."""
     if type(x) is Symbol:
         return x.astype(dtype)
-    return x if x.dtype == dtype else _astype(x, dtype)
+    if device is not None:
+        x = arrays.asarray(x, device=device)
+    return x if x.dtype == dtype and not copy else _astype(x, dtype)
 
 
 @builtin

@@ -77,7 +77,11 @@ class Fused(OpFamily):
 def _own_code(value: object) -> object:
     """What a call of one of our functions runs: None if that never changes."""
     return (
-        value._function if type(value) is Fused else None if type(value) is ElementwiseOp else value
+        value._function
+        if type(value) is Fused
+        else None
+        if isinstance(value, ElementwiseOp)
+        else value
     )
 
 

@@ -194,23 +194,30 @@ def anonymous(name: str, expression: Expression, inputs: tuple[str, ...] = ()) -
     return ElementwiseOp(name, expression, inputs or [f"x{n}" for n in range(expression.inputs)])
 
 
-def fixed(function: Callable[..., Any], name: str = "") -> ElementwiseOp:
+def fixed(
+    function: Callable[..., Any], name: str = "", kind: type[ElementwiseOp] = ElementwiseOp
+) -> ElementwiseOp:
     """`fuse` for the library's own functions, which can be traced once and for all."""
     inputs = list(inspect.signature(function).parameters)
-    op = ElementwiseOp(name or function.__name__, Expression.trace(function, len(inputs)), inputs)
+    op = kind(name or function.__name__, Expression.trace(function, len(inputs)), inputs)
     op.__doc__ = function.__doc__
     return op
 
 
-def builtin(function: Callable[..., Any], name: str = "", domain: Any = (-2, 2)) -> ElementwiseOp:
-    """Register an elementwise op. `domain` is an interval of valid samples, or `bool`."""
-    op = fixed(function, f"dk::{name or function.__name__}")
+def builtin(
+    function: Callable[..., Any],
+    name: str = "",
+    domain: tuple[float, float] | type = (-2, 2),
+    kind: type[ElementwiseOp] = ElementwiseOp,
+) -> ElementwiseOp:
+    """Register an elementwise op. `domain` is an interval of valid samples, or their type."""
+    op = fixed(function, f"dk::{name or function.__name__}", kind)
 
     @op.register_samples
     def samples(rng: np.random.Generator) -> Iterator[Sequence[object]]:
         shapes = [(3, 21), (21,), (3, 1)][: op.expression.inputs]
-        if domain is bool:
-            yield [rng.random(shape) < 0.5 for shape in shapes]
+        if isinstance(domain, type):
+            yield [rng.integers(0, 2 if domain is bool else 40, shape, domain) for shape in shapes]
         else:
             yield [rng.uniform(domain[0], domain[1], shape).astype(np.float32) for shape in shapes]
 
