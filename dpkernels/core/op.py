@@ -61,6 +61,8 @@ class Op(Immutable):
         self.reference: Callable[..., Any] | None = None
         self._samples: Callable[..., Any] | None = None
         self._function = function
+        self._extension: Callable[..., Any] = function
+        self._further: frozenset[str] = frozenset()
         signers = {
             each.name: signatures.ARRAY_OR_NUMBER
             if each.kind is Kind.OPERAND or Number in each.classes
@@ -112,6 +114,13 @@ class Op(Immutable):
         self._samples = function
         return function
 
+    def extended(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Calls with a keyword that only `function` has go to it, so the rules need not know it."""
+        vars(self)["__signature__"] = signature = inspect.signature(function)
+        own = {each.name for each in self.schema.parameters}
+        self._extension, self._further = function, frozenset(signature.parameters) - own
+        return function
+
     def samples(self, seed: int = 0) -> list[tuple]:
         if self._samples is None:
             return []
@@ -144,6 +153,8 @@ class Op(Immutable):
                 raise parameter.refusal(self.name, value)
 
     def call_slowly(self, given: tuple, keywords: dict[str, Any]) -> Any:
+        if keywords and not self._further.isdisjoint(keywords):
+            return self._extension(*given, **keywords)
         values, schema = self.schema.bind(given, keywords), self.schema
         if mapped := modes.current().mapped:
             return self._call_in_vmap(mapped, values)

@@ -1,12 +1,21 @@
 """Putting a call's arrays on one device, and giving its results the caller's kind of array."""
 
-from typing import Any
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from dpkernels.core.tracer import Tracer, innermost
+from dpkernels.language.primitives import PYTHON_NUMBERS
+from dpkernels.plumbing.trees import tree_map
 from dpkernels.runtime import arrays, devices, modes
 from dpkernels.runtime.backend import Device
+from dpkernels.runtime.geometry import Array
+from dpkernels.runtime.programs.numbers import example
+
+F = TypeVar("F", bound=Callable[..., object])
 
 
 def as_kind_of(model: object, value: Any) -> Any:
@@ -64,3 +73,36 @@ class Placement:
     def result(self, value: object) -> Any:
         """`value` as the caller's kind of array."""
         return as_kind_of(self._model, value)
+
+
+def placed(*names: str) -> Callable[[F], F]:
+    """For a function made of ops: it sees these arguments as arrays of one device, and its caller
+    gets results of the kind that came in. Python's numbers stay so where more than `Array` fits."""
+
+    def decorate(function: F) -> F:
+        parameters = inspect.signature(function).parameters
+        positions = {name: list(parameters).index(name) for name in names}
+        only_arrays = {name for name in names if parameters[name].annotation is Array}
+
+        @functools.wraps(function)
+        def call(*given: object, **keywords: object) -> object:
+            found = {name: given[n] for name, n in positions.items() if n < len(given)}
+            found |= {name: keywords[name] for name in names if name in keywords}
+            found = {
+                name: x
+                for name, x in found.items()
+                if type(example(x)) not in PYTHON_NUMBERS or name in only_arrays
+            }
+            placement, values = Placement(function.__name__, **found), list(given)
+            if not placement.moved:
+                return function(*given, **keywords)
+            for name, array in zip(found, placement.arrays):
+                if name in keywords:
+                    keywords[name] = array
+                else:
+                    values[positions[name]] = array
+            return tree_map(placement.result, function(*values, **keywords))
+
+        return cast(F, call)
+
+    return decorate

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib
 import operator
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from dpkernels.runtime.programs.steps import Kind, Step, perform
 from dpkernels.runtime.programs.virtual import Role, Virtual, buffer_of, real_view, refuse_reading
 
 _SPARSE_BYTES = 1 << 16  # of gaps, that are sooner read along with a view than left out
+_DLPACK_LIBRARIES = {2: "cupy", 13: "cupy", 14: "dpnp"}  # by DLDeviceType
 _DTYPES = frozenset(
     map(
         np.dtype,
@@ -95,7 +97,7 @@ def checked_dtype(dtype: DTypeLike) -> np.dtype:
     return native
 
 
-def _checked_shape(shape: Any) -> Shape:
+def checked_shape(shape: Any) -> Shape:
     sizes = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
     if any(size < 0 for size in sizes):
         raise ValueError(f"a shape cannot have negative sizes, got {sizes}")
@@ -131,7 +133,8 @@ def copy_bytes(destination: Strided, source: Strided) -> None:
 
 def empty(shape: Axes, dtype: DTypeLike = "float32", device: DeviceLike = None) -> Array:
     """A new C-ordered device array with arbitrary contents."""
-    return allocate(_checked_shape(shape), checked_dtype(dtype), devices.device(device))
+    dtype = checked_dtype(np.float32 if dtype is None else dtype)
+    return allocate(checked_shape(shape), dtype, devices.device(device))
 
 
 def zeros(shape: Axes, dtype: DTypeLike = "float32", device: DeviceLike = None) -> Array:
@@ -146,9 +149,12 @@ def blank_beside(x: Array, shape: Shape, dtype: np.dtype) -> Array:
     return x.blank(shape, dtype) if wraps else allocate(shape, dtype, device_of(x))  # type: ignore[attr-defined]
 
 
-def empty_like(x: Array, dtype: DTypeLike = None) -> Array:
+def empty_like(x: Array, dtype: DTypeLike = None, *, device: DeviceLike = None) -> Array:
     """A new C-ordered array with the shape, type, queue and kind of memory of `x`."""
-    array = blank_beside(x, x.shape, checked_dtype(x.dtype if dtype is None else dtype))
+    place = device_of(x) if device is None else devices.device(device)
+    dtype = checked_dtype(place.narrowed(x.dtype) if dtype is None else dtype)
+    elsewhere = place is not device_of(x)
+    array = allocate(x.shape, dtype, place) if elsewhere else blank_beside(x, x.shape, dtype)
     return bare(array) if is_usm_ndarray(x) else array
 
 
@@ -230,6 +236,14 @@ def asarray(x: Array | ArrayLike, dtype: DTypeLike = None, device: DeviceLike = 
     if recording := modes.current().recording:
         return Virtual(recording.own(describe(array))).astype(dtype)
     return profiling.timed("asarray", place, place.call_library)("asarray", array, dtype)
+
+
+def imported(x: Any) -> Array:
+    """Any library's array, as NumPy's, CuPy's or dpnp's over the same memory."""
+    if not hasattr(x, "__dlpack_device__"):
+        raise TypeError(f"from_dlpack: a {type(x).__name__} does not support DLPack")
+    library = _DLPACK_LIBRARIES.get(int(x.__dlpack_device__()[0]), "numpy")
+    return importlib.import_module(library).from_dlpack(x)
 
 
 def bare(x: Any) -> Any:
