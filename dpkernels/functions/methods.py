@@ -84,8 +84,8 @@ _METHODS: dict[str, Any] = {
         catalogue.copy(x) if x.dtype == dtype else catalogue.astype(x, dtype)
     ),
     "copy": lambda x: catalogue.copy(x),
-    "sum": lambda x, axis=None, keepdims=False: reductions.sum(x, axis, keepdims),
-    "mean": lambda x, axis=None, keepdims=False: reductions.mean(x, axis, keepdims),
+    "sum": lambda x, *given, **options: reductions.sum(x, *given, **options),
+    "mean": lambda x, *given, **options: reductions.mean(x, *given, **options),
     "max": lambda x, axis=None, keepdims=False: reductions.max(x, axis, keepdims),
     "min": lambda x, axis=None, keepdims=False: reductions.min(x, axis, keepdims),
 }

@@ -78,7 +78,7 @@ def _softmax_gradient(grad: Array, y: Array, x: Array, axis: Axes | None) -> tup
 
 
 @log_softmax.register_vjp
-def _log_softmax_gradient(grad: Array, y: Array, x: Array, axis: Axes | None) -> tuple:
+def log_softmax_gradient(grad: Array, y: Array, x: Array, axis: Axes | None) -> tuple:
     total = reductions.sum(astype(grad, promotion.working(grad.dtype)), axis, True)
     return _log_softmax_step(grad, y, total), None
 
@@ -89,7 +89,7 @@ _weighted_by_exp = fixed(lambda tangent, y: tangent * exp(y), "log_softmax_tange
 
 
 @log_softmax.register_jvp
-def _log_softmax_tangent(tangents: tuple, y: Array, x: Array, axis: Axes | None) -> Array:
+def log_softmax_tangent(tangents: tuple, y: Array, x: Array, axis: Axes | None) -> Array:
     return subtract(tangents[0], reductions.sum(_weighted_by_exp(tangents[0], y), axis, True))
 
 

@@ -5,6 +5,7 @@ import functools
 import math
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from dpkernels.core.op import Op
 from dpkernels.core.registry import custom_op, ops
@@ -15,9 +16,11 @@ from dpkernels.functions.elementwise.catalogue import (
     astype,
     contiguous,
     exp,
+    imag,
     isfinite,
     log,
     multiply,
+    real,
     where,
 )
 from dpkernels.functions.elementwise.evaluation import COPY
@@ -60,15 +63,15 @@ def _reduce_once(
     return result, parts
 
 
-def _inexact(x: Array) -> np.dtype:
+def inexact_type(x: Array) -> np.dtype:
     return x.dtype if x.dtype.kind in "fc" else arrays.device_of(x).narrowed(np.float64)
 
 
-def _axes(name: str, x: Array, axis: Axes | None) -> Shape:
+def reduced_axes(name: str, x: Array, axis: Axes | None) -> Shape:
     return tuple(range(x.ndim)) if axis is None else tuple(sorted(checked_axes(name, axis, x.ndim)))
 
 
-def _result_shape(shape: Shape, axes: Shape, keepdims: bool) -> Shape:
+def reduced_shape(shape: Shape, axes: Shape, keepdims: bool) -> Shape:
     return tuple(
         1 if n in axes else size for n, size in enumerate(shape) if keepdims or n not in axes
     )
@@ -76,12 +79,12 @@ def _result_shape(shape: Shape, axes: Shape, keepdims: bool) -> Shape:
 
 def _reduce(operation: str, x: Array, axis: Axes | None, keepdims: bool) -> Array:
     """The result in the type of the accumulator: at least 32 bits, and 64 for integer sums."""
-    axes, dtype = _axes(operation, x, axis), promotion.working(x.dtype)
+    axes, dtype = reduced_axes(operation, x, axis), promotion.working(x.dtype)
     if dtype.kind == "c":
         raise TypeError(f"{operation}: expected a real array, got {dtype}")
     if dtype.kind != "f":
         dtype = np.dtype(np.uint64 if dtype.kind == "u" else np.int64)
-    shape, length = _result_shape(x.shape, axes, keepdims), math.prod([x.shape[n] for n in axes])
+    shape, length = reduced_shape(x.shape, axes, keepdims), math.prod([x.shape[n] for n in axes])
     if not length and operation != "sum":
         raise ValueError(
             f"{operation}: an empty axis has no {operation}imum; the shape is {x.shape}"
@@ -104,12 +107,15 @@ def _reduce(operation: str, x: Array, axis: Axes | None, keepdims: bool) -> Arra
 
 def _spread(grad: Array, x: Array, axis: Axes | None) -> Array:
     """A reduction's result or gradient, with the reduced axes back at size one."""
-    return reshape(grad, _result_shape(x.shape, _axes("reduce", x, axis), True))
+    return reshape(grad, reduced_shape(x.shape, reduced_axes("reduce", x, axis), True))
 
 
 def _samples(rng: np.random.Generator) -> list[tuple]:
     x = rng.standard_normal((3, 5, 37), np.float32)
     return [(x, None, False), (x, 1, True), (x, (0, 2), False)]
+
+
+_joined = fixed(lambda a, b: a + b * 1j, "complex")
 
 
 def _batched_by_axis(op: Op) -> Op:
@@ -123,8 +129,21 @@ def _batched_by_axis(op: Op) -> Op:
 @custom_op("dk::sum", prepared=True)
 def sum(x: Array, axis: Axes | None = None, keepdims: bool = False) -> Array:
     """The sum over the axes. float16 is summed in float32, and integers in 64 bits."""
+    if x.dtype.kind == "c":
+        return _joined(sum(real(x), axis, keepdims), sum(imag(x), axis, keepdims))
     total = _reduce("sum", x, axis, keepdims)
     return astype(total, x.dtype) if x.dtype.kind == "f" else total
+
+
+@sum.extended
+def _sum_in(
+    x: Array, axis: Axes | None = None, keepdims: bool = False, *, dtype: DTypeLike = None
+) -> Array:
+    return (
+        sum(x, axis, keepdims)
+        if dtype is None
+        else astype(sum(astype(x, dtype), axis, keepdims), dtype)
+    )
 
 
 sum.register_reference(lambda x, axis, keepdims: np.sum(x, axis, keepdims=keepdims))
@@ -162,7 +181,7 @@ sum_to_shape.register_samples(lambda rng: [(rng.standard_normal((2, 3, 5), np.fl
 
 
 def _count(x: Array, axis: Axes | None) -> float:
-    return float(math.prod([x.shape[n] for n in _axes("mean", x, axis)]))
+    return float(math.prod([x.shape[n] for n in reduced_axes("mean", x, axis)]))
 
 
 _divided = fixed(lambda total, count: total / count, "mean")
@@ -172,9 +191,22 @@ _divided = fixed(lambda total, count: total / count, "mean")
 @custom_op("dk::mean", prepared=True)
 def mean(x: Array, axis: Axes | None = None, keepdims: bool = False) -> Array:
     """The mean over the axes; of integers, in the device's widest float."""
-    x = astype(x, _inexact(x))
+    if x.dtype.kind == "c":
+        return _joined(mean(real(x), axis, keepdims), mean(imag(x), axis, keepdims))
+    x = astype(x, inexact_type(x))
     total = _reduce("sum", x, axis, keepdims)
     return _divided(total, _count(x, axis), arrays.empty_like(total, x.dtype))
+
+
+@mean.extended
+def _mean_in(
+    x: Array, axis: Axes | None = None, keepdims: bool = False, *, dtype: DTypeLike = None
+) -> Array:
+    return (
+        mean(x, axis, keepdims)
+        if dtype is None
+        else astype(mean(astype(x, dtype), axis, keepdims), dtype)
+    )
 
 
 @mean.register_reference
@@ -191,8 +223,8 @@ def _mean_gradient(grad: Array, out: Array, x: Array, axis: Axes | None, keepdim
 mean.register_samples(_samples)
 declare_linear(sum, sum_to_shape, mean)
 
-_attains = fixed(lambda x, best: (x == best) | ((x != x) & (best != best)), "attains")
-_shared = fixed(lambda attains, grad, ties: where(attains, grad / ties, 0), "shared")
+attains = fixed(lambda x, best: (x == best) | ((x != x) & (best != best)), "attains")
+shared = fixed(lambda attains, grad, ties: where(attains, grad / ties, 0), "shared")
 
 
 def _extreme(operation: str) -> Op:
@@ -200,9 +232,9 @@ def _extreme(operation: str) -> Op:
         return astype(_reduce(operation, x, axis, keepdims), x.dtype)
 
     def shared_out(values: Array, out: Array, x: Array, axis: Axes | None) -> Array:
-        attains = _attains(*stop_gradient((x, _spread(out, x, axis))))
-        ties = sum(astype(attains, promotion.working(x.dtype)), axis, True)
-        return _shared(attains, values, ties)
+        reached = attains(*stop_gradient((x, _spread(out, x, axis))))
+        ties = sum(astype(reached, promotion.working(x.dtype)), axis, True)
+        return shared(reached, values, ties)
 
     def gradient(grad: Array, out: Array, x: Array, axis: Axes | None, keepdims: bool) -> tuple:
         return shared_out(_spread(grad, x, axis), out, x, axis), None, None
@@ -234,21 +266,21 @@ _unshifted_log = fixed(lambda total, top: log(total) + where(isfinite(top), top,
 @custom_op("dk::logsumexp", prepared=True)
 def logsumexp(x: Array, axis: Axes | None = None, keepdims: bool = False) -> Array:
     """log(sum(exp(x))) over the axes, without overflow."""
-    dtype = _inexact(x)
+    dtype = inexact_type(x)
     wide = astype(x, promotion.working(dtype))
     top = max(wide, axis, True) if x.size else 0.0
     result = _unshifted_log(sum(_shifted_exp(wide, top), axis, True), top)
     return astype(
-        reshape(result, _result_shape(x.shape, _axes("logsumexp", x, axis), keepdims)), dtype
+        reshape(result, reduced_shape(x.shape, reduced_axes("logsumexp", x, axis), keepdims)), dtype
     )
 
 
 @logsumexp.register_reference
 def _logsumexp_reference(x: np.ndarray, axis: Axes | None, keepdims: bool) -> np.ndarray:
     total = x
-    for each in _axes("logsumexp", x, axis):
+    for each in reduced_axes("logsumexp", x, axis):
         total = np.logaddexp.reduce(total, each, keepdims=True)
-    return total.reshape(_result_shape(x.shape, _axes("logsumexp", x, axis), keepdims))
+    return total.reshape(reduced_shape(x.shape, reduced_axes("logsumexp", x, axis), keepdims))
 
 
 @logsumexp.register_vjp

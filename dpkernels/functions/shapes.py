@@ -10,6 +10,8 @@ import numpy as np
 
 from dpkernels.core.registry import custom_op
 from dpkernels.core.rules import aligned, declare_linear, stacked
+from dpkernels.core.tracer import innermost
+from dpkernels.functions.elementwise import catalogue
 from dpkernels.functions.elementwise.catalogue import contiguous
 from dpkernels.functions.elementwise.evaluation import assign
 from dpkernels.language import promotion
@@ -78,6 +80,17 @@ def reshape(x: Array, shape: Axes) -> Array:
     return arrays.view(contiguous(x), sizes)
 
 
+@reshape.extended
+def _reshape_or_copy(x: Array, shape: Axes, *, copy: bool | None = None) -> Array:
+    reshaped = reshape(x, shape)
+    if copy is False and x.size and arrays.is_array(memory := innermost(x)):
+        made = innermost(reshaped)
+        on_host = isinstance(memory, np.ndarray)
+        if on_host or not arrays.describe(made).overlaps(arrays.describe(memory)):
+            raise ValueError(f"reshape: this array cannot get the shape {shape} without a copy")
+    return catalogue.copy(reshaped) if copy else reshaped
+
+
 reshape.register_batch(lambda size, _, x, shape: reshape(x, (size, *_resolved(shape, x.shape[1:]))))
 reshape.register_reference(lambda x, shape: np.reshape(x, shape))
 reshape.register_vjp(lambda grad, out, x, shape: (reshape(grad, x.shape), None))
@@ -115,6 +128,7 @@ transpose.register_samples(lambda rng: [(_sample(rng, 2, 3, 4), (1, 2, 0))])
 
 def swap_axes(x: Array, first: int, second: int) -> Array:
     order = list(range(x.ndim))
+    first, second = (checked_axes("swapaxes", axis, x.ndim)[0] for axis in (first, second))
     order[first], order[second] = order[second], order[first]
     return transpose(x, order)
 

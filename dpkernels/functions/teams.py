@@ -11,13 +11,13 @@ LANES = {"cpu": 32, "gpu": 4}
 _SHORT_ROW = 32
 ELEMENTS_PER_MEMBER = 16
 _SOLO_GROUP = 64
-_LARGEST_TEAM = 256
+LARGEST_TEAM = 256
 
 
 def team_size(length: int, tuning: str) -> int:
     if tuning == "cpu" or length <= _SHORT_ROW:
         return 1
-    return min(max(1 << ((length - 1) // ELEMENTS_PER_MEMBER).bit_length(), 32), _LARGEST_TEAM)
+    return min(max(1 << ((length - 1) // ELEMENTS_PER_MEMBER).bit_length(), 32), LARGEST_TEAM)
 
 
 def launch_teams(kernel: Kernel, rows: int, team: int, tuning: str, *arguments: object) -> None:

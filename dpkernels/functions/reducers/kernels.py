@@ -25,12 +25,12 @@ _COLUMN_LANES = 64  # on a CPU
 _COLUMN_GROUP = 16  # on a GPU
 
 
-def _add(a: Lanes, b: Lanes) -> Lanes:
+def plus(a: Lanes, b: Lanes) -> Lanes:
     return a + b
 
 
 _STEPS: dict[str, tuple[Any, Any, Any]] = {
-    "sum": (_add, dl.lane_sum, dl.group_sum),
+    "sum": (plus, dl.lane_sum, dl.group_sum),
     "max": (max, dl.lane_max, dl.group_max),
     "min": (min, dl.lane_min, dl.group_min),
 }
