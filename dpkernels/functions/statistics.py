@@ -1,0 +1,103 @@
+"""Reductions that are made of sums and scans."""
+
+import builtins
+import functools
+import math
+
+from numpy.typing import DTypeLike
+
+from dpkernels.core.placement import placed
+from dpkernels.functions import reductions
+from dpkernels.functions.arranging import along, moveaxis
+from dpkernels.functions.elementwise import catalogue
+from dpkernels.functions.elementwise.catalogue import astype, equal, not_equal
+from dpkernels.functions.elementwise.op import fixed
+from dpkernels.functions.reductions import inexact_type, reduced_axes, reduced_shape
+from dpkernels.functions.scans import cumulative_prod
+from dpkernels.functions.shapes import reshape
+from dpkernels.language import promotion
+from dpkernels.runtime.geometry import Array, Axes, Shape
+from dpkernels.runtime.programs.numbers import derive
+from dpkernels.transforms.jit.compiled import Compiled
+
+
+@placed("x")
+def prod(
+    x: Array, /, axis: Axes | None = None, dtype: DTypeLike = None, *, keepdims: bool = False
+) -> Array:
+    axes = reduced_axes("prod", x, axis)
+    moved = moveaxis(x, axes, range(-len(axes), 0))
+    rows = (*reduced_shape(x.shape, axes, False), math.prod(x.shape[n] for n in axes))
+    running = cumulative_prod(
+        reshape(moved, rows), axis=-1, dtype=dtype, include_initial=not rows[-1]
+    )
+    return reshape(catalogue.copy(along(running, -1, -1)), reduced_shape(x.shape, axes, keepdims))
+
+
+_deviation = fixed(lambda x, mean: (x - mean) ** 2, "var")
+
+
+@functools.partial(Compiled, static_argnums=(2, 3, 4), warns=False)
+def _spread(x: Array, freedom: float, axes: Shape, keepdims: bool, root: bool) -> Array:
+    """Compiled, so that the squares are summed as they are made."""
+    wide = astype(x, promotion.working(dtype := inexact_type(x)))
+    squares = _deviation(wide, reductions.mean(wide, axes, True))
+    variance = catalogue.divide(reductions.sum(squares, axes, keepdims), freedom)
+    return astype(catalogue.sqrt(variance) if root else variance, dtype)
+
+
+def _freedom(name: str, count: int, correction: float, ddof: float) -> float:
+    if correction and ddof:
+        raise ValueError(f"{name}: correction and ddof are one option; give only one")
+    return float(builtins.max(count - correction - ddof, 0))
+
+
+def _variation(
+    name: str, x: Array, axis: Axes | None, correction: float, ddof: float, keepdims: bool
+) -> Array:
+    axes = reduced_axes(name, x, axis)
+    freedom = derive(_freedom, name, math.prod(x.shape[n] for n in axes), correction, ddof)
+    return _spread(x, freedom, axes, bool(keepdims), name == "std")
+
+
+@placed("x")
+def var(
+    x: Array,
+    /,
+    axis: Axes | None = None,
+    *,
+    correction: float = 0.0,
+    ddof: float = 0,
+    keepdims: bool = False,
+) -> Array:
+    """`ddof` is NumPy's name for `correction`."""
+    return _variation("var", x, axis, correction, ddof, keepdims)
+
+
+@placed("x")
+def std(
+    x: Array,
+    /,
+    axis: Axes | None = None,
+    *,
+    correction: float = 0.0,
+    ddof: float = 0,
+    keepdims: bool = False,
+) -> Array:
+    """`ddof` is NumPy's name for `correction`."""
+    return _variation("std", x, axis, correction, ddof, keepdims)
+
+
+@placed("x")
+def count_nonzero(x: Array, /, axis: Axes | None = None, *, keepdims: bool = False) -> Array:
+    return reductions.sum(x if x.dtype == bool else not_equal(x, 0), axis, keepdims)
+
+
+@placed("x")
+def any(x: Array, /, axis: Axes | None = None, *, keepdims: bool = False) -> Array:
+    return not_equal(count_nonzero(x, axis, keepdims=keepdims), 0)
+
+
+@placed("x")
+def all(x: Array, /, axis: Axes | None = None, *, keepdims: bool = False) -> Array:
+    return equal(count_nonzero(equal(x, 0), axis, keepdims=keepdims), 0)
