@@ -6,8 +6,11 @@ chunk of records that lies inside one run, and the run's own sum then steps over
 
 from collections.abc import Callable
 
+import numpy as np
+
 from dpkernels import language as dl
 from dpkernels.functions.indexing.sorting import POSITION_BITS, POSITION_MASK
+from dpkernels.functions.reducers.kernels import plus
 from dpkernels.language.types import Lanes, Memory
 
 CHUNK = 64
@@ -30,12 +33,18 @@ def end_of_run(records: Memory, at: int) -> int:
     return at + 1
 
 
-def summers(add_term: Callable[..., Lanes], lanes: int, exact: bool) -> tuple[Callable, Callable]:
+def summers(
+    add_term: Callable[..., Lanes],
+    lanes: int,
+    exact: bool,
+    combine: Callable[..., Lanes] = plus,
+    neutral: int | np.generic = 0,
+) -> tuple[Callable, Callable]:
     """Two helpers for kernels. `add_term(total, at, column, terms)` adds a vector of the row of
     record `at`. `exact` says that rows are whole vectors."""
 
     def sum_chunk(chunk: int, column: int, width: int, terms: tuple, partials: Memory) -> None:
-        total = dl.full(lanes, 0, partials.dtype)
+        total = dl.full(lanes, neutral, partials.dtype)
         for at in range(chunk * CHUNK, (chunk + 1) * CHUNK):
             total = add_term(total, at, column, terms)
         dl.store(partials, chunk * width + column, total, 1, lanes if exact else width - column)
@@ -43,17 +52,21 @@ def summers(add_term: Callable[..., Lanes], lanes: int, exact: bool) -> tuple[Ca
     def sum_run(
         at: int, end: int, column: int, width: int, terms: tuple, partials: Memory
     ) -> Lanes:
-        total = dl.full(lanes, 0, partials.dtype)
+        total = dl.full(lanes, neutral, partials.dtype)
         while at < end:
             if at & (CHUNK - 1) or at + CHUNK > end:
                 total = add_term(total, at, column, terms)
                 at += 1
                 continue
-            part, chunks = dl.full(lanes, 0, partials.dtype), min((end - at) // CHUNK, 4 * CHUNK)
+            part, chunks = (
+                dl.full(lanes, neutral, partials.dtype),
+                min((end - at) // CHUNK, 4 * CHUNK),
+            )
             for chunk in range(at // CHUNK, at // CHUNK + chunks):
                 start = chunk * width + column
-                part += dl.load(partials, start, lanes, 1, lanes if exact else width - column)
-            total += part
+                summed = dl.load(partials, start, lanes, 1, lanes if exact else width - column)
+                part = combine(part, summed)
+            total = combine(total, part)
             at += chunks * CHUNK
         return total
 

@@ -1,4 +1,4 @@
-"""`take` and `segment_sum`, which are each other's gradients."""
+"""`take` and `segment_sum`, which are each other's gradients, and the other sums by segment."""
 
 import functools
 import math
@@ -8,14 +8,19 @@ from typing import Any
 import numpy as np
 
 from dpkernels import language as dl
-from dpkernels.core.placement import Placement
+from dpkernels.core.op import Op
+from dpkernels.core.placement import Placement, placed
 from dpkernels.core.registry import custom_op
 from dpkernels.core.rules import declare_linear, folded, unfolded
-from dpkernels.functions.elementwise.catalogue import astype, contiguous
+from dpkernels.core.tracer import stop_gradient
+from dpkernels.functions import reductions
+from dpkernels.functions.elementwise.catalogue import astype, contiguous, full, maximum
+from dpkernels.functions.elementwise.op import fixed
 from dpkernels.functions.indexing import runs
 from dpkernels.functions.indexing.grouping import RowIndex
 from dpkernels.functions.indexing.runs import CHUNK
 from dpkernels.functions.indexing.sorting import POSITION_BITS, POSITION_MASK
+from dpkernels.functions.reducers.kernels import neutral, plus
 from dpkernels.functions.shapes import checked_axes, reshape, swap_axes, transpose
 from dpkernels.kernels.kernel import Kernel, serial_kernel
 from dpkernels.kernels.launch import launch
@@ -44,13 +49,16 @@ def _take_kernel(lanes: int) -> Kernel:
 
 
 @functools.cache
-def _sum_kernels(lanes: int) -> tuple[Kernel, Kernel]:
+def _sum_kernels(lanes: int, largest_of: np.dtype | None) -> tuple[Kernel, Kernel]:
+    combine = plus if largest_of is None else max
+    start_value = 0 if largest_of is None else neutral("max", promotion.working(largest_of))
+
     def add_row(total: Lanes, at: int, column: int, terms: tuple) -> Lanes:
         records, x = terms
         start = (dl.load(records, at, 1) & POSITION_MASK) * x.shape[1] + column
-        return total + dl.load(x, start, lanes, 1, x.shape[1] - column)
+        return combine(total, dl.load(x, start, lanes, 1, x.shape[1] - column))
 
-    sum_chunk, sum_run = runs.summers(add_row, lanes, exact=False)
+    sum_chunk, sum_run = runs.summers(add_row, lanes, False, combine, start_value)
 
     @serial_kernel
     def sum_whole_chunks(item: Item, x: Memory, records: Memory, partials: Memory) -> None:
@@ -91,11 +99,22 @@ def take_rows(x: Array, index: RowIndex) -> Array:
 def sum_rows(x: Array, index: RowIndex) -> Array:
     if x.dtype.kind in "biu":
         x = astype(x, np.uint64 if x.dtype.kind == "u" else np.int64)
-    matrix, lanes, vectors = _as_rows("segment_sum", x, index.size)
+    return _by_segment("segment_sum", x, index, None)
+
+
+@custom_op("dk::_max_rows", prepared=True)
+def _max_rows(x: Array, index: RowIndex) -> Array:
+    if x.dtype.kind in "bc":
+        raise TypeError(f"segment_max: expected real numbers, got {x.dtype}")
+    return _by_segment("segment_max", x, index, x.dtype)
+
+
+def _by_segment(name: str, x: Array, index: RowIndex, largest_of: np.dtype | None) -> Array:
+    matrix, lanes, vectors = _as_rows(name, x, index.size)
     device, width, chunks = arrays.device_of(x), matrix.shape[1], index.size // CHUNK
     partials = arrays.allocate((chunks * width,), promotion.working(x.dtype), device)
     out = arrays.allocate((index.rows, *x.shape[1:]), x.dtype, device)
-    (whole_chunks, segments), groups = _sum_kernels(lanes), index.grouped()
+    (whole_chunks, segments), groups = _sum_kernels(lanes, largest_of), index.grouped()
     launch(whole_chunks, (chunks, vectors), matrix, groups.records, partials)
     flat = arrays.describe(out).flat(0, out.size)
     launch(segments, (index.rows, vectors), matrix, *groups, partials, flat)
@@ -116,12 +135,30 @@ def _take_batch(size: int, batched: tuple[bool, bool], x: Array, index: RowIndex
     return unfolded(size, index.records.shape[-1], rows)
 
 
-@sum_rows.register_batch
-def _sum_batch(size: int, batched: tuple[bool, bool], x: Array, index: RowIndex) -> Array:
+def _segments_batch(op: Op, size: int, batched: tuple, x: Array, index: RowIndex) -> Array:
     if not batched[1]:  # the examples are further columns, and share one sort
-        return swap_axes(sum_rows(swap_axes(x, 0, 1), index), 0, 1)
-    sums = sum_rows(folded(size, batched[0], x), index.joined(size, True))
-    return unfolded(size, index.rows, sums)
+        return swap_axes(op(swap_axes(x, 0, 1), index), 0, 1)
+    return unfolded(size, index.rows, op(folded(size, batched[0], x), index.joined(size, True)))
+
+
+@_max_rows.register_reference
+def _max_rows_reference(x: np.ndarray, index: RowIndex) -> np.ndarray:
+    out = np.full((index.rows, *x.shape[1:]), neutral("max", x.dtype))
+    np.maximum.at(out, index.to_numpy(), x)
+    return out
+
+
+def _shared_out(values: Array, out: Array, x: Array, index: RowIndex) -> Array:
+    """Among the rows that attain their segment's maximum."""
+    attains = reductions.attains(stop_gradient(x), take_rows(stop_gradient(out), index))
+    ties = sum_rows(astype(attains, promotion.working(x.dtype)), index)
+    return reductions.shared(attains, values, take_rows(ties, index))
+
+
+sum_rows.register_batch(functools.partial(_segments_batch, sum_rows))
+_max_rows.register_batch(functools.partial(_segments_batch, _max_rows))
+_max_rows.register_vjp(lambda grad, out, x, i: (_shared_out(take_rows(grad, i), out, x, i), None))
+_max_rows.register_jvp(lambda moved, out, x, i: sum_rows(_shared_out(moved[0], out, x, i), i))
 
 
 def _sample(rng: np.random.Generator, length: int) -> list[tuple]:
@@ -135,23 +172,48 @@ sum_rows.register_vjp(lambda grad, out, x, index: (take_rows(grad, index), None)
 declare_linear(take_rows, sum_rows)
 take_rows.register_samples(lambda rng: _sample(rng, 6))
 sum_rows.register_samples(lambda rng: _sample(rng, 300))
+_max_rows.register_samples(lambda rng: _sample(rng, 300))
+
+
+def _segments(name: str, data: Array, ids: Array, count: int | None) -> tuple[Array, RowIndex]:
+    if ids.shape != data.shape[: ids.ndim] or not ids.ndim:
+        raise ValueError(
+            f"{name}: segment_ids of shape {ids.shape} do not fit data of shape {data.shape}"
+        )
+    if count is None:
+        count = max(int(arrays.asnumpy(ids).max()) + 1, 0) if ids.size else 0
+    if operator.index(count) < 0:
+        raise ValueError(f"{name}: num_segments must not be negative, got {count}")
+    rows = data if ids.ndim == 1 else reshape(data, (ids.size, *data.shape[ids.ndim :]))
+    return rows, RowIndex.of(name, "segment_ids", ids, int(count))
 
 
 def segment_sum(data: Array, segment_ids: Array, num_segments: int | None = None) -> Array:
     """Row k of the result is the sum of the rows of `data` whose id is k. Ids need no order."""
     call = Placement("segment_sum", data=data, segment_ids=segment_ids)
     data, ids = call.arrays
-    if ids.shape != data.shape[: ids.ndim] or not ids.ndim:
-        raise ValueError(
-            f"segment_sum: segment_ids of shape {ids.shape} do not fit data of shape {data.shape}"
-        )
-    if num_segments is None:
-        num_segments = max(int(arrays.asnumpy(ids).max()) + 1, 0) if ids.size else 0
-    if operator.index(num_segments) < 0:
-        raise ValueError(f"segment_sum: num_segments must not be negative, got {num_segments}")
-    index = RowIndex.of("segment_sum", "segment_ids", ids, int(num_segments))
-    rows = data if ids.ndim == 1 else reshape(data, (ids.size, *data.shape[ids.ndim :]))
-    return call.result(sum_rows(rows, index))
+    return call.result(sum_rows(*_segments("segment_sum", data, ids, num_segments)))
+
+
+_mean = fixed(lambda total, count: total / maximum(count, 1), "segment_mean")
+
+
+@placed("data", "segment_ids")
+def segment_mean(data: Array, segment_ids: Array, num_segments: int | None = None) -> Array:
+    """As `segment_sum`, for the mean. That of no rows is 0."""
+    rows, index = _segments("segment_mean", data, segment_ids, num_segments)
+    dtype, device = reductions.inexact_type(rows), arrays.device_of(rows)
+    counts = sum_rows(full((index.size, *[1] * (rows.ndim - 1)), 1, np.int64, device), index)
+    wide = promotion.working(dtype)
+    return astype(
+        _mean(sum_rows(astype(rows, wide), index), astype(counts, np.finfo(wide).dtype)), dtype
+    )
+
+
+@placed("data", "segment_ids")
+def segment_max(data: Array, segment_ids: Array, num_segments: int | None = None) -> Array:
+    """As `segment_sum`, for the maximum. That of no rows is -inf, or the least integer."""
+    return _max_rows(*_segments("segment_max", data, segment_ids, num_segments))
 
 
 def take(x: Array, indices: Array, axis: int | None = None) -> Any:

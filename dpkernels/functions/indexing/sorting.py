@@ -140,7 +140,7 @@ def _sort_together(records: Array, bits: int) -> Array:
 
 
 def sort_records(records: Array, keys: int) -> Array:
-    """Sort records that are in order of position, with keys below `keys`. The input is reused."""
+    """Sort records with keys below `keys`; ties keep their order. The input is reused."""
     device, bits = arrays.device_of(records), max((keys - 1).bit_length(), 1)
     if keys > MAX_KEYS or records.size > POSITION_MASK:
         raise ValueError(f"cannot group {records.size:,} positions by {keys:,} keys")
