@@ -1,0 +1,109 @@
+"""Where the largest or the least value lies. The first NaN, or else the first such value, wins."""
+
+import functools
+import math
+
+import numpy as np
+
+from dpkernels import language as dl
+from dpkernels.core.placement import placed
+from dpkernels.core.registry import custom_op
+from dpkernels.core.rules import keeps_leading_axes
+from dpkernels.functions import teams
+from dpkernels.functions.arranging import flat_unless
+from dpkernels.functions.ordering.keys import compared, flat, key_type, keyer, with_ties
+from dpkernels.functions.reducers.kernels import ROW_CHUNK
+from dpkernels.functions.reductions import reduced_axes, reduced_shape
+from dpkernels.functions.shapes import reshape
+from dpkernels.kernels.kernel import Kernel, serial_kernel
+from dpkernels.language.types import Item, Memory
+from dpkernels.runtime import arrays
+from dpkernels.runtime.geometry import Array
+
+
+@functools.cache
+def _kernel(dtype: np.dtype, tuning: str) -> Kernel:
+    key_of, kind, lanes, cooperates = (
+        keyer(dtype),
+        key_type(dtype),
+        teams.LANES[tuning],
+        tuning == "gpu",
+    )
+    least, numbers = kind(np.iinfo(kind).min), np.arange(lanes, dtype=np.int32)
+
+    def find_largest(
+        item: Item, units: int, team: int, x: Memory, earlier: Memory, length: int, parts: int,
+        flips: int, keys: Memory, places: Memory,
+    ) -> None:  # fmt: skip
+        """Of each chunk. If x holds the keys of an earlier pass, `earlier` has their places."""
+        unit, member = item.get_id(0) // team, item.get_id(0) % team
+        row, first = unit // parts * length, unit % parts * ROW_CHUNK
+        count = min(ROW_CHUNK, length - first) if unit < units else 0
+        best, found, lane = (
+            dl.full(lanes, least),
+            dl.full(lanes, 0, dl.int32),
+            dl.load(numbers, 0, lanes),
+        )
+        for at in range(member * lanes, count, team * lanes):
+            values = dl.load(x, row + first + at, lanes, 1, count - at)
+            key = key_of(values) ^ dl.where(values == values, dl.full(lanes, flips, kind), 0)
+            better = (key > best) & (lane < dl.int32(count - at))
+            best, found = dl.where(better, key, best), dl.where(better, lane + dl.int32(at), found)
+        top = dl.lane_max(best)
+        if cooperates and team > 1:
+            top = dl.group_max(item, top)
+        place = dl.lane_min(dl.where(best == top, found, ROW_CHUNK))
+        if cooperates and team > 1:
+            place = dl.group_min(item, place)
+        if member == 0 and unit < units:
+            keys[unit] = top
+            places[unit] = earlier[row + first + place] if earlier.size else first + place
+
+    return serial_kernel(find_largest, "argmax")
+
+
+@custom_op("dk::_arg_extreme", prepared=True)
+def _arg_extreme(x: Array, least: bool) -> Array:
+    """Along the last axis."""
+    device, rows, length = arrays.device_of(x), math.prod(x.shape[:-1]), x.shape[-1]
+
+    def once(values: Array, earlier: Array, length: int, count: int, flips: int) -> list[Array]:
+        parts, tuning = -(-length // ROW_CHUNK), device.tuning
+        made = [arrays.empty(count * parts, kind, device) for kind in (key_type(x.dtype), np.int64)]
+        given = (flat(values), earlier, length, parts, flips, *made)
+        team = teams.team_size(length, tuning)
+        teams.launch_teams(_kernel(values.dtype, tuning), count * parts, team, tuning, *given)
+        return made
+
+    keys, places = once(x, arrays.empty(0, np.int64, device), length, rows, -least)
+    once(keys, places, 1, 0, 0)  # loads the kernel that a longer axis would go on with
+    while places.size > rows:
+        keys, places = once(keys, places, places.size // rows, rows, 0)
+    return reshape(places, x.shape[:-1])
+
+
+_arg_extreme.register_reference(lambda x, least: (np.argmin if least else np.argmax)(x, -1))
+_arg_extreme.register_samples(lambda rng: [(with_ties(rng, 3, 77), flag) for flag in (False, True)])
+keeps_leading_axes(_arg_extreme)
+
+
+def _place_of(name: str, x: Array, axis: int | None, keepdims: bool) -> Array:
+    rows = compared(name, *flat_unless(name, x, axis))
+    if not rows.shape[-1]:
+        raise ValueError(f"{name}: an empty axis has no such place; the shape is {x.shape}")
+    found = _arg_extreme(rows, name == "argmin")
+    return (
+        reshape(found, reduced_shape(x.shape, reduced_axes(name, x, axis), True))
+        if keepdims
+        else found
+    )
+
+
+@placed("x")
+def argmax(x: Array, /, axis: int | None = None, *, keepdims: bool = False) -> Array:
+    return _place_of("argmax", x, axis, keepdims)
+
+
+@placed("x")
+def argmin(x: Array, /, axis: int | None = None, *, keepdims: bool = False) -> Array:
+    return _place_of("argmin", x, axis, keepdims)
