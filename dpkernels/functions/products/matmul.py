@@ -10,14 +10,16 @@ import numpy as np
 
 from dpkernels.core.registry import custom_op
 from dpkernels.core.rules import aligned, declare_linear, example_shapes
-from dpkernels.functions.elementwise.catalogue import astype, contiguous, multiply
-from dpkernels.functions.shapes import broadcast_to, reshape, swap_axes
+from dpkernels.functions import reductions
+from dpkernels.functions.elementwise.catalogue import add, astype, contiguous, multiply
+from dpkernels.functions.shapes import broadcast_to, reshape, split, swap_axes
 from dpkernels.language import promotion
 from dpkernels.runtime import arrays
 from dpkernels.runtime.backend import Device, Factor, Product
 from dpkernels.runtime.geometry import Array, Shape, Strided, in_c_order
 from dpkernels.runtime.programs.steps import Kind, Step, perform
 
+_MOST_TERMS = 1 << 24
 _SHORT_SUM = 1024  # given room, cuBLAS splits even these, which is slower
 
 
@@ -83,11 +85,11 @@ def _result_shape(a: Shape, b: Shape) -> tuple[Shape, Shape]:
 
 @custom_op("dk::matmul", prepared=True)
 def matmul(a: Array, b: Array) -> Array:
-    """`a @ b` for floating-point arrays, with NumPy's rules for vectors and stacks."""
+    """`a @ b`, with NumPy's rules for vectors and stacks."""
     (leading, shape), dtype = _result_shape(a.shape, b.shape), promotion.promote([a.dtype, b.dtype])
     dtype = arrays.device_of(a).narrowed(dtype)
     if dtype.kind not in "fc":
-        raise TypeError(f"matmul: expected floating-point arrays, got {a.dtype} and {b.dtype}")
+        return reshape(astype(_by_sums(*_as_matrices(a, b), math.prod(shape)), dtype), shape)
     working = promotion.working(dtype)
     left, right = _as_matrices(astype(a, working), astype(b, working))
     if right.ndim == 2 and left.ndim > 2:
@@ -97,6 +99,15 @@ def matmul(a: Array, b: Array) -> Array:
     out = arrays.allocate(shape, working, arrays.device_of(a))
     multiply_into(arrays.view(out, (*left.shape[:-1], right.shape[-1])), left, right)
     return astype(out, dtype)
+
+
+def _by_sums(a: Array, b: Array, results: int) -> Array:
+    """BLAS has no integers. A few terms at a time bound the memory."""
+    depth, step = a.shape[-1], max(_MOST_TERMS // max(results, 1), 1)
+    a, b = a[..., None], b[..., None, :, :]
+    cuts = range(step, depth, step)
+    parts = zip(split(a, cuts, -2), split(b, cuts, -2))
+    return functools.reduce(add, (reductions.sum(multiply(*pair), -2) for pair in parts))
 
 
 def _as_matrices(a: Array, b: Array) -> tuple[Any, Any]:
