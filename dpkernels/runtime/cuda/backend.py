@@ -115,7 +115,7 @@ class CudaDevice(Device):
 
     def call_library(self, name: str, *arguments: object, **keywords: object) -> Array:
         with cupy.cuda.Device(self._number):
-            return getattr(cupy, name)(*arguments, **keywords)
+            return operator.attrgetter(name)(cupy)(*arguments, **keywords)
 
     def synchronize(self) -> None:
         self.on_own_card(self.queue.synchronize)()

@@ -15,6 +15,9 @@ _LIBRARIES = {
     "nvidia-cuda-runtime": ["cudart"],
     "nvidia-cuda-nvrtc": ["nvrtc-builtins", "nvrtc"],
     "nvidia-cublas": ["cublasLt", "cublas"],
+    "nvidia-nvjitlink": ["nvJitLink"],
+    "nvidia-cusparse": ["cusparse"],
+    "nvidia-cusolver": ["cusolver"],
 }
 
 
@@ -66,7 +69,7 @@ def load_wheels(major: int) -> None:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             files = importlib.metadata.files(package + f"-cu{major}" * (major < 13)) or []
             for library in libraries:
-                pattern = re.compile(rf"lib{library}\.so[.\d]+|{library}64_[\d_]+\.dll")
+                pattern = re.compile(rf"lib{library}\.so[.\d]+|{library}(64)?_[\d_]+\.dll")
                 for file in files:
                     if pattern.fullmatch(file.name):
                         ctypes.CDLL(str(file.locate()))

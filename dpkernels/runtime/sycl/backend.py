@@ -34,6 +34,10 @@ MEMORY_CLASSES = {
     "shared": dpctl.memory.MemoryUSMShared,
     "host": dpctl.memory.MemoryUSMHost,
 }
+_IN_NUMPYS_WORDS = {
+    **dict.fromkeys(("linalg.solve", "linalg.inv"), "Singular matrix"),
+    "linalg.cholesky": "Matrix is not positive definite",
+}
 _USM_PRECEDENCE = list(MEMORY_CLASSES)
 _ONE_THREAD_BYTES = 1 << 19  # below this, a CPU's queue takes longer to wake than to copy
 _HUGE_PAGE_BYTES = 1 << 21
@@ -112,7 +116,10 @@ class SyclDevice(Device):
                     f"around in an array of over {self._largest_allocation:,} bytes; work on parts"
                 )
         with uninterrupted():
-            result = getattr(dpnp, name)(*arguments, **keywords)
+            try:
+                result = operator.attrgetter(name)(dpnp)(*arguments, **keywords)
+            except dpnp.linalg.LinAlgError as error:
+                raise np.linalg.LinAlgError(_IN_NUMPYS_WORDS.get(name, str(error))) from None
             self.queue.wait()  # which also frees the queue's record of the call
         return result
 

@@ -1,0 +1,93 @@
+"""Norms. At a zero vector, their gradient is zero."""
+
+import functools
+import math
+from collections.abc import Callable
+
+from dpkernels.core.placement import placed
+from dpkernels.functions import reductions, statistics
+from dpkernels.functions.arranging import moveaxis
+from dpkernels.functions.elementwise.catalogue import absolute, astype, power, sqrt, square, where
+from dpkernels.functions.elementwise.op import fixed
+from dpkernels.functions.reductions import inexact_type, reduced_axes, reduced_shape
+from dpkernels.functions.shapes import checked_axes, reshape
+from dpkernels.language import promotion
+from dpkernels.linalg.matrices import svdvals
+from dpkernels.runtime.geometry import Array, Axes
+from dpkernels.transforms.jit.compiled import Compiled
+
+_square_root = fixed(lambda x: where(x == 0, 0, sqrt(where(x == 0, 1, x))), "norm")
+_root = fixed(lambda x, exponent: where(x == 0, 0, where(x == 0, 1, x) ** exponent), "norm")
+
+
+def _magnitudes(x: Array) -> Array:
+    return absolute(x) if x.dtype.kind == "c" else astype(x, inexact_type(x))
+
+
+def _largest(x: Array, axis: Axes | None, keepdims: bool = False) -> Array:
+    """Of no magnitudes, 0."""
+    return (reductions.max if x.size else reductions.sum)(x, axis, keepdims)
+
+
+@functools.partial(Compiled, static_argnums=(1, 2, 3), warns=False)
+def _vector_norm(x: Array, axes: tuple, keepdims: bool, ord: float) -> Array:
+    dtype = (x := _magnitudes(x)).dtype
+    x = astype(x, promotion.working(dtype))
+    if ord == 2:
+        found = _square_root(reductions.sum(square(x), axes, keepdims))
+    elif ord == 0:
+        found = statistics.count_nonzero(x, axes, keepdims=keepdims)
+    elif ord in _OF_MAGNITUDES:
+        found = _OF_MAGNITUDES[ord](absolute(x), axes, keepdims)
+    else:
+        found = reductions.sum(power(absolute(x), ord), axes, keepdims)
+        found = _root(found, 1 / ord) if ord > 0 else power(found, 1 / ord)
+    return astype(found, dtype)
+
+
+_OF_MAGNITUDES: dict[float, Callable[..., Array]] = {
+    1: reductions.sum,
+    math.inf: _largest,
+    -math.inf: reductions.min,
+}
+
+
+@placed("x")
+def vector_norm(
+    x: Array, /, *, axis: Axes | None = None, keepdims: bool = False, ord: float = 2
+) -> Array:
+    if isinstance(ord, str):
+        raise ValueError(f"vector_norm: ord must be a number, got {ord!r}")
+    return _vector_norm(x, reduced_axes("vector_norm", x, axis), bool(keepdims), float(ord))
+
+
+@placed("x")
+def matrix_norm(x: Array, /, *, keepdims: bool = False, ord: float | str = "fro") -> Array:
+    if x.ndim < 2:
+        raise ValueError(f"matrix_norm: expected matrices, got the shape {x.shape}")
+    if ord in ("fro", "f"):
+        return vector_norm(x, axis=(-2, -1), keepdims=keepdims)
+    if ord in ("nuc", 2, -2):
+        sizes = svdvals(x)
+    elif ord in (1, -1, math.inf, -math.inf):
+        sizes = vector_norm(x, axis=-2 if ord in (1, -1) else -1, ord=1)
+    else:
+        raise ValueError(f"matrix_norm: ord must be 'fro', 'nuc', or ±1, ±2 or ±inf, got {ord!r}")
+    found = (reductions.sum if isinstance(ord, str) else _largest if ord > 0 else reductions.min)(
+        sizes, -1
+    )
+    return reshape(found, (*found.shape, 1, 1)) if keepdims else found
+
+
+@placed("x")
+def norm(
+    x: Array, ord: float | str | None = None, axis: Axes | None = None, keepdims: bool = False
+) -> Array:
+    """As `np.linalg.norm`: a matrix norm if `ord` is given and there are two axes."""
+    axes = checked_axes("norm", range(x.ndim) if axis is None else axis, x.ndim)
+    if ord is None or len(axes) == 1:
+        return vector_norm(x, axis=axes, keepdims=keepdims, ord=2 if ord is None else ord)  # type: ignore[arg-type]
+    if len(axes) != 2:
+        raise ValueError(f"norm: ord={ord!r} needs one or two axes, got {len(axes)}")
+    found = matrix_norm(moveaxis(x, axes, (-2, -1)), ord=ord)
+    return reshape(found, reduced_shape(x.shape, axes, keepdims))
