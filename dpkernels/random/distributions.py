@@ -1,0 +1,179 @@
+"""Keys, and what is drawn from them. The calls are JAX's."""
+
+import operator
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from dpkernels.core.placement import placed
+from dpkernels.core.tracer import is_array, stop_gradient
+from dpkernels.functions.arranging import moveaxis
+from dpkernels.functions.elementwise import catalogue
+from dpkernels.functions.elementwise.catalogue import Operand, astype, log, maximum, where
+from dpkernels.functions.elementwise.evaluation import broadcast_shape
+from dpkernels.functions.elementwise.op import fixed
+from dpkernels.functions.indexing.segments import take
+from dpkernels.functions.ordering.extremes import argmax
+from dpkernels.functions.ordering.sort import argsort
+from dpkernels.functions.shapes import checked_axes, stack
+from dpkernels.language import promotion
+from dpkernels.random.philox import drawn
+from dpkernels.runtime import arrays, devices
+from dpkernels.runtime.backend import Device
+from dpkernels.runtime.devices import DeviceLike
+from dpkernels.runtime.geometry import Array, Axes, Shape
+from dpkernels.runtime.programs.numbers import derive
+
+_NUMBERS, _SPLITTING, _MIXING, _FOLDING = range(4)  # a key's streams
+
+
+def _as_64_bits(name: str, number: int) -> np.uint64:
+    if not -(2**63) <= operator.index(number) < 2**64:
+        raise OverflowError(f"{name}: {number} does not fit in 64 bits")
+    return np.uint64(int(number) % 2**64)
+
+
+_halves = fixed(lambda x: (x.astype("u4"), (x.astype("u8") >> 32).astype("u4")), "key")
+
+
+def _words(name: str, number: int | Array, device: Device) -> Array:
+    whole = arrays.asarray(
+        number if is_array(number) else derive(_as_64_bits, name, number), device=device
+    )
+    if whole.ndim or whole.dtype.kind not in "iu":
+        raise TypeError(f"{name}: expected one integer, got {whole.dtype} of shape {whole.shape}")
+    return stack(_halves(whole))
+
+
+def key(seed: int | Array, *, device: DeviceLike = None) -> Array:
+    """An array of two uint32: the seed's low word, and its high one."""
+    beside = device is None and is_array(seed)
+    return _words("key", seed, arrays.device_of(seed) if beside else devices.device(device))  # type: ignore[arg-type]
+
+
+def _drawn(name: str, key: Array, stream: int, kind: str, shape: Axes, dtype: DTypeLike) -> Array:
+    if key.shape != (2,) or key.dtype != np.uint32:
+        raise TypeError(
+            f"{name}: expected one key from dk.random.key or split, got {key.dtype} of shape "
+            f"{key.shape}; use dk.vmap for several"
+        )
+    dtype = arrays.checked_dtype(np.float32 if dtype is None else dtype)
+    if kind != "bits" and dtype.kind != "f":
+        raise TypeError(f"{name}: dtype must be a float type, got {dtype}")
+    return drawn(key, stream, kind, arrays.checked_shape(shape), dtype)
+
+
+@placed("key")
+def split(key: Array, num: Axes = 2) -> Array:
+    """Independent keys, along the first axis."""
+    return _drawn("split", key, _SPLITTING, "bits", (*arrays.checked_shape(num), 2), np.uint32)
+
+
+@placed("key", "data")
+def fold_in(key: Array, data: int | Array) -> Array:
+    """An independent key for each integer, such as a step's number."""
+    mixed = _drawn("fold_in", key, _MIXING, "bits", 2, np.uint32)
+    mixed = catalogue.bitwise_xor(mixed, _words("fold_in", data, arrays.device_of(key)))
+    return _drawn("fold_in", mixed, _FOLDING, "bits", 2, np.uint32)
+
+
+@placed("key")
+def bits(key: Array, shape: Axes = (), dtype: DTypeLike = np.uint32) -> Array:
+    """The generator's own words."""
+    if np.dtype(dtype).kind != "u":
+        raise TypeError(f"bits: dtype must be an unsigned type, got {np.dtype(dtype)}")
+    word = np.uint64 if np.dtype(dtype).itemsize == 8 else np.uint32
+    return astype(_drawn("bits", key, _NUMBERS, "bits", shape, word), dtype)
+
+
+def _expect_within(name: str, shape: Shape, *parameters: object) -> None:
+    shapes = [getattr(each, "shape", ()) for each in parameters]
+    if broadcast_shape(name, [shape, *shapes]) != shape:
+        raise ValueError(f"{name}: parameters of the shapes {shapes} do not fit the shape {shape}")
+
+
+_stretched = fixed(lambda unit, low, high: unit * (high - low) + low, "uniform")
+
+
+@placed("key", "minval", "maxval")
+def uniform(
+    key: Array,
+    shape: Axes = (),
+    dtype: DTypeLike = np.float32,
+    minval: Operand = 0.0,
+    maxval: Operand = 1.0,
+) -> Array:
+    """From `minval` up to, and without, `maxval`."""
+    unit = _drawn("uniform", key, _NUMBERS, "uniform", shape, dtype)
+    if type(minval) is type(maxval) is float and (minval, maxval) == (0, 1):
+        return unit
+    _expect_within("uniform", unit.shape, minval, maxval)
+    found = astype(_stretched(unit, minval, maxval), unit.dtype)
+    rounded_up = catalogue.equal(found, arrays.asarray(maxval, unit.dtype, arrays.device_of(key)))
+    return astype(where(rounded_up, minval, found), unit.dtype)
+
+
+@placed("key")
+def normal(key: Array, shape: Axes = (), dtype: DTypeLike = np.float32) -> Array:
+    return _drawn("normal", key, _NUMBERS, "normal", shape, dtype)
+
+
+def _expect_probability(p: float) -> None:
+    if not 0 <= p <= 1:
+        raise ValueError(f"bernoulli: p must be from 0 to 1, got {p}")
+
+
+@placed("key", "p")
+def bernoulli(key: Array, p: Operand = 0.5, shape: Axes | None = None) -> Array:
+    unit = uniform(key, getattr(p, "shape", ()) if shape is None else shape)
+    _expect_within("bernoulli", unit.shape, p)
+    if not is_array(p):
+        derive(_expect_probability, p)
+    return catalogue.less(unit, p)
+
+
+def _span(low: int, high: int, dtype: np.dtype) -> np.uint64:
+    limits = np.iinfo(dtype)
+    if not limits.min <= low < high <= limits.max + 1 or high - low == 2**64:
+        raise ValueError(f"randint: {dtype} has no range from {low} up to {high}")
+    return np.uint64(high - low)
+
+
+@placed("key", "minval", "maxval")
+def randint(
+    key: Array, shape: Axes, minval: int | Array, maxval: int | Array, dtype: DTypeLike = np.int64
+) -> Array:
+    """From `minval` up to, and without, `maxval`. Where arrays give no such range, `minval`."""
+    dtype, words = arrays.checked_dtype(dtype), bits(key, shape, np.uint64)
+    kinds = [dtype, *(promotion.strong(promotion.type_of(x)) for x in (minval, maxval))]
+    if any(kind.kind not in "iu" for kind in kinds):
+        raise TypeError(f"randint: the type and the bounds must be integers, got {kinds}")
+    _expect_within("randint", words.shape, minval, maxval)
+    if is_array(minval) or is_array(maxval):
+        low, high = (arrays.asarray(x, np.int64, arrays.device_of(key)) for x in (minval, maxval))
+        span = astype(where(catalogue.less(low, high), catalogue.subtract(high, low), 1), np.uint64)
+        start = astype(low, np.uint64)
+    else:
+        span, start = derive(_span, minval, maxval, dtype), derive(_as_64_bits, "randint", minval)
+    return astype(catalogue.add(catalogue.remainder(words, span), start), dtype)
+
+
+@placed("key")
+def permutation(key: Array, x: int | Array, axis: int = 0) -> Array:
+    """Of `range(x)`, or of an array along an axis."""
+    if not getattr(x, "ndim", 0):
+        checked_axes("permutation", axis, 1)
+        return argsort(bits(key, operator.index(x), np.uint64))  # type: ignore[arg-type]
+    return take(x, permutation(key, len(moveaxis(x, axis, 0))), axis)  # type: ignore[arg-type]
+
+
+_with_gumbel = fixed(lambda x, u: x - log(-log(maximum(u, 2.0**-25))), "categorical")
+
+
+@placed("key", "logits")
+def categorical(key: Array, logits: Array, axis: int = -1, shape: Axes | None = None) -> Array:
+    """Indices along an axis, with the probabilities softmax(logits)."""
+    rows = moveaxis(stop_gradient(logits), axis, -1)
+    whole = (*arrays.checked_shape(rows.shape[:-1] if shape is None else shape), rows.shape[-1])
+    _expect_within("categorical", whole, rows)
+    return argmax(_with_gumbel(rows, uniform(key, whole)), -1)
