@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 Branch = Any
+Tree = Any
 
 
 class Fields(NamedTuple):
@@ -49,7 +50,7 @@ def static_fields(branch: Branch) -> dict[str, object]:
     return {name: getattr(branch, name) for name in fields.static} if fields else {}
 
 
-def _instance(kind: type, names: Sequence[str], static: dict[str, object], values: list) -> object:
+def instance(kind: type, names: Sequence[str], static: dict[str, object], values: list) -> object:
     """Without __init__, which may check or convert what are now gradients, axes or shapes."""
     made: object = object.__new__(kind)
     for name, value in (*zip(names, values), *static.items()):
@@ -63,7 +64,7 @@ def builder(model: Branch) -> Callable[[list[Any]], Any]:
         return getattr(type(model), "_make", type(model))
     names = tuple(keys(model))
     if not isinstance(model, dict):
-        return functools.partial(_instance, type(model), names, static_fields(model))
+        return functools.partial(instance, type(model), names, static_fields(model))
     kind: Callable[..., dict] = OrderedDict if type(model) is OrderedDict else dict
     if type(model) is defaultdict:
         kind = functools.partial(defaultdict, model.default_factory)
