@@ -40,7 +40,7 @@ def _header_checksum(metadata: Mapping[str, str]) -> str:
 
 
 def _block_checksums(tensor: np.ndarray) -> list[int]:
-    step = _block_rows(tensor.shape)
+    step, tensor = _block_rows(tensor.shape), np.atleast_1d(tensor)
     return [_checksum(tensor[start : start + step]) for start in range(0, len(tensor), step)]
 
 
@@ -78,6 +78,7 @@ class TensorFile:
 
     def __init__(self, path: Path, file: "safe_open", metadata: Mapping[str, str]) -> None:
         self.path, self._file = path, file
+        self.kind = metadata.get("format")
         self.description: Any = json.loads(metadata.get("description", "{}"))
         self._checksums = json.loads(metadata.get("checksums", "null"))
         self.names: list[str] = file.keys()
@@ -91,14 +92,20 @@ class TensorFile:
         step = _block_rows(shape)
         for start in range(first - first % step, end, step):
             block = np.ascontiguousarray(source[start : min(start + step, shape[0])])
-            if self._checksums and _checksum(block) != self._checksums[name][start // step]:
-                raise ValueError(f"{name} does not match its checksum")
+            self._expect_intact(name, start // step, block)
             yield max(start - first, 0), block[max(first - start, 0) : end - start]
+
+    def _expect_intact(self, name: str, number: int, block: np.ndarray) -> None:
+        if self._checksums and _checksum(block) != self._checksums[name][number]:
+            raise ValueError(f"{name} does not match its checksum")
 
     def read(self, name: str) -> np.ndarray:
         shape = self.shape(name)
-        if 0 in shape:
-            return self._file.get_tensor(name)
+        if 0 in shape or not shape or not self._checksums:
+            whole = self._file.get_tensor(name)
+            if not shape:
+                self._expect_intact(name, 0, whole.reshape(1))
+            return whole
         return np.concatenate([block for _, block in self.blocks(name, 0, shape[0])])
 
 
@@ -107,7 +114,14 @@ def refusing_damage(path: Path) -> Iterator[None]:
     """What goes wrong in making sense of a file is a ValueError that names it."""
     try:
         yield
-    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        ArithmeticError,
+        RecursionError,
+    ) as error:
         if isinstance(error, ValueError) and str(path) in str(error):
             raise
         cause = error if type(error) is ValueError else repr(error)
@@ -115,14 +129,19 @@ def refusing_damage(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def open_tensors(path: Path, kind: str, newest: int) -> Iterator[TensorFile]:
+def open_tensors(
+    path: Path, kind: str, newest: int, any_kind: bool = False
+) -> Iterator[TensorFile]:
     from safetensors import SafetensorError, safe_open
 
     path.open("rb").close()  # for an OSError that names it
     try:
         with refusing_damage(path), safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
-            if metadata.get("format") != kind:
+            if any_kind and "header_checksum" not in metadata and metadata.get("format") != kind:
+                yield TensorFile(path, file, {})
+                return
+            if metadata.get("format") != kind and not any_kind:
                 found = metadata.get("format", "tensors of another program")
                 raise ValueError(f"{path} is not a {kind} checkpoint: it holds {found}")
             version = metadata.get("format_version", "")
