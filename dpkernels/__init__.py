@@ -1,6 +1,29 @@
 """Array kernels in Python for CPUs, Intel GPUs and NVIDIA GPUs."""
 
-from dpkernels import embedding, language, o3
+from numpy import (
+    bool_,
+    complex64,
+    complex128,
+    e,
+    float16,
+    float32,
+    float64,
+    inf,
+    int8,
+    int16,
+    int32,
+    int64,
+    nan,
+    newaxis,
+    pi,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+
+from dpkernels import embedding, language, linalg, nn, o3, optim, random
+from dpkernels import numpy_protocols as _numpy_protocols
 from dpkernels.core.registry import custom_op, ops
 from dpkernels.core.tracer import stop_gradient
 from dpkernels.embedding.bag import embedding_bag
@@ -11,43 +34,110 @@ from dpkernels.errors import (
     OpCheckError,
     PrecisionWarning,
 )
+from dpkernels.functions import dtypes as _dtypes
 from dpkernels.functions import methods as _methods
+from dpkernels.functions import statistics as _statistics
+from dpkernels.functions.arranging import (
+    broadcast_arrays,
+    broadcast_shapes,
+    concat,
+    diff,
+    expand_dims,
+    flip,
+    matrix_transpose,
+    meshgrid,
+    moveaxis,
+    pad,
+    permute_dims,
+    ravel,
+    roll,
+    squeeze,
+    tile,
+    unstack,
+)
+from dpkernels.functions.creation import (
+    arange,
+    asarray,
+    eye,
+    from_dlpack,
+    full,
+    full_like,
+    linspace,
+    ones,
+    ones_like,
+    tril,
+    triu,
+    zeros_like,
+)
+from dpkernels.functions.dtypes import can_cast, finfo, iinfo, isdtype, result_type
+from dpkernels.functions.elementwise import catalogue as _catalogue
 from dpkernels.functions.elementwise.catalogue import absolute as abs
 from dpkernels.functions.elementwise.catalogue import (
     add,
     arccos,
+    arccosh,
     arcsin,
+    arcsinh,
     arctan,
     arctan2,
+    arctanh,
     astype,
+    bitwise_and,
+    bitwise_or,
+    bitwise_xor,
     ceil,
     clip,
+    conj,
     copy,
+    copysign,
     cos,
     cosh,
     divide,
+    equal,
     erf,
     exp,
     expm1,
     floor,
+    floor_divide,
     gelu,
+    greater,
+    greater_equal,
+    hypot,
+    imag,
+    invert,
     isfinite,
     isinf,
     isnan,
+    left_shift,
+    less,
+    less_equal,
     log,
     log1p,
     log2,
     log10,
+    logaddexp,
+    logical_and,
+    logical_not,
+    logical_or,
+    logical_xor,
     maximum,
     minimum,
     muladd,
     multiply,
     negative,
+    nextafter,
+    not_equal,
+    positive,
     power,
+    real,
+    reciprocal,
     relu,
+    remainder,
+    right_shift,
     rsqrt,
     sigmoid,
     sign,
+    signbit,
     silu,
     sin,
     sinh,
@@ -57,21 +147,41 @@ from dpkernels.functions.elementwise.catalogue import (
     subtract,
     tan,
     tanh,
+    trunc,
     where,
 )
 from dpkernels.functions.elementwise.fuse import fuse
-from dpkernels.functions.indexing.segments import segment_sum, take
+from dpkernels.functions.indexing.gathering import index_add, take_along_axis
+from dpkernels.functions.indexing.segments import segment_max, segment_mean, segment_sum, take
 from dpkernels.functions.normalisation import layer_norm, log_softmax, rms_norm, softmax
+from dpkernels.functions.ordering.extremes import argmax, argmin
+from dpkernels.functions.ordering.searching import (
+    isin,
+    nonzero,
+    repeat,
+    searchsorted,
+    unique_all,
+    unique_counts,
+    unique_inverse,
+    unique_values,
+)
+from dpkernels.functions.ordering.sort import argsort, sort
+from dpkernels.functions.ordering.top import top_k
+from dpkernels.functions.products.contractions import dot, einsum, outer, tensordot, vecdot
 from dpkernels.functions.products.matmul import matmul
 from dpkernels.functions.reductions import logsumexp, max, mean, min, sum
+from dpkernels.functions.scans import cumprod, cumsum, cumulative_prod, cumulative_sum
 from dpkernels.functions.shapes import broadcast_to, concatenate, reshape, split, stack, transpose
+from dpkernels.functions.shapes import swap_axes as swapaxes
+from dpkernels.functions.statistics import count_nonzero, prod, std, var
 from dpkernels.kernels.kernel import kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.plumbing.trees import tree_leaves, tree_map
-from dpkernels.runtime.arrays import asarray, asnumpy, device_of, empty, empty_like, zeros
+from dpkernels.runtime.arrays import asnumpy, device_of, empty, empty_like, zeros
 from dpkernels.runtime.devices import default_device, device, devices, synchronize
 from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.profiling import profile
+from dpkernels.saving import load, save
 from dpkernels.testing.opcheck import opcheck
 from dpkernels.transforms.batching import vmap
 from dpkernels.transforms.checkpointing import checkpoint
@@ -82,6 +192,17 @@ from dpkernels.transforms.reverse import grad, value_and_grad, vjp
 from dpkernels.version import __version__
 
 _methods.install()
+_numpy_protocols.install()
+
+__array_api_version__, __array_namespace_info__ = _dtypes.API_VERSIONS[-1], _dtypes.Info
+
+# The standard's spelling, and NumPy's.
+acos, asin, atan, atan2 = arccos, arcsin, arctan, arctan2
+acosh, asinh, atanh = arccosh, arcsinh, arctanh
+bitwise_invert, bitwise_left_shift, bitwise_right_shift = invert, left_shift, right_shift
+absolute, conjugate, mod, true_divide = abs, conj, remainder, divide
+# These stay out of __all__, so that `import *` leaves Python's own alone.
+all, any, bool, pow, round = _statistics.all, _statistics.any, bool_, power, _catalogue.round
 
 __all__ = [
     "__version__", "embedding", "language", "o3",
@@ -100,4 +221,32 @@ __all__ = [
     "reshape", "transpose", "broadcast_to", "concatenate", "split", "stack", "take", "matmul",
     "sum", "mean", "max", "min", "logsumexp", "segment_sum",
     "softmax", "log_softmax", "layer_norm", "rms_norm", "embedding_bag",
+    "linalg", "nn", "optim", "random",
+    "arccosh", "arcsinh", "arctanh", "bitwise_and", "bitwise_or", "bitwise_xor", "conj", "copysign",
+    "equal", "floor_divide", "greater", "greater_equal", "hypot", "imag", "invert", "left_shift",
+    "less", "less_equal", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor",
+    "nextafter", "not_equal", "positive", "real", "reciprocal", "remainder", "right_shift",
+    "signbit", "trunc",
+    "arange", "eye", "from_dlpack", "full", "full_like", "linspace", "ones", "ones_like", "tril",
+    "triu", "zeros_like",
+    "can_cast", "finfo", "iinfo", "isdtype", "result_type",
+    "broadcast_arrays", "broadcast_shapes", "concat", "diff", "expand_dims", "flip",
+    "matrix_transpose", "meshgrid", "moveaxis", "pad", "permute_dims", "ravel", "roll", "squeeze",
+    "tile", "unstack",
+    "cumprod", "cumsum", "cumulative_prod", "cumulative_sum",
+    "count_nonzero", "prod", "std", "var",
+    "argmax", "argmin",
+    "argsort", "sort",
+    "top_k",
+    "isin", "nonzero", "repeat", "searchsorted", "unique_all", "unique_counts", "unique_inverse",
+    "unique_values",
+    "index_add", "take_along_axis",
+    "segment_max", "segment_mean",
+    "dot", "einsum", "outer", "tensordot", "vecdot",
+    "load", "save",
+    "complex64", "complex128", "e", "float16", "float32", "float64", "inf", "int8", "int16",
+    "int32", "int64", "nan", "newaxis", "pi", "uint8", "uint16", "uint32", "uint64",
+    "bool_", "swapaxes", "acos", "asin", "atan", "atan2", "acosh", "asinh", "atanh",
+    "bitwise_invert", "bitwise_left_shift", "bitwise_right_shift", "absolute", "conjugate", "mod",
+    "true_divide",
 ]  # fmt: skip

@@ -41,7 +41,6 @@ class Traced:
     """Stands for an array under a transformation. `functions.methods` adds NumPy's operators."""
 
     __slots__ = ()
-    __array_ufunc__ = None  # NumPy and CuPy then defer to our reflected operators
 
     @property
     def shape(self) -> Shape:

@@ -31,12 +31,9 @@ def test_python_cannot_have_a_traced_arrays_values(device, function):
 
 
 @pytest.mark.parametrize("name", ["exp", "sum", "asarray", "sort", "cumsum", "mean"])
-def test_other_libraries_cannot_take_a_traced_array(device, name):
-    x = dk.zeros(2)
-    for library in (library_of(device), np):
-        if (library, name) not in ((np, "sum"), (np, "mean")):  # these call the array's method
-            with pytest.raises(TypeError, match="dk's function"):
-                dk.jit(getattr(library, name))(x)
+def test_the_array_library_cannot_take_a_traced_array(device, name):
+    with pytest.raises(TypeError, match="dk's function"):
+        dk.jit(getattr(library_of(device), name))(dk.zeros(2))
 
 
 @needs_sycl
