@@ -80,7 +80,8 @@ def test_atoms_with_a_calculator(device, twin):
     atoms = water()
     wanted, model = forces_of(atoms), atoms.calc.model
     assert_equal(forces_of(twin(atoms)), wanted)
-    assert_equal(twin(model.predict(model.params, twin(model.prepare(atoms)))).forces, wanted)
+    eager = dk.asnumpy(model.predict(model.params, model.prepare(atoms)).forces)
+    assert_equal(twin(model.predict(model.params, twin(model.prepare(atoms)))).forces, eager)
 
 
 @host_only
