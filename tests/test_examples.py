@@ -34,7 +34,8 @@ def test_a_pages_snippets_run_as_one_script(page, tmp_path):
 
 def test_every_public_name_is_documented():
     manual = " ".join(page.read_text("utf-8") for page in ROOT.glob("docs/*.md"))
-    names = [name for module in (dk, dk.language, dk.embedding, dk.o3) for name in module.__all__]
+    modules = (dk, dk.language, dk.embedding, dk.o3, dk.linalg, dk.nn, dk.optim, dk.random)
+    names = [name for module in modules for name in module.__all__]
     assert [name for name in names if not re.search(rf"\b{name}\b", manual)] == []
 
 
@@ -58,6 +59,27 @@ def test_the_classifier_beats_the_baseline(tmp_path):
     )[-2:]
     assert accuracy > 2 * baseline
     assert (tmp_path / "docstring_loss.png").exists()
+
+
+def test_the_transformer_learns_and_resumes_bit_for_bit(tmp_path):
+    script = [EXAMPLES / "train_transformer.py", "--steps", 20]
+    whole = run_python(*script, "--checkpoint", "whole", cwd=tmp_path).stdout
+    run_python(*script, "--until", 8, "--checkpoint", "parts", cwd=tmp_path)
+    resumed = run_python(*script, "--checkpoint", "parts", cwd=tmp_path).stdout
+    assert "after step 8" in resumed and (tmp_path / "transformer_loss.png").exists()
+    first, second = (dk.load(tmp_path / name) for name in ("whole", "parts"))
+    assert first["losses"] == second["losses"]
+    assert numbers(r"held-out loss ([\d.]+)", whole)[0] < 0.8 * first["losses"][0]
+
+
+def test_generating_from_a_cache_agrees_with_whole_passes():
+    from examples import gpt2
+
+    params = gpt2.initial_params(dk.random.key(0), 50, 12, 16, 2)
+    params, tokens = dk.tree_map(lambda x: dk.multiply(x, 10 if x.ndim > 1 else 1), params), [3, 7]
+    tokens += gpt2.continued(params, 2, tokens, 30)
+    whole = dk.jit(gpt2.logits, 1)(params, 2, dk.asarray([tokens[:12]]))
+    assert len(tokens) == 32 and dk.asnumpy(whole)[0, 1:].argmax(-1).tolist() == tokens[2:13]
 
 
 def test_dynamics_conserve_energy_and_relaxing_lowers_it(tmp_path):
