@@ -21,6 +21,7 @@ class Case(NamedTuple):
     parameters: dict[str, Any]
     others: list[Entry]
     memory: bool = False
+    tolerance: float = 1e-3  # of a difference in results, beside the largest magnitude
 
 
 def _case(
@@ -100,6 +101,27 @@ _TRANSFORMING = [
         for jit in (False, True)
     ),
 ]
+
+
+def _training(step_target: float) -> list[Case]:
+    return [
+        _case(
+            "top_k, 100 of 64 x 200,000",
+            "top_k",
+            {"rows": 64, "size": 200_000, "k": 100},
+            ("torch", 1.5),
+        ),
+        *(
+            _case(f"{name}, 16M", "of_a_vector", {"name": name, "size": _16M}, ("torch", 1))
+            for name in ("cumsum", "var", "argmax")
+        ),
+        _case("random.normal, 16M", "random_normal", {"size": _16M}, ("torch", 1)),
+        _case("cross_entropy and gradient", "cross_entropy", {"size": 4096}, ("torch", 1)),
+        _case("jit: Adam, 100 arrays", "adam", {"count": 100}, ("torch, fused", 1)),
+        _case(
+            "jit: the transformer's step", "transformer_step", {"batch": 32}, ("torch", step_target)
+        ),
+    ]
 
 
 def on_cpu(avx512: bool) -> list[Case]:
@@ -197,6 +219,11 @@ def on_cpu(avx512: bool) -> list[Case]:
         _case("jit: a training step", "network_step", {"batch": 256}, ("torch", 1)),
         *_COMPILING,
         *_TRANSFORMING,
+        *_training(1),
+        _case("distilgpt2, logits of 128", "gpt2", {"tokens": 0}, ("transformers", None))._replace(
+            tolerance=1e-4
+        ),
+        _case("distilgpt2, 128 new tokens", "gpt2", {"tokens": 128}, ("transformers", None)),
     ]
 
 
@@ -260,4 +287,5 @@ def on_gpu() -> list[Case]:
         ),
         *_COMPILING,
         *_TRANSFORMING,
+        *_training(2),
     ]

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-_SAMPLED_VALUES = 256
+_SAMPLED_VALUES = 4096
 _SECONDS_PER_ROUND = 0.25
 _SECONDS_PER_BURST = 0.02
 

@@ -293,3 +293,67 @@ def sevennet(repeats: list[int], checkpoint: str, jit: bool = True) -> Call:
     atoms = workloads.rock_salt(repeats)
     atoms.calc = SevenNetCalculator(checkpoint, jit=jit)
     return workloads.stepping(atoms)
+
+
+def top_k(rows: int, size: int, k: int) -> Call:
+    (x,) = _normal((rows, size))
+    return lambda: dk.top_k(x, min(k, size))[0]
+
+
+def of_a_vector(name: str, size: int) -> Call:
+    (x,) = _normal((size,))
+    return functools.partial(getattr(dk, name), x)
+
+
+def random_normal(size: int) -> Call:
+    key = dk.random.key(0)
+    return lambda: dk.random.normal(key, size).shape and None
+
+
+def cross_entropy(size: int) -> Call:
+    (x,), labels = _normal((size, size)), dk.asarray(workloads.labels((size,), size))
+    gradient = dk.value_and_grad(lambda x: dk.sum(dk.nn.cross_entropy(x, labels)))
+    return lambda: gradient(x)[1]
+
+
+def adam(count: int) -> Call:
+    params, optimizer = _normal(*workloads.optimizer_shapes(count)), dk.optim.adam(0.1)
+    gradients, run = [dk.cos(each) for each in params], [params, optimizer.init(params)]
+
+    @dk.jit
+    def update(params: list, state: tuple, gradients: list) -> tuple:
+        updates, state = optimizer.update(gradients, state)
+        return dk.optim.apply_updates(params, updates), state
+
+    def step() -> dk.Array:
+        run[:] = update(*run, gradients)
+        return run[0][0]
+
+    return step
+
+
+def transformer_step(batch: int) -> Call:
+    from examples.train_transformer import training_step
+
+    params, windows = dk.tree_map(dk.asarray, workloads.small_gpt2(batch))
+    optimizer = dk.optim.chain(dk.optim.clip_by_global_norm(1.0), dk.optim.adamw(1e-3))
+    compiled, run = dk.jit(functools.partial(training_step, optimizer)), [params]
+    run.append(optimizer.init(params))
+
+    def step() -> dk.Array:
+        *run[:], _ = compiled(*run, windows)
+        return run[0]["wpe.weight"]
+
+    return step
+
+
+def gpt2(tokens: int) -> Call:
+    """The likeliest continuation; or, for no further tokens, the logits of 128 given ones."""
+    from examples import continue_text
+    from examples.gpt2 import continued, logits
+
+    params, config = continue_text.pretrained(workloads.PUBLISHED_GPT2)
+    if tokens:
+        return lambda: np.array([*continued(params, config["n_head"], workloads.PROMPT, tokens)])
+    given, compiled = dk.asarray(workloads.labels((1, 128), 50257)), dk.jit(logits, 1)
+    return lambda: compiled(params, config["n_head"], given)

@@ -293,3 +293,77 @@ def sevennet(repeats: list[int], checkpoint: str, **options: bool) -> Call:
     atoms = workloads.rock_salt(repeats)
     atoms.calc = SevenNetCalculator(checkpoint, device=DEVICE, **options)
     return workloads.stepping(atoms)
+
+
+def top_k(rows: int, size: int, k: int) -> Call:
+    (x,) = _normal((rows, size))
+    return lambda: torch.topk(x, k)[0]
+
+
+def of_a_vector(name: str, size: int) -> Call:
+    (x,) = _normal((size,))
+    return functools.partial(getattr(torch, name), x, 0)
+
+
+def random_normal(size: int) -> Call:
+    return lambda: torch.randn(size, device=DEVICE).shape and None
+
+
+def cross_entropy(size: int) -> Call:
+    x, labels = _normal((size, size))[0].requires_grad_(), _upload(workloads.labels((size,), size))
+    loss = functools.partial(torch.nn.functional.cross_entropy, x, labels, reduction="sum")
+    return lambda: torch.autograd.grad(loss(), x)[0]
+
+
+def adam(count: int) -> Call:
+    params = _normal(*workloads.optimizer_shapes(count))
+    for each in params:
+        each.grad = torch.cos(each)
+    optimizer = torch.optim.Adam(params, 0.1, fused=True)
+    return lambda: optimizer.step() or params[0]
+
+
+def transformer_step(batch: int) -> Call:
+    """With torch's fused attention, activation, linear layers and optimizer."""
+    functional, (start, windows) = torch.nn.functional, workloads.small_gpt2(batch)
+    params = {name: _upload(value).requires_grad_() for name, value in start.items()}
+    optimizer = torch.optim.AdamW(params.values(), 1e-3, weight_decay=1e-4, fused=True)
+    tokens, labels = _upload(windows[:, :-1].copy()), _upload(windows[:, 1:].ravel())
+
+    def norm(name: str, x: torch.Tensor) -> torch.Tensor:
+        return functional.layer_norm(x, (128,), params[f"{name}.weight"], params[f"{name}.bias"])
+
+    def linear(name: str, x: torch.Tensor) -> torch.Tensor:
+        return torch.addmm(params[f"{name}.bias"], x, params[f"{name}.weight"])
+
+    def step() -> torch.Tensor:
+        x = functional.embedding(tokens, params["wte.weight"]) + params["wpe.weight"]
+        x = x.flatten(0, 1)
+        for n in range(3):
+            mixed = linear(f"h.{n}.attn.c_attn", norm(f"h.{n}.ln_1", x)).view(batch, 64, 3, 4, 32)
+            q, k, v = (each.transpose(1, 2) for each in mixed.unbind(2))
+            attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+            x = x + linear(f"h.{n}.attn.c_proj", attended.transpose(1, 2).reshape(x.shape))
+            hidden = linear(f"h.{n}.mlp.c_fc", norm(f"h.{n}.ln_2", x))
+            x = x + linear(f"h.{n}.mlp.c_proj", functional.gelu(hidden, approximate="tanh"))
+        optimizer.zero_grad()
+        functional.cross_entropy(norm("ln_f", x) @ params["wte.weight"].T, labels).backward()
+        torch.nn.utils.clip_grad_norm_(params.values(), 1.0)
+        optimizer.step()
+        return params["wpe.weight"]
+
+    return step
+
+
+def gpt2(tokens: int) -> Call:
+    from transformers import GPT2LMHeadModel
+
+    model = GPT2LMHeadModel.from_pretrained(workloads.PUBLISHED_GPT2).to(DEVICE).eval()
+    given = _upload(np.array([workloads.PROMPT]) if tokens else workloads.labels((1, 128), 50257))
+    options = {"max_new_tokens": tokens, "do_sample": False, "eos_token_id": None}
+
+    @torch.inference_mode()
+    def call() -> torch.Tensor:
+        return model.generate(given, **options)[0, -tokens:] if tokens else model(given).logits
+
+    return call

@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any
 
 HEADER = f"{'workload':36}{'ours, ms':>10}  {'beside':26}{'ms':>10}{'ratio':>8}{'target':>8}"
-_ALLOWED_DIFFERENCE = 1e-3
 
 
 def failed(record: dict[str, Any]) -> bool:
-    return "error" in record or not record.get("difference", 0) <= _ALLOWED_DIFFERENCE
+    return "error" in record or record.get("differs", False)
 
 
 def rows(case: dict[str, Any]) -> str:

@@ -98,6 +98,7 @@ class Arena:
                 record["difference"] = float(
                     np.abs(np.subtract(sample, wanted)).max() / np.abs(wanted).max()
                 )
+                record["differs"] = not record["difference"] <= case.tolerance
             if case.memory:
                 record.update(process.ask("memory"))
             process.ask("release")

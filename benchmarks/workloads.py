@@ -106,3 +106,29 @@ def stepping(atoms: Any) -> Any:
         return atoms.get_forces()
 
     return step
+
+
+PUBLISHED_GPT2 = "distilbert/distilgpt2"
+PROMPT = [464, 3139, 286, 4881, 318]  # "The capital of France is"
+
+
+def optimizer_shapes(count: int) -> list[tuple[int, ...]]:
+    return [(256, 256), (256,)] * (count // 2)
+
+
+def labels(shape: tuple[int, ...], classes: int) -> np.ndarray:
+    return np.random.default_rng(4).integers(classes, size=shape)
+
+
+def small_gpt2(batch: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """Parameters and tokens of the example's sizes: 3 layers of width 128, and a context of 64."""
+    shapes = {"wte.weight": (96, 128), "wpe.weight": (64, 128)}
+    linear = {"attn.c_attn": (128, 384), "attn.c_proj": (128, 128)}
+    linear |= {"mlp.c_fc": (128, 512), "mlp.c_proj": (512, 128)}
+    block = {"ln_1": (128,), "ln_2": (128,), **linear}
+    layers = {"ln_f": (128,), **{f"h.{n}.{x}": block[x] for n in range(3) for x in block}}
+    for name, shape in layers.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
+    rng = np.random.default_rng(5)
+    params = {name: rng.standard_normal(shape, np.float32) / 20 for name, shape in shapes.items()}
+    return params, labels((batch, 65), 96)
