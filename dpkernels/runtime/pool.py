@@ -10,7 +10,8 @@ from typing import Any
 CAP_BYTES = 1 << 30
 SMALLEST_BYTES = 1 << 16
 _STALE_AFTER_REQUESTS = 1024
-_RING_LENGTH = 16
+_RING_BYTES, _RING_LENGTH = 1 << 21, 1024
+_RING_TRIES = 4
 
 
 @dataclass(slots=True, eq=False)
@@ -32,8 +33,17 @@ def size_class(nbytes: int) -> int:
     return -(-nbytes // step) * step
 
 
+def _idle(blocks: collections.deque[_Block], tries: int) -> _Block | None:
+    """Busy blocks go to the back, so that many live arrays are not searched again and again."""
+    for _ in range(min(tries, len(blocks))):
+        if blocks[0].references() == _UNSHARED:
+            return blocks[0]
+        blocks.rotate(-1)
+    return None
+
+
 class Ring:
-    """The last few small allocations of one size. The oldest is reused if it is free."""
+    """Small allocations of one size. It tries only a few, and forgets busy ones when it is full."""
 
     def __init__(self) -> None:
         self._blocks: collections.deque[_Block] = collections.deque()
@@ -41,10 +51,10 @@ class Ring:
 
     def take(self, size: int, allocate: Callable[[int], object]) -> object:
         with self._lock:
-            block = self._blocks.popleft() if len(self._blocks) >= _RING_LENGTH else None
-            if block is None or block.references() != _UNSHARED:
-                block = _Block(allocate(size), size, 0)
-            self._blocks.append(block)
+            if not (block := _idle(self._blocks, _RING_TRIES)):
+                if len(self._blocks) >= min(_RING_BYTES // size, _RING_LENGTH):
+                    self._blocks.pop()
+                self._blocks.appendleft(block := _Block(allocate(size), size, 0))
             return block.memory
 
 
@@ -58,7 +68,7 @@ class Pool:
         self.cap = cap
         self.held = 0
         self._requests = 0
-        self._blocks: dict[tuple[Hashable, int], list[_Block]] = {}
+        self._blocks: dict[tuple[Hashable, int], collections.deque[_Block]] = {}
         self._lock = threading.RLock()
 
     def take(self, owner: Hashable, nbytes: int, allocate: Callable[[int], Any]) -> Any:
@@ -68,13 +78,14 @@ class Pool:
         with self._lock:
             self._requests += 1
             for fitting in (size, larger := size_class(size + 1), size_class(larger + 1)):
-                for block in self._blocks.get((owner, fitting), ()):
-                    if block.references() == _UNSHARED:
-                        block.last_used = self._requests
-                        return block.memory
+                blocks = self._blocks.get((owner, fitting))
+                if blocks and (block := _idle(blocks, len(blocks))):
+                    block.last_used = self._requests
+                    return block.memory
             self._make_room(size)
             memory = allocate(size)
-            self._blocks.setdefault((owner, size), []).append(_Block(memory, size, self._requests))
+            blocks = self._blocks.setdefault((owner, size), collections.deque())
+            blocks.appendleft(_Block(memory, size, self._requests))
             self.held += size
             return memory
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import dpkernels as dk
-from dpkernels.runtime.pool import Pool
+from dpkernels.runtime.pool import Pool, Ring
 from tests.support import assert_equal
 
 
@@ -43,10 +43,21 @@ def test_a_view_keeps_its_memory_from_being_reused(device):
     assert_equal(view, np.zeros(4))
 
 
+@pytest.mark.parametrize("kind", [Pool, Ring])
+def test_a_loop_over_many_live_arrays_stops_allocating(kind):
+    pool, made, live = kind(), [], []
+    owner = ["queue"] * (kind is Pool)
+    for _ in range(20):
+        before = len(made)
+        live = [pool.take(*owner, 64, lambda n: made.append(n) or bytearray(n)) for _ in range(200)]
+    assert len(made) == before and len(set(map(id, live))) == 200
+
+
 def test_the_pool_reuses_idle_memory_and_keeps_to_its_cap():
     pool = Pool(cap=10_000)
     first = pool.take("queue", 1000, bytearray)
-    assert pool.take("queue", 1000, bytearray) is not first
+    second = pool.take("queue", 1000, bytearray)
+    assert second is not first
     identity = id(first)
     del first
     assert id(pool.take("queue", 990, bytearray)) == identity
