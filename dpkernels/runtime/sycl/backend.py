@@ -210,8 +210,7 @@ class SyclDevice(Device):
         return blas.multiplier(product, self.synchronize) if self.kind == "cpu" else None
 
     def replayer(self) -> Replayer | None:
-        ordered = self.queue.is_in_order
-        return functools.partial(functools.partial, commands.play_in_order) if ordered else None
+        return functools.partial(functools.partial, commands.play_in_order)
 
     def users_of(self, array: Any) -> tuple[int, int]:
         self.queue.wait()  # until then, dpnp holds the arrays of its own calls

@@ -47,7 +47,7 @@ largest_group = _function("DPCTLKernel_GetWorkGroupSize", c_size_t, c_void_p)
 
 
 class _Thread(threading.local):
-    replaying = False  # on an in-order queue, whose commands need no wait between them
+    replaying = False  # each launch then follows the last command, and the host does not wait
     last_event = 0  # of that replay, until it is waited for
 
 
@@ -109,22 +109,24 @@ def _run(action: str, queue: int, start: Callable[..., int | None], *arguments: 
 
 def copy_bytes(queue: int, destination: int, source: int, count: int) -> None:
     if count:
+        catch_up()
         _run("a copy", queue, _memcpy, queue, destination, source, count)
 
 
 def fill_bytes(queue: int, destination: int, byte: int, count: int) -> None:
     if count:
+        catch_up()
         _run("a fill", queue, _memset, queue, destination, byte, count)
 
 
 class _Block(threading.local):
     """The range, the group size and the values; then dpctl's list of arguments, in which pointers
-    stand as themselves and values by their address."""
+    stand as themselves and values by their address; then the event that the launch follows."""
 
     def __init__(self, values: int, pointers: int) -> None:
-        self.words = (ctypes.c_uint64 * (6 + 2 * values + pointers))()
+        self.words = (ctypes.c_uint64 * (7 + 2 * values + pointers))()
         self.start = start = ctypes.addressof(self.words)
-        self.words[6 + values + pointers :] = [start + 8 * (6 + n) for n in range(values)]
+        self.words[6 + values + pointers : -1] = [start + 8 * (6 + n) for n in range(values)]
 
 
 class Launcher:
@@ -146,6 +148,7 @@ class Launcher:
         fixed = self._fixed.pack(*map(operator.mul, groups, size), *unused, *size, *unused, *values)
         places = [(self._formats[hole], 8 * (6 + hole)) for hole in holes]
         kernel, queue, listed = self._kernel, device.handle, len(fixed)
+        last = listed + 8 * count
 
         def run(*given: float) -> None:
             device.synchronize()
@@ -153,9 +156,10 @@ class Launcher:
             pack(words, 0, fixed, *given[:pointers])
             for (code, offset), number in zip(places, given[pointers:]):
                 struct.pack_into(code, words, offset, number)
+            earlier = words[-1] = _thread.last_event
             _run(
                 "a launch", queue, _submit, kernel, queue, start + listed, kinds, count,
-                start, start + 24, rank, None, 0,
+                start, start + 24, rank, start + last, bool(earlier),
             )  # fmt: skip
 
         return run
