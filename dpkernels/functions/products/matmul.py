@@ -10,6 +10,7 @@ import numpy as np
 
 from dpkernels.core.registry import custom_op
 from dpkernels.core.rules import aligned, declare_linear, example_shapes
+from dpkernels.core.tracer import innermost
 from dpkernels.functions import reductions
 from dpkernels.functions.elementwise.catalogue import add, astype, contiguous, multiply
 from dpkernels.functions.shapes import broadcast_to, reshape, split, swap_axes
@@ -39,6 +40,19 @@ def _stored(x: Strided) -> Factor | None:
     return None
 
 
+def _lies_by_columns(x: Array) -> bool:
+    memory = innermost(x)
+    on_device = x.ndim > 1 and arrays.is_device_array(memory)
+    return on_device and arrays.describe(memory).strides[-2] == 1 and min(x.shape[-2:]) > 1
+
+
+def _packed(x: Array) -> Array:
+    """A copy that transposes nothing, which is quick, and which a gradient's products share."""
+    if _lies_by_columns(x):
+        return swap_axes(contiguous(swap_axes(x, -1, -2)), -1, -2)
+    return contiguous(x)
+
+
 def _by_library(device: Device, a: Array, b: Array, out: Array) -> None:
     device.call_library("matmul", a, b, out=out)
 
@@ -50,7 +64,7 @@ def multiply_into(out: Array, a: Array, b: Array) -> None:
     if not a.size or not b.size:
         arrays.fill(result)
         return
-    a, b = (x if _stored(arrays.describe(x)) else contiguous(x) for x in (a, b))
+    a, b = (x if _stored(arrays.describe(x)) else _packed(x) for x in (a, b))
     left, right = map(arrays.describe, (a, b))
     (m, n), stored = out.shape[-2:], (_stored(left), _stored(right))
     assert stored[0] is not None and stored[1] is not None
@@ -128,7 +142,9 @@ def _matmul_gradient(grad: Array, out: Array, a: Array, b: Array, needs: Sequenc
     if needs[0]:
         for_a = matmul(grad, swap_axes(right, -1, -2))
         for_a = reshape(for_a, a.shape) if right.ndim == 2 != a.ndim else for_a
-    if needs[1]:
+    if needs[1] and _lies_by_columns(b):  # so that it lies as b does
+        for_b = swap_axes(matmul(swap_axes(grad, -1, -2), left), -1, -2)
+    elif needs[1]:
         for_b = matmul(swap_axes(left, -1, -2), grad)
         for_b = reshape(for_b, for_b.shape[:-1]) if b.ndim == 1 else for_b
     return for_a, for_b
