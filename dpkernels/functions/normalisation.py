@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,12 +21,18 @@ from dpkernels.functions.elementwise.catalogue import (
     subtract,
 )
 from dpkernels.functions.elementwise.op import fixed
-from dpkernels.functions.reducers.normalising import norm_kernel, run_rows, softmax_kernel
+from dpkernels.functions.reducers.normalising import (
+    norm_gradient_kernel,
+    norm_kernel,
+    run_rows,
+    softmax_kernel,
+)
 from dpkernels.functions.shapes import checked_axes, inverse, past_batch, reshape, transpose
 from dpkernels.language import promotion
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array, Axes, Shape
 from dpkernels.runtime.programs.numbers import derive
+from dpkernels.transforms.derived_rules import takes_rules_from
 
 
 def _real_type(name: str, *operands: Any) -> np.dtype:
@@ -145,30 +150,63 @@ _norm_step = fixed(
 )
 
 
-def _norm_gradients(
-    grad: Array,
-    x: Array,
-    weight: Array | None,
-    axes: tuple,
-    eps: float,
-    centred: bool,
-    needs: Sequence[bool],
-) -> tuple:
-    """With u = (x - mean) / sigma and g = grad * weight: dx = (g - mean(g) - u mean(g u)) /
-    sigma."""
-    working = promotion.working(grad.dtype)
-    grad, x = astype(grad, working), astype(x, working)
+def _gradients_in_ops(
+    grad: Array, x: Array, weight: Array | None, count: int, eps: float, centred: bool
+) -> tuple[Array, Array]:
+    """With u = (x - mean) / sigma and g = grad * weight, these are (g - mean(g) - u mean(g u)) /
+    sigma, and grad * u."""
+    axes = tuple(range(-count, 0))
     for _ in range(2 * centred):  # the second time removes the first one's rounding
         x = subtract(x, reductions.mean(x, axes, True))
     variance = reductions.mean(square(x), axes, True)
-    unit, for_x = _scaled_down(x, variance, eps), None
-    if needs[0]:
-        g = grad if weight is None else multiply(grad, weight)
-        mean = reductions.mean(g, axes, True) if centred else 0.0
-        for_x = _norm_step(
-            g, unit, mean, reductions.mean(multiply(g, unit), axes, True), variance, eps
-        )
-    return for_x, multiply(grad, unit) if needs[1] else None
+    unit, g = _scaled_down(x, variance, eps), grad if weight is None else multiply(grad, weight)
+    mean = reductions.mean(g, axes, True) if centred else 0.0
+    along = reductions.mean(multiply(g, unit), axes, True)
+    return _norm_step(g, unit, mean, along, variance, eps), multiply(grad, unit)
+
+
+@custom_op("dk::_norm_gradient", prepared=True)
+def _gradients_at_once(
+    grad: Array, x: Array, weight: Array | None, count: int, eps: float, centred: bool
+) -> tuple[Array, Array]:
+    """Over the last `count` axes, in one launch."""
+    if grad.shape != x.shape or (weight is not None and weight.shape != x.shape[-count:]):
+        raise ValueError(f"norm: a gradient or a weight does not fit the shape {x.shape}")
+    kernel = norm_gradient_kernel(centred, weight is not None, arrays.device_of(x).tuning)
+    given = [None if each is None else contiguous(astype(each, x.dtype)) for each in (grad, weight)]
+    products, length = arrays.empty_like(x), math.prod(x.shape[-count:])
+    flat = [y if y is None else arrays.describe(y).flat(0, y.size) for y in (*given, products)]
+    return run_rows(kernel, x, length, x.dtype, *flat[:2], eps, flat[2]), products
+
+
+@_gradients_at_once.register_reference
+def _gradients_reference(
+    grad: np.ndarray,
+    x: np.ndarray,
+    weight: np.ndarray | None,
+    count: int,
+    eps: float,
+    centred: bool,
+) -> tuple[np.ndarray, np.ndarray]:
+    def mean(values: np.ndarray) -> np.ndarray:
+        return values.sum(tuple(range(-count, 0)), keepdims=True) / math.prod(x.shape[-count:])
+
+    x, g = x - centred * mean(x), grad if weight is None else grad * weight
+    sigma = np.sqrt(mean(x * x) + eps)
+    return (g - centred * mean(g) - x * mean(g * x) / sigma**2) / sigma, grad * x / sigma
+
+
+takes_rules_from(_gradients_at_once, _gradients_in_ops)
+_gradients_at_once.register_samples(
+    lambda rng: [(*rng.standard_normal((2, 3, 37), "f4"), rng.random(37, "f4"), 1, 1e-5, True)]
+)
+
+
+def _norm_gradients(
+    grad: Array, x: Array, weight: Array | None, axes: tuple, eps: float, centred: bool
+) -> tuple[Array, Array]:
+    grad, x = (astype(each, promotion.working(grad.dtype)) for each in (grad, x))
+    return _gradients_at_once(grad, x, weight, len(axes), eps, centred)
 
 
 @custom_op("dk::layer_norm", prepared=True)
@@ -182,16 +220,11 @@ def layer_norm(
 
 @layer_norm.register_vjp
 def _layer_norm_gradient(
-    grad: Array,
-    out: Array,
-    x: Array,
-    weight: Array,
-    bias: Array | None,
-    eps: float,
-    needs: Sequence[bool],
+    grad: Array, out: Array, x: Array, weight: Array, bias: Array | None, eps: float
 ) -> tuple:
     axes = _normalised_axes(x, weight, bias)
-    return *_norm_gradients(grad, x, weight, axes, eps, True, needs), grad, None
+    for_x, for_weight = _norm_gradients(grad, x, weight, axes, eps, True)
+    return for_x, None if weight is None else for_weight, grad, None
 
 
 @custom_op("dk::rms_norm", prepared=True)
@@ -201,10 +234,9 @@ def rms_norm(x: Array, weight: Array | None = None, eps: float = 1e-5) -> Array:
 
 
 @rms_norm.register_vjp
-def _rms_norm_gradient(
-    grad: Array, out: Array, x: Array, weight: Array, eps: float, needs: Sequence[bool]
-) -> tuple:
-    return *_norm_gradients(grad, x, weight, _normalised_axes(x, weight), eps, False, needs), None
+def _rms_norm_gradient(grad: Array, out: Array, x: Array, weight: Array, eps: float) -> tuple:
+    for_x, for_weight = _norm_gradients(grad, x, weight, _normalised_axes(x, weight), eps, False)
+    return for_x, None if weight is None else for_weight, None
 
 
 def _norm_tangent(
@@ -214,7 +246,7 @@ def _norm_tangent(
     of_x, of_weight, of_bias, *_ = (*tangents, None)
     axes, terms = _normalised_axes(x, weight, bias), [of_bias]
     if of_x is not None:
-        moved = _norm_gradients(of_x, x, None, axes, eps, centred, (True, False))[0]
+        moved = _norm_gradients(of_x, x, None, axes, eps, centred)[0]
         terms.append(moved if weight is None else multiply(moved, weight))
     if of_weight is not None:
         terms.append((layer_norm if centred else rms_norm)(x, of_weight, eps=eps))

@@ -193,3 +193,56 @@ def norm_kernel(centred: bool, scaled: bool, shifted: bool, tuning: str) -> Kern
                 dl.store(out, at, result, 1, end - at)
 
     return serial_kernel(normalise_rows, "layer_norm" if centred else "rms_norm")
+
+
+@functools.cache
+def norm_gradient_kernel(centred: bool, scaled: bool, tuning: str) -> Kernel:
+    lanes, cooperates = teams.LANES[tuning], tuning == "gpu"
+
+    def over_team(item: Item, team: int, sums: Lanes) -> Lanes:
+        total = dl.lane_sum(sums)
+        return dl.group_sum(item, total) if cooperates and team > 1 else total
+
+    def norm_gradient(
+        item: Item, rows: int, team: int, x: Memory, length: int, grad: Memory, weight: Memory,
+        eps: float, products: Memory, out: Memory,
+    ) -> None:  # fmt: skip
+        """`products` gets grad * u, whose sum over the rows is the weight's gradient."""
+        row, stride = item.get_id(0) // team, team * lanes
+        start = row * length
+        first = start + item.get_id(0) % team * lanes
+        end = start + length if row < rows else first
+        zero, centre = dl.full(lanes, 0, x.dtype), dl.cast(0, x.dtype)
+        for _ in range(2 if centred else 0):  # the second time removes most of the rounding
+            sums = zero
+            for at in range(first, end, stride):
+                sums += dl.load(x, at, lanes, 1, end - at, centre) - centre
+            centre += over_team(item, team, sums) / length
+        sums = squares = slopes = along = zero
+        for block in range(first, end, stride * _BLOCK):
+            a = b = c = d = zero
+            for at in range(block, min(end, block + stride * _BLOCK), stride):
+                values = dl.load(x, at, lanes, 1, end - at, centre) - centre
+                g = dl.load(grad, at, lanes, 1, end - at)
+                if scaled:
+                    g *= dl.load(weight, at - start, lanes, 1, end - at)
+                a, b, c, d = a + values, dl.fma(values, values, b), c + g, dl.fma(g, values, d)
+            sums, squares, slopes, along = sums + a, squares + b, slopes + c, along + d
+        drift = mean = dl.cast(0, x.dtype)
+        if centred:
+            drift, mean = (
+                over_team(item, team, sums) / length,
+                over_team(item, team, slopes) / length,
+            )
+        variance = max(over_team(item, team, squares) / length - drift * drift, 0)
+        scale = 1 / math.sqrt(variance + dl.cast(eps, x.dtype))
+        overlap = (over_team(item, team, along) / length - drift * mean) * scale
+        for at in range(first, end, stride):
+            unit = (dl.load(x, at, lanes, 1, end - at) - centre - drift) * scale
+            g = dl.load(grad, at, lanes, 1, end - at)
+            dl.store(products, at, g * unit, 1, end - at)
+            if scaled:
+                g *= dl.load(weight, at - start, lanes, 1, end - at)
+            dl.store(out, at, (g - mean - unit * overlap) * scale, 1, end - at)
+
+    return serial_kernel(norm_gradient)
