@@ -3,7 +3,7 @@ import pytest
 
 import dpkernels as dk
 from dpkernels import linalg
-from tests.support import assert_close, assert_equal
+from tests.support import assert_close, assert_equal, host_only, run_python
 
 SINGULAR, INDEFINITE = np.array([[1, 2], [2, 4]], "f4"), np.array([[1, 2], [2, 1]], "f4")
 
@@ -44,6 +44,22 @@ def test_gradients_where_formulas_divide_by_zero():
     assert_equal(dk.grad(linalg.vector_norm)(np.zeros(3, "f4")), 0)
     unit = np.eye(3, dtype="f4")
     assert_close(dk.grad(lambda a: dk.sum(linalg.eigvalsh(a)))(unit), unit)
+
+
+@host_only
+def test_a_failed_factorisation_does_not_end_the_process_later():
+    script = """
+import numpy as np, dpkernels as dk
+for function in (dk.linalg.cholesky, dk.linalg.eigh, dk.linalg.svdvals, dk.linalg.inv) * 2:
+    for bad in (-np.ones((40, 40)), np.full((2, 40, 40), np.nan), np.full((40, 40), np.inf)):
+        try:
+            function(bad)
+        except np.linalg.LinAlgError:
+            pass
+        dk.zeros(2)[1] = 1
+print(dk.linalg.cholesky(4 * np.eye(1)).item())
+"""
+    assert run_python("-c", script).stdout.split()[-1] == "2.0"
 
 
 def test_refusals():

@@ -23,7 +23,7 @@ from dpkernels.plumbing.interrupts import uninterrupted
 from dpkernels.runtime import pool
 from dpkernels.runtime.backend import Device, Launcher, Limits, Product, Replayer, Run
 from dpkernels.runtime.geometry import Array, Shape
-from dpkernels.runtime.sycl import blas, commands, intel_gpu
+from dpkernels.runtime.sycl import blas, commands, intel_gpu, lapack
 
 # usm_ndarray moved from dpctl to dpnp, and dpnp became asynchronous, after the pinned versions.
 usm_ndarray: Any = (dpnp if "dpnp.tensor" in sys.modules else dpctl).tensor.usm_ndarray
@@ -33,10 +33,6 @@ MEMORY_CLASSES = {
     "device": dpctl.memory.MemoryUSMDevice,
     "shared": dpctl.memory.MemoryUSMShared,
     "host": dpctl.memory.MemoryUSMHost,
-}
-_IN_NUMPYS_WORDS = {
-    **dict.fromkeys(("linalg.solve", "linalg.inv"), "Singular matrix"),
-    "linalg.cholesky": "Matrix is not positive definite",
 }
 _USM_PRECEDENCE = list(MEMORY_CLASSES)
 _ONE_THREAD_BYTES = 1 << 19  # below this, a CPU's queue takes longer to wake than to copy
@@ -116,10 +112,9 @@ class SyclDevice(Device):
                     f"around in an array of over {self._largest_allocation:,} bytes; work on parts"
                 )
         with uninterrupted():
-            try:
-                result = operator.attrgetter(name)(dpnp)(*arguments, **keywords)
-            except dpnp.linalg.LinAlgError as error:
-                raise np.linalg.LinAlgError(_IN_NUMPYS_WORDS.get(name, str(error))) from None
+            if name.startswith("linalg."):
+                return lapack.call(name.partition(".")[2], self.queue, *arguments, **keywords)
+            result = getattr(dpnp, name)(*arguments, **keywords)
             self.queue.wait()  # which also frees the queue's record of the call
         return result
 

@@ -23,27 +23,27 @@ _FOR_THE_REASON = "set DPCTL_VERBOSITY=error to see its reason"
 _library = ctypes.CDLL(str(min(Path(dpctl.__file__).parent.glob("*DPCTLSyclInterface.[sd]*"))))
 
 
-def _function(name: str, result: Any, *arguments: Any) -> Any:
+def c_function(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.CFUNCTYPE(result, *arguments)((name, _library))
 
 
-_submit = _function(
+_submit = c_function(
     "DPCTLQueue_SubmitNDRange",
     c_void_p,
     *(c_void_p, c_void_p, c_void_p, c_void_p, c_size_t),
     *(c_void_p, c_void_p, c_size_t, c_void_p, c_size_t),
 )
-_memcpy = _function("DPCTLQueue_Memcpy", c_void_p, c_void_p, c_void_p, c_void_p, c_size_t)
-_memset = _function("DPCTLQueue_Memset", c_void_p, c_void_p, c_void_p, ctypes.c_uint8, c_size_t)
-_wait = _function("DPCTLEvent_Wait", None, c_void_p)
-_delete = _function("DPCTLEvent_Delete", None, c_void_p)
-_wait_for_queue = _function("DPCTLQueue_Wait", None, c_void_p)
-_status = _function("DPCTLEvent_GetCommandExecutionStatus", c_int, c_void_p)
-_build = _function(
+_memcpy = c_function("DPCTLQueue_Memcpy", c_void_p, c_void_p, c_void_p, c_void_p, c_size_t)
+_memset = c_function("DPCTLQueue_Memset", c_void_p, c_void_p, c_void_p, ctypes.c_uint8, c_size_t)
+_wait = c_function("DPCTLEvent_Wait", None, c_void_p)
+_delete = c_function("DPCTLEvent_Delete", None, c_void_p)
+_wait_for_queue = c_function("DPCTLQueue_Wait", None, c_void_p)
+_status = c_function("DPCTLEvent_GetCommandExecutionStatus", c_int, c_void_p)
+_build = c_function(
     "DPCTLKernelBundle_CreateFromSpirv", c_void_p, c_void_p, c_void_p, c_char_p, c_size_t, c_char_p
 )
-_kernel_in = _function("DPCTLKernelBundle_GetKernel", c_void_p, c_void_p, c_char_p)
-largest_group = _function("DPCTLKernel_GetWorkGroupSize", c_size_t, c_void_p)
+_kernel_in = c_function("DPCTLKernelBundle_GetKernel", c_void_p, c_void_p, c_char_p)
+largest_group = c_function("DPCTLKernel_GetWorkGroupSize", c_size_t, c_void_p)
 
 
 class _Thread(threading.local):
