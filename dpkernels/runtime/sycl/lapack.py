@@ -33,7 +33,10 @@ def _forgiving_queue(context: dpctl.SyclContext, device: dpctl.SyclDevice) -> dp
     return dpctl.SyclQueue(_capsule(handle, _CAPSULE_NAME, None))
 
 
-def call(name: str, queue: dpctl.SyclQueue, *matrices: dpnp.ndarray, **options: object) -> object:
+def call(
+    name: str, queue: dpctl.SyclQueue, *matrices: dpnp.ndarray, **options: object
+) -> dpnp.ndarray:
+    """Or a tuple of arrays, where dpnp gives one."""
     apart = _forgiving_queue(queue.sycl_context, queue.sycl_device)
     queue.wait()
     given = [dpnp.asarray(each, sycl_queue=apart) for each in matrices]
