@@ -1,5 +1,5 @@
 import gc
-import weakref
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -117,12 +117,11 @@ def test_a_program_refuses_a_read_only_output():
 
 def test_programs_keep_no_arguments_and_are_bounded(device, monkeypatch):
     x = dk.zeros((7, 11))
-    alive = weakref.ref(x)
+    holders = sys.getrefcount(x)
     gc.disable()
     try:
         dk.add(x, 1.0, out=x), dk.softmax(x), dk.matmul(x, x.T), dk.transpose(x)
-        del x
-        assert alive() is None
+        assert sys.getrefcount(x) == holders
     finally:
         gc.enable()
     scaled, _ = counted_op(prepared=True)
