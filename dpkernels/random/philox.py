@@ -46,11 +46,18 @@ def _joined(low: Lanes, high: Lanes) -> Lanes:
     return dl.cast(high, dl.uint64) << dl.uint64(32) | dl.cast(low, dl.uint64)
 
 
-def _series(x: Lanes, coefficients: tuple) -> Lanes:
-    total = dl.fma(x, coefficients[0], coefficients[1])
-    for coefficient in coefficients[2:]:
-        total = dl.fma(total, x, coefficient)
-    return total
+def _series(coefficients: tuple) -> Callable[[Lanes], Lanes]:
+    """Horner's scheme as nested helpers, since a loop over a tuple stays a loop of branches."""
+    *higher, last = coefficients
+    inner = _series(tuple(higher)) if higher else None
+
+    def constant(x: Lanes) -> Lanes:
+        return last
+
+    def series(x: Lanes) -> Lanes:
+        return dl.fma(x, inner(x), last)  # type: ignore[misc]
+
+    return series if higher else constant
 
 
 def _box_muller(real: type[np.floating]) -> Callable[[Lanes, Lanes], tuple]:
@@ -58,9 +65,9 @@ def _box_muller(real: type[np.floating]) -> Callable[[Lanes, Lanes], tuple]:
     width, fraction = np.finfo(real).bits, np.finfo(real).nmant
     signed, terms = (np.int32, range(5)[::-1]) if width == 32 else (np.int64, range(11)[::-1])
     half_root = real(0.5**0.5).view(signed)
-    of_atanh = tuple(real(-4 / (2 * n + 1)) for n in terms)
-    of_sine = tuple(real((-1) ** n / math.factorial(2 * n + 1)) for n in terms)
-    of_cosine = tuple(real((-1) ** n / math.factorial(2 * n)) for n in terms)
+    of_atanh = _series(tuple(real(-4 / (2 * n + 1)) for n in terms))
+    of_sine = _series(tuple(real((-1) ** n / math.factorial(2 * n + 1)) for n in terms))
+    of_cosine = _series(tuple(real((-1) ** n / math.factorial(2 * n)) for n in terms))
     unit, eighth, log_four = (
         real(2.0**-width),
         real(math.pi * 2.0 ** -(width + 1)),
@@ -74,11 +81,11 @@ def _box_muller(real: type[np.floating]) -> Callable[[Lanes, Lanes], tuple]:
         mantissa = dl.bitcast(dl.cast(bits - (exponent << fraction), signed), real)
         ratio = (mantissa - real(1)) / (mantissa + real(1))
         of_exponent = dl.cast(exponent, real) * log_four
-        radius = math.sqrt(dl.fma(ratio, _series(ratio * ratio, of_atanh), of_exponent))
+        radius = math.sqrt(dl.fma(ratio, of_atanh(ratio * ratio), of_exponent))
         # The top two bits choose a quarter of the circle, and the others an angle within it.
         turn = dl.cast(angular, signed)
         angle = dl.cast(dl.cast(turn << 2, signed), real) * eighth
-        x, y = _series(angle * angle, of_cosine), angle * _series(angle * angle, of_sine)
+        x, y = of_cosine(angle * angle), angle * of_sine(angle * angle)
         swaps, radius = dl.cast(turn << 1, signed) < 0, dl.where(turn < 0, -radius, radius)
         return radius * dl.where(swaps, y, x), radius * dl.where(swaps, x, y)
 
