@@ -309,6 +309,18 @@ def test_integer_operators_give_pythons_values(device):
     assert_equal(reals, np.array([2, 1.25, h], "f4"))
 
 
+def test_a_widened_integer_shifts_up_to_its_own_top_bit(device):
+    @dk.kernel
+    def widen(item, words, halves, out):
+        word, half = words[0], dl.cast(dl.load(halves, 0, 2), dl.int32)
+        out[0], out[1], out[2] = word << 31, words[1] * 2**31, words[2] * -(2**31)
+        dl.store(out, 3, half << 15)
+
+    out = dk.zeros(5, "i8")
+    dk.launch(widen, 1, dk.asarray([3, -5, 7], "i4"), dk.asarray([3, -5], "i2"), out)
+    assert_equal(out, [3 * 2**31, -5 * 2**31, -7 * 2**31, 3 * 2**15, -5 * 2**15])
+
+
 def test_vectors_shift_compare_and_count_as_numpy_does(device):
     @dk.kernel
     def lanes(item, x, counts, limit, out):

@@ -84,6 +84,20 @@ def _with_wrapping_negatives(assembly: str) -> str:
     return re.sub(r"\b(abs|neg(?=\.s16))\.s(\d+)\s+(%\w+), (%\w+);", by_bits, assembly)
 
 
+def _with_widening_shifts(assembly: str) -> str:
+    """LLVM 14 shifts a widened int32 by 31 with the factor 2**31, which as an int32 is negative.
+    No true product has that factor: it becomes a shift and a negation first."""
+
+    def shifted(found: re.Match[str]) -> str:
+        bits, result, operand, factor = int(found[1]), found[2], found[3], int(found[4])
+        if factor != 2 ** (bits - 1):
+            return found[0]
+        widen = f"cvt.s{2 * bits}.s{bits} {result}, {operand};"
+        return f"{widen} shl.b{2 * bits} {result}, {result}, {bits - 1};"
+
+    return re.sub(r"\bmul\.wide\.s(\d+)\s+(%\w+), (%\w+), -(\d+);", shifted, assembly)
+
+
 def translate(module: binding.ModuleRef) -> bytes:
     machine = _machine()
     definitions = [ptx_builtins.definition(function) for function in linking.declarations(module)]
@@ -100,4 +114,4 @@ def translate(module: binding.ModuleRef) -> bytes:
         if function.name != "__nvvm_reflect" and not _SELECTABLE.match(function.name):
             raise CompileError(f"the kernel uses {function.name}, which has no PTX translation")
     assembly = machine.emit_assembly(linking.edit(module, linking.with_signed_booleans))
-    return _with_wrapping_negatives(assembly).encode()
+    return _with_widening_shifts(_with_wrapping_negatives(assembly)).encode()
