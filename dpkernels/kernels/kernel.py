@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from dpkernels.errors import CompileError, PrecisionWarning
+from dpkernels.errors import CompileError, KernelUnavailableError, PrecisionWarning
 from dpkernels.kernels import text
 from dpkernels.kernels.capture import Capture, python_function
 from dpkernels.kernels.store import lookup
 from dpkernels.plumbing.pickling import Immutable, reduce_decorated
-from dpkernels.runtime.backend import Device, Launcher
+from dpkernels.runtime.backend import Device, Launcher, Run
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +28,18 @@ class Loaded:
     capture: Capture
     cooperative: bool
     written: list[int]
+
+
+class _Awaited:
+    """Stands for a kernel that is yet to be compiled, in a recording that never runs."""
+
+    largest_group = 1024
+
+    def bind(self, *arguments: object) -> Run:
+        return self._refuse
+
+    def _refuse(self, *values: object) -> None:
+        raise KernelUnavailableError("a kernel is yet to be compiled")
 
 
 # A driver never frees what it has built, so equal kernels share one build.
@@ -88,9 +100,12 @@ class Kernel(Immutable):
                 self._loaded = {}
                 self._capture = Capture(self.py_func)
             if key not in self._loaded:
-                self._loaded[key] = self._load(
+                loaded = self._load(
                     self._capture, device, rank, describe(signature, device), checked
                 )
+                if isinstance(loaded.launcher, _Awaited):
+                    return loaded
+                self._loaded[key] = loaded
             return self._loaded[key]
 
     def _load(
@@ -113,9 +128,11 @@ class Kernel(Immutable):
                 f"{limits.argument_bytes:,}; give it fewer arrays, or leave the fusing to dk.jit"
             )
         on_host = device.kind == "cpu" and device.tuning == "cpu"
-        code, facts = lookup.obtain(
-            name, request, capture.places, "spirv-host" if on_host else device.target
-        )
+        target = "spirv-host" if on_host else device.target
+        pointers = sum(argument[0] == "array" for argument in arguments)
+        if (binary := lookup.obtain(name, request, capture.places, target)) is None:
+            return Loaded(_Awaited(), capture, False, list(range(pointers)))
+        code, facts = binary
         exchanged = facts["exchanged_bytes"] * limits.exchange_slots
         if (needed := facts["local_bytes"] + exchanged) > limits.local_bytes:
             share = f" ({exchanged:,} for its group operations)" * bool(exchanged)
@@ -132,8 +149,7 @@ class Kernel(Immutable):
                 PrecisionWarning,
                 *capture.places[0],
             )
-        pointers = sum(argument[0] == "array" for argument in arguments) + checked
-        launcher = self._build(device, code, facts, pointers)
+        launcher = self._build(device, code, facts, pointers + checked)
         return Loaded(launcher, capture, facts["cooperative"], facts["written"])
 
     def _build(self, device: Device, code: bytes, facts: dict, pointers: int) -> Launcher:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -18,6 +18,8 @@ class Mode(NamedTuple):
     poison: int | None = None  # fills new arrays, so that an element which nothing writes shows
     profiles: tuple[Profile, ...] = ()
     mapped: tuple[object, ...] = ()  # the vmaps whose function is calling, and not an op's body
+    # If given, a recording compiles nothing, but leaves the jobs here and makes no program.
+    missing: dict[str, Callable[..., object]] | None = None
 
 
 PLAIN = Mode()

@@ -8,9 +8,11 @@ import importlib.util
 import json
 import os
 import subprocess
+import sys
 import tempfile
 import threading
 import warnings
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,8 @@ from typing import Any
 import _dpkernels_loader
 from dpkernels.compiler.service import install
 from dpkernels.errors import CompileError
+
+Binaries = list[tuple[bytes, dict[str, Any]]]
 
 _lock, _numba_lock = threading.RLock(), threading.Lock()
 # The worker needs a CPU device of its own stack, whatever this process was told to use.
@@ -82,8 +86,9 @@ class _Worker:
         self._parent = os.getpid()
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         script = Path(__file__).with_name("worker.py")
+        python = [sys.executable] if in_process() else [str(install.installed_python()), "-I"]
         self._process = subprocess.Popen(
-            [str(install.installed_python()), "-I", str(script), _dpkernels_loader.__file__],
+            [*python, str(script), _dpkernels_loader.__file__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -124,7 +129,23 @@ class _Worker:
 _worker: _Worker | None = None
 
 
-def compile_kernel(request: dict[str, Any]) -> list[tuple[bytes, dict[str, Any]]]:
+def _binaries(reply: dict[str, Any]) -> Binaries:
+    if "error" in reply:
+        raise CompileError(reply["error"])
+    return [(base64.b64decode(code), facts) for code, facts in reply["results"]]
+
+
+@contextlib.contextmanager
+def helpers(count: int) -> Iterator[list[Callable[[dict[str, Any]], Binaries]]]:
+    """More compilers, each a process of its own."""
+    with contextlib.ExitStack() as stack:
+        workers = [_Worker() for _ in range(count)]
+        for worker in workers:
+            stack.callback(worker.stop)
+        yield [functools.partial(lambda w, request: _binaries(w.ask(request)), w) for w in workers]
+
+
+def compile_kernel(request: dict[str, Any]) -> Binaries:
     """A binary and its facts for each of the request's targets."""
     global _worker
     with _lock:
@@ -134,6 +155,4 @@ def compile_kernel(request: dict[str, Any]) -> list[tuple[bytes, dict[str, Any]]
             if _worker is None or not _worker.usable():
                 _worker = _Worker()
             reply = _worker.ask(request)
-    if "error" in reply:
-        raise CompileError(reply["error"])
-    return [(base64.b64decode(code), facts) for code, facts in reply["results"]]
+    return _binaries(reply)

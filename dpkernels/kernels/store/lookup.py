@@ -1,31 +1,47 @@
 """Getting a kernel's binary: from the bundle, else the cache, else the compiler."""
 
 import contextlib
+import functools
 import hashlib
 import json
+import math
+import queue
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from dpkernels import compiler, settings
 from dpkernels.errors import CompileError, KernelUnavailableError
 from dpkernels.kernels.store import bundle, cache
 from dpkernels.kernels.store.binary import Binary
+from dpkernels.runtime import modes
+
+Compiler = Callable[[dict[str, Any]], list[tuple[bytes, dict[str, Any]]]]
 
 _QUIET_SECONDS = 1.0
+_SECONDS_BETWEEN_NOTICES = 15.0  # in a log or a notebook
+_last_notice = -math.inf
 
 
 def _key(described: str, target: str) -> str:
     return hashlib.sha256(f"{compiler.fingerprint()} {target} {described}".encode()).hexdigest()
 
 
+def _notice(what: str) -> None:
+    global _last_notice
+    if sys.stderr.isatty() or time.monotonic() - _last_notice > _SECONDS_BETWEEN_NOTICES:
+        _last_notice = time.monotonic()
+        message = f"dpkernels: compiling {what}; later runs load the result from the cache"
+        print(message, file=sys.stderr, flush=True)
+
+
 @contextlib.contextmanager
 def _announcing(name: str) -> Iterator[None]:
-    message = f"dpkernels: compiling {name}; later runs load it from the cache\n"
-    timer = threading.Timer(_QUIET_SECONDS, sys.stderr.write, [message])
-    if sys.stderr.isatty():
+    timer = threading.Timer(_QUIET_SECONDS, _notice, [name])
+    with contextlib.suppress(RuntimeError):  # an interpreter that is exiting starts no thread
         timer.start()
     try:
         yield
@@ -43,7 +59,7 @@ def _stored(name: str, key: str, target: str) -> Binary | None:
     return binary
 
 
-def _compile(name: str, request: dict[str, Any]) -> list[Binary]:
+def _compile(name: str, request: dict[str, Any], helper: Compiler | None) -> list[Binary]:
     from dpkernels.compiler.service import client, install
 
     if not client.available():
@@ -57,7 +73,7 @@ def _compile(name: str, request: dict[str, Any]) -> list[Binary]:
     start = time.perf_counter()
     try:
         with _announcing(name):
-            results = client.compile_kernel(request)
+            results = (helper or client.compile_kernel)(request)
     except CompileError as error:
         raise CompileError(f"cannot compile {name}: {error}") from None
     targets = " and ".join(request["targets"])
@@ -65,16 +81,47 @@ def _compile(name: str, request: dict[str, Any]) -> list[Binary]:
     return [Binary(*result) for result in results]
 
 
-def obtain(name: str, request: dict[str, Any], places: list, target: str) -> Binary:
-    """`request` is all that decides the binary; `places` only serves error messages."""
+def compile_together(jobs: Sequence[Callable[..., object]], processes: int) -> None:
+    """Run what `obtain` left, with the usual compiler and `processes - 1` more."""
+    from dpkernels.compiler.service import client
+
+    idle: queue.SimpleQueue[Compiler | None] = queue.SimpleQueue()
+
+    def run(job: Callable[..., object]) -> None:
+        helper = idle.get()
+        try:
+            job(helper)
+        finally:
+            idle.put(helper)
+
+    if client.available() and len(jobs) > 1:
+        _notice(f"{len(jobs)} kernels, {processes} at a time")
+    executor = ThreadPoolExecutor(processes, "dpkernels-compiler")
+    with client.helpers(processes - 1 if client.available() else 0) as helpers:
+        for helper in (None, *helpers):
+            idle.put(helper)
+        try:
+            list(executor.map(run, jobs))
+        finally:
+            executor.shutdown(wait=False, cancel_futures=True)
+
+
+def obtain(
+    name: str, request: dict[str, Any], places: list, target: str, helper: Compiler | None = None
+) -> Binary | None:
+    """`request` is all that decides the binary; `places` only serves error messages. There is none
+    if the mode has taken the job for later."""
     described = json.dumps(request, sort_keys=True)
     recording = bundle.recording()
     targets = [target, "ptx"] if recording and recording[0] == "ptx" != target else [target]
     keys = {each: _key(described, each) for each in targets}
     found = {each: binary for each in targets if (binary := _stored(name, keys[each], each))}
     if missing := [each for each in targets if each not in found]:
+        if (mode := modes.current()).recording and mode.missing is not None:
+            mode.missing[keys[target]] = functools.partial(obtain, name, request, places, target)
+            return None
         for each, binary in zip(
-            missing, _compile(name, {**request, "places": places, "targets": missing})
+            missing, _compile(name, {**request, "places": places, "targets": missing}, helper)
         ):
             cache.write(keys[each], name, each, binary)
             found[each] = binary

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dpkernels.errors import KernelUnavailableError
 from dpkernels.plumbing import trees
 from dpkernels.plumbing.interrupts import uninterrupted
 from dpkernels.runtime import modes
@@ -59,6 +60,8 @@ class Program:
 
     def __init__(self, recording: Recording, result: object, replayed: bool = False) -> None:
         """`replayed` hands runs of steps to the device as a whole, where it can take them so."""
+        if modes.current().missing:
+            raise KernelUnavailableError("the recording has kernels that are yet to be compiled")
         writer = _Writer(recording, result, replayed)
         self._code, self._names = _compiled(writer.source()), writer.names
         self._steps = writer.steps
