@@ -11,6 +11,9 @@ Paths are grouped so that T or N fits the registers. A plain product is a node w
 
 Where z is narrow, a GPU walks the backward pass by sender instead. N is then made for each edge,
 but dx is summed in registers, and never stored per edge.
+
+With `tabulated` weights, w is a table and an edge's weights are sum_k b[edge, k] w[knot + k]. The
+gradient of b then takes the place of dw, and is summed over the channels beside dy.
 """
 
 import functools
@@ -20,9 +23,11 @@ from typing import Any, NamedTuple, TypeVar
 
 from dpkernels.kernels.kernel import Kernel
 from dpkernels.kernels.source import Source
+from dpkernels.language.formula import Formula
 from dpkernels.o3.product.form import Form, Path, Segment, W, X, Y, form_of
 
 WARP = 32  # work-items that share a sum over channels; a work-group, so no hardware width matters
+TAPS = 4  # rows of a table that one edge's weights are blended from
 _MAX_Y_CHANNELS, _MAX_Y_DIM = 4, 96
 _VECTOR_BYTES = 64
 _SENDERS_AHEAD = 4
@@ -86,6 +91,14 @@ def loads_alike(path: Path) -> Hashable:
     return path.x, path.w and path.w.channel_step
 
 
+@functools.cache
+def _blending(count: int) -> Formula:
+    def blend(b: list, taps: list) -> list:
+        return [sum(b[k] * taps[k * count + n] for k in range(TAPS)) for n in range(count)]
+
+    return Formula.trace(blend, TAPS, TAPS * count, names=("b", "taps"))
+
+
 class Group:
     """Rows with one segment of x, which share a loop over the edges."""
 
@@ -121,17 +134,35 @@ class Group:
             for quad in sorted({offset // 4 for offset in self.ys}):
                 source.line(f"y{quad} = dl.load(y, edge * {dim} + {4 * quad}, 4)")
             found[1] = f"({''.join(f'y{offset // 4}[{offset % 4}], ' for offset in self.ys)})"
-        if self.ws:
+        if source.tabulated:
+            places = [k * self.form.dims[W] + offset for k in range(TAPS) for offset in self.ws]
+            taps = source.gather("w", self.w_start("knot"), places, lanes, self.w_step)
+            source.line(f"taps = {taps}")
+            if source.on_cpu:
+                source.line(f"shares = {source.gather('b', f'at * {TAPS}', range(TAPS), 1)}")
+            else:
+                source.line(f"quad = dl.load(b, at * {TAPS}, {TAPS})")
+                source.line(f"shares = ({', '.join(f'quad[{k}]' for k in range(TAPS))})")
+            found.append(f"{source.constant('blend', _blending(len(self.ws)))}(shares, taps)")
+        elif self.ws:
             found.append(source.gather("w", self.w_start("edge"), self.ws, lanes, self.w_step))
         return ", ".join(found)
 
 
 class Writer(Source):
     def __init__(
-        self, form: Form, graph: bool, tuning: str, itemsize: int, by_sender: bool = False
+        self,
+        form: Form,
+        graph: bool,
+        tuning: str,
+        itemsize: int,
+        by_sender: bool = False,
+        tabulated: bool = False,
     ) -> None:
         super().__init__()
-        self.by_sender = by_sender
+        self.by_sender, self.tabulated = by_sender, tabulated
+        self.table_arguments = ", b, knots, low, high" * tabulated
+        self.summed_width = form.dims[Y] + TAPS * tabulated
         self.form, self.graph, self.on_cpu = form, graph, tuning == "cpu"
         self.lanes = _VECTOR_BYTES // itemsize if self.on_cpu else 1
         self._prefetched, self._words = 0, itemsize // 4
@@ -163,7 +194,15 @@ class Writer(Source):
         weights."""
         if self.graph and not self.on_cpu:  # one edge ahead, to shorten the chain of loads
             self.line("coming = dl.load(links, 2 * first, 2, 1, 2 * (end - first))")
+            if self.tabulated:
+                self.line("next_knot = dl.load(knots, first, 1, 1, end - first)")
+        streams = bool(group.ws) and not self.form.shared and not self.tabulated
         with self.block("for at in range(first, end)"):
+            if self.tabulated:
+                knot = "dl.load(knots, at, 1)" if self.on_cpu else "next_knot"
+                self.line(f"knot = min(max({knot}, 0), w.shape[0] - {TAPS})")
+                if not self.on_cpu:
+                    self.line("next_knot = dl.load(knots, min(at + 1, end - 1), 1)")
             if not self.graph:
                 self.line("edge = sender = at")
             elif self.on_cpu:
@@ -171,7 +210,7 @@ class Writer(Source):
             else:
                 self.line("edge, sender = coming[0], coming[1]")
                 self.line("coming = dl.load(links, 2 * min(at + 1, end - 1), 2)")
-            if self.on_cpu and group.ws and not self.form.shared:
+            if self.on_cpu and streams:
                 later = (
                     f"dl.load(links, 2 * min(at + {ahead}, links.shape[0] - 1), 1)"
                     if self.graph
@@ -179,13 +218,7 @@ class Writer(Source):
                 )
                 start = f"{later} * {self.form.dims[W]} + {self._prefetched} + u * {len(group.ws)}"
                 self.line(f"dl.prefetch(w, {start}, {len(group.ws) * lanes})")
-            if (
-                not self.on_cpu
-                and self.graph
-                and group.ws
-                and not self.form.shared
-                and ahead_on_gpu
-            ):
+            if not self.on_cpu and self.graph and streams and ahead_on_gpu:
                 self.line(f"soon = dl.load(links, 2 * min(at + {_GPU_EDGES_AHEAD}, end - 1), 1)")
                 for offset in group.ws:
                     self.line(f"dl.prefetch(w, {group.w_start('soon')} + {offset})")
@@ -217,6 +250,8 @@ class Writer(Source):
             if self.graph
             else "first, end = row, row + 1"
         )
+        if self.tabulated:
+            self.line("first, end = max(first, low), min(end, high)")
 
     def dispatch_by_row(self, muls: Sequence[int], arguments: str) -> tuple[int, int]:
         """On a GPU, a row's tasks run side by side, and read its weights together."""
@@ -235,7 +270,8 @@ class Writer(Source):
             rows = "x.shape[0]" if self.by_sender else "z.shape[0]"
             with self.block(f"if item.get_id(0) == {number} and row < {rows}"):
                 self.find_edges()
-                self.line(f"task{number}({arguments}, item.get_id(1) % {members})")
+                with self.block("if first < end" if self.tabulated else None):
+                    self.line(f"task{number}({arguments}, item.get_id(1) % {members})")
         return len(muls), padded(max(muls))
 
 

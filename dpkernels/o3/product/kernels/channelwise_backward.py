@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dpkernels.language.formula import Formula
 from dpkernels.o3.product.form import SLOT_NAMES, Form, Segment, W, X, Y, Z
 from dpkernels.o3.product.kernels.channelwise import (
+    TAPS,
     WARP,
     Generated,
     Group,
@@ -70,6 +71,27 @@ def _gradients(group: Group, wanted: Sequence[int], adds: Sequence[int], every_y
     return Formula.trace(step, *group.lengths, *(counts[slot] for slot in adds), names=names)
 
 
+@functools.cache
+def _unblending(count: int) -> Formula:
+    def unblend(dw: list, taps: list, db: list) -> list:
+        return [
+            sum((dw[n] * taps[k * count + n] for n in range(count)), db[k]) for k in range(TAPS)
+        ]
+
+    return Formula.trace(unblend, count, TAPS * count, TAPS, names=("dw", "taps", "db"))
+
+
+def _add_to_shares(source: Writer, group: Group, dw: str, lanes: int, start: str) -> None:
+    """Put the gradient of b after that of y, among the sums over channels."""
+    step = source.lanes if source.on_cpu else _TILE_ROW
+    places = [n * step for n in range(source.form.dims[Y], source.summed_width)]
+    earlier = (
+        source.gather("sums", start, places, lanes) if source.on_cpu else source.zeros(TAPS, 1, "x")
+    )
+    unblend = source.constant("unblend", _unblending(len(group.ws)))
+    source.scatter("sums", start, places, f"{unblend}({dw}, taps, {earlier})")
+
+
 def _each_edge(source: Writer, group: Group, number: int, lanes: int) -> Iterator[str]:
     """Loop over a row's edges. Yields the text of N, x, y and w."""
     form, segments = source.form, list(dict.fromkeys(row.path.z for row in group.rows))
@@ -118,18 +140,17 @@ def _backward_group(
     """`place` is the group's number in its task, the groups there, and its first slot for dy."""
     form, x, (number, groups, slot), on_cpu = source.form, group.x, place, source.on_cpu
     ragged, by_sender = not on_cpu and x.mul % WARP != 0, source.by_sender
+    width, edge = source.summed_width, "(at - low)" if source.tabulated else "edge"
     for inputs in _each_edge(source, group, number, lanes):
         y_start, y_offsets = (
-            f"(at - first) * {form.dims[Y] * source.lanes}",
+            f"(at - first) * {width * source.lanes}",
             [n * source.lanes for n in group.ys],
         )
         earlier = {}
         if by_sender:
             earlier[X] = "total"
         elif X in wanted and number:
-            earlier[X] = source.gather(
-                "dx", group.x_start("edge"), x.offsets, lanes, x.channel_step
-            )
+            earlier[X] = source.gather("dx", group.x_start(edge), x.offsets, lanes, x.channel_step)
         if Y in wanted and on_cpu:
             earlier[Y] = source.gather("sums", y_start, y_offsets, lanes)
         counts = {X: x.dim, Y: len(group.ys) if on_cpu else form.dims[Y], W: len(group.ws)}
@@ -145,10 +166,13 @@ def _backward_group(
             parts[each], start = f"found[{start}:{start + counts[each]}]", start + counts[each]
         if by_sender:
             source.line(f"total = {parts.pop(X)}")
+        if source.tabulated:
+            own = y_start if on_cpu else f"channel % {WARP}"
+            _add_to_shares(source, group, parts.pop(W), lanes, own)
         with source.block("if live" if ragged and parts.keys() - {Y} else None):
             if X in parts:
                 source.scatter(
-                    "dx", group.x_start("edge"), x.offsets, parts[X], x.channel_step, groups == 1
+                    "dx", group.x_start(edge), x.offsets, parts[X], x.channel_step, groups == 1
                 )
             if W in parts:
                 source.scatter("dw", group.w_start("edge"), group.ws, parts[W], group.w_step, True)
@@ -159,9 +183,9 @@ def _backward_group(
                 "sums", f"channel % {WARP}", [n * _TILE_ROW for n in range(form.dims[Y])], parts[Y]
             )
             source.line("dl.barrier(item)")
-            with source.block(f"for j in range(channel % {WARP}, {form.dims[Y]}, {WARP})"):
+            with source.block(f"for j in range(channel % {WARP}, {width}, {WARP})"):
                 count = f", 1, {x.mul} - channel // {WARP} * {WARP}" if ragged else ""
-                target = f"(edge * {slots} + {slot} + channel // {WARP}) * {form.dims[Y]} + j"
+                target = f"({edge} * {slots} + {slot} + channel // {WARP}) * {width} + j"
                 source.line(
                     f"dl.store(dy, {target}, dl.lane_sum(dl.load(sums, j * {_TILE_ROW}, "
                     f"{WARP}{count})))"
@@ -180,11 +204,18 @@ def _edge_block(form: Form) -> int:
 
 @functools.cache
 def backward(
-    form: Form, wanted: tuple[int, ...], graph: bool, tuning: str, itemsize: int, by_sender: bool
+    form: Form,
+    wanted: tuple[int, ...],
+    graph: bool,
+    tuning: str,
+    itemsize: int,
+    by_sender: bool,
+    tabulated: bool = False,
 ) -> Generated:
     """A task owns a segment of x. Unless it goes by sender, dx is left per edge. On a GPU, dy is
-    left in partial sums."""
-    source, tasks = Writer(form, graph, tuning, itemsize, by_sender), []
+    left in partial sums. With `tabulated` weights, `wanted` has both Y and W, and the results'
+    rows are the edges from `low` to `high`."""
+    source, tasks = Writer(form, graph, tuning, itemsize, by_sender, tabulated), []
     for segment in dict.fromkeys(path.x for path in form.paths):
         paths = [path for path in form.paths if path.x == segment]
         binned = packed(paths, loads_alike, lambda path: sum_count([path]), _BACKWARD_SUMS[tuning])
@@ -194,7 +225,10 @@ def backward(
     slots = (
         1 if source.on_cpu else sum(-(-group.x.mul // WARP) for groups in tasks for group in groups)
     )
-    arguments, slot = "item, x, y, w, z, links, dx, dy, dw, sums, row, first, end", 0
+    arguments = (
+        f"item, x, y, w, z, links, dx, dy, dw, sums, row, first, end{source.table_arguments}"
+    )
+    slot = 0
     for number, groups in enumerate(tasks):
         mul = groups[0].x.mul
         with source.block(f"def task{number}({arguments}{'' if source.on_cpu else ', channel'})"):
@@ -207,8 +241,9 @@ def backward(
                     _backward_group(source, group, wanted, lanes, (n, len(groups), slot), slots)
                 source.passed([group])
                 slot += -(-mul // WARP)
-    shape, dim, block = (1, 1), form.dims[Y], _edge_block(form)
-    with source.block("def channelwise_backward(item, x, y, w, z, links, starts, dx, dy, dw)"):
+    shape, dim, block = (1, 1), source.summed_width, _edge_block(form)
+    parameters = f"item, x, y, w, z, links, starts, dx, dy, dw{source.table_arguments}"
+    with source.block(f"def channelwise_backward({parameters})"):
         if not source.on_cpu:
             source.line(
                 f"sums = dl.local_array({dim * _TILE_ROW}, x.dtype)"
@@ -242,9 +277,8 @@ def backward(
                             "dl.lane_sum(dl.load(sums, "
                             f"((at - first) * {dim} + j) * {source.lanes}, {source.lanes}))"
                         )
-                        source.line(
-                            f"dy[{'links[at, 0]' if graph else 'at'} * {dim} + j] = {total}"
-                        )
+                        edge = "(at - low)" if tabulated else "links[at, 0]" if graph else "at"
+                        source.line(f"dy[{edge} * {dim} + j] = {total}")
     return Generated(
         source.finished("channelwise_backward", itertools.chain(*tasks)), *shape, slots
     )

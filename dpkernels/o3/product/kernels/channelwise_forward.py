@@ -43,16 +43,18 @@ def _coupling(groups: Sequence[Group], z: Segment) -> Formula:
 
 
 @functools.cache
-def forward(form: Form, graph: bool, tuning: str, itemsize: int) -> Generated:
+def forward(
+    form: Form, graph: bool, tuning: str, itemsize: int, tabulated: bool = False
+) -> Generated:
     """A task owns some segments of z, and sums every path into them."""
-    source, limit = Writer(form, graph, tuning, itemsize), _FORWARD_SUMS[tuning]
+    source, limit = Writer(form, graph, tuning, itemsize, False, tabulated), _FORWARD_SUMS[tuning]
     into: dict[Segment, list[Path]] = {}
     for path in form.paths:
         into.setdefault(path.z, []).append(path)
     tasks = packed(
         list(into), lambda z: loads_alike(into[z][0]), lambda z: sum_count(into[z]), limit
     )
-    arguments, every_group = "x, y, w, links, z, row, first, end", []
+    arguments, every_group = f"x, y, w, links, z, row, first, end{source.table_arguments}", []
     for number, segments in enumerate(tasks):
         rows = [row for z in segments for path in into[z] for row in rows_of(path)]
         binned = packed(rows, lambda row: loads_alike(row.path), lambda row: len(row.js), limit)
@@ -76,7 +78,8 @@ def forward(form: Form, graph: bool, tuning: str, itemsize: int) -> Generated:
                     start = f"row * {form.dims[Z]} + u * {z.channel_step}"
                     source.scatter("z", start, z.offsets, values, z.channel_step)
     shape = (1, 1)
-    with source.block("def channelwise_forward(item, x, y, w, links, starts, z)"):
+    parameters = f"item, x, y, w, links, starts, z{source.table_arguments}"
+    with source.block(f"def channelwise_forward({parameters})"):
         if source.on_cpu:
             source.line("row = item.get_id(1)")
             source.find_edges()
