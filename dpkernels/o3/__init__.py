@@ -8,6 +8,7 @@ from dpkernels.o3.layers.gate import Gate
 from dpkernels.o3.layers.grouped import grouped_matmul
 from dpkernels.o3.layers.harmonics import spherical_harmonics
 from dpkernels.o3.layers.linear import Linear
+from dpkernels.o3.layers.species import SpeciesLinear
 from dpkernels.o3.product.graph import Graph
 from dpkernels.o3.product.tensor_product import (
     ChannelwiseTensorProduct,
@@ -24,6 +25,7 @@ __all__ = [
     "Irrep",
     "Irreps",
     "Linear",
+    "SpeciesLinear",
     "SymmetricContraction",
     "TensorProduct",
     "TensorProductConv",

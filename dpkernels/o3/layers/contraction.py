@@ -14,7 +14,7 @@ from dpkernels.core.placement import Placement
 from dpkernels.functions.indexing.grouping import RowIndex
 from dpkernels.functions.shapes import reshape
 from dpkernels.language.formula import Formula
-from dpkernels.o3.algebra.irreps import Irrep, Irreps
+from dpkernels.o3.algebra.irreps import Irrep, Irreps, checked_layout
 from dpkernels.o3.algebra.wigner import checked_degree, nonzeros, sign_convention
 from dpkernels.o3.checks import expect_one_precision
 from dpkernels.o3.layers.channel_map import ChannelMap, Part, Slot, apply_map
@@ -70,6 +70,17 @@ def _polynomial(
                 key = (tuple(sorted((*monomial, first + j))), m)
                 terms[key] = terms.get(key, 0.0) + scale * value * coefficient
     return {key: value for key, value in terms.items() if abs(value) > _NEGLIGIBLE}
+
+
+def path_values(irs: tuple[Irrep, ...], out: Irrep, order: int, x: np.ndarray) -> np.ndarray:
+    """What each weight of one order multiplies, as (points, out.dim, paths), at rows x of one
+    channel's components."""
+    paths = [path for path in _couplings(irs, order) if path.ir == out]
+    values = np.zeros((len(x), out.dim, max(len(paths), 1)))
+    for n, path in enumerate(paths):
+        for (monomial, m), value in _polynomial(path, irs, "0.5").items():
+            values[:, m, n] += value * x[:, monomial].prod(1)
+    return values
 
 
 def _independent(polynomials: list[dict]) -> list[tuple[dict, list[float]]]:
@@ -138,15 +149,16 @@ def _evaluated(polynomial: dict, component: int, x: list) -> Any:
 
 @functools.cache
 def _mapping(
-    irreps_in: Irreps, irreps_out: Irreps, correlation: int, cg_signs: str, paths: int
+    irreps_in: Irreps, irreps_out: Irreps, correlation: int, cg_signs: str, paths: int, layout: str
 ) -> ChannelMap:
     channels = irreps_in[0].mul
     size = irreps_in.dim // channels
+    whole = Segment(0, channels, size, size, 1)
     reads = (
-        (0, Segment(0, channels, size, size, 1)),
+        (0, whole if layout == "mul_ir" else whole.in_ir_mul()),
         (1, Segment(0, channels, paths, 1, channels)),
     )
-    writes = tuple((0, segment) for segment in segments_of(irreps_out, "mul_ir"))
+    writes = tuple((0, segment) for segment in segments_of(irreps_out, layout))
     inputs = (Slot("x", irreps_in.dim), Slot("w", channels * paths, indexed=True))
     irs, outs = (tuple(ir for _, ir in each) for each in (irreps_in, irreps_out))
     formula = _formula(irs, outs, correlation, cg_signs, paths)
@@ -159,7 +171,10 @@ class SymmetricContraction:
 
     `w` has shape `weight_shape`: (elements, paths, channels), with MACE's weights joined along the
     paths, by output segment and then by falling order. `path_counts` gives the pieces' sizes.
+    In the `ir_mul` layout, x is (nodes, components, channels).
     """
+
+    layout = "mul_ir"  # of one that was pickled without it
 
     def __init__(
         self,
@@ -169,7 +184,9 @@ class SymmetricContraction:
         num_elements: int,
         *,
         cg_signs: str = "0.5",
+        layout: str = "mul_ir",
     ) -> None:
+        self.layout = checked_layout(_NAME, layout)
         self.irreps_in, self.irreps_out = Irreps(irreps_in), Irreps(irreps_out)
         self.correlation, self.num_elements = (
             operator.index(correlation),
@@ -217,10 +234,10 @@ class SymmetricContraction:
         call = Placement(_NAME, x=x, w=w, species=species)
         x, w, species = call.arrays
         expect_one_precision(_NAME, x=x, w=w)
-        if x.shape[1:] != (self._channels, self._components):
+        first, second = (self._channels, self._components)[:: 1 if self.layout == "mul_ir" else -1]
+        if x.shape[1:] != (first, second):
             raise ValueError(
-                f"{_NAME}: x must have shape (nodes, {self._channels}, {self._components}), "
-                f"got {x.shape}"
+                f"{_NAME}: x must have shape (nodes, {first}, {second}), got {x.shape}"
             )
         if w.shape != self.weight_shape:
             raise ValueError(f"{_NAME}: w must have shape {self.weight_shape}, got {w.shape}")
@@ -231,6 +248,6 @@ class SymmetricContraction:
             )
         index = RowIndex.of(_NAME, "species", species, self.num_elements)
         rows = [reshape(each, (each.shape[0], math.prod(each.shape[1:]))) for each in (x, w)]
-        options = (self.correlation, self._cg_signs, self.weight_shape[1])
+        options = (self.correlation, self._cg_signs, self.weight_shape[1], self.layout)
         mapping = _mapping(self.irreps_in, self.irreps_out, *options)
         return call.result(apply_map(rows, mapping, index)[0])
