@@ -1,21 +1,23 @@
 """Atoms as a graph of neighbours."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import vesin
 from ase import Atoms
+from ase.data import chemical_symbols
 from ase.geometry import minkowski_reduce
+from numpy.typing import DTypeLike
 
 import dpkernels as dk
 from dpkernels import o3
 from dpkernels.runtime.devices import DeviceLike
 from dpkernels.runtime.geometry import Array
 
-_OVERLAP = 1e-3  # angstroms
-_THINNEST_CELL = 0.05
-_SKEWED, _SINGULAR = 4, 1e10  # a cell's condition number
+OVERLAP = 1e-3  # angstroms
+THINNEST_CELL = 0.05
+SKEWED, _SINGULAR = 4, 1e10  # a cell's condition number
 MAX_CROWDING = 1000  # diamond has 22 atoms in a cube of 5 angstroms
 MAX_DISTANCE = 1e8
 _LEAST_PADDING = 32
@@ -24,25 +26,36 @@ _LEAST_PADDING = 32
 class Structure(NamedTuple):
     """Edge e goes from atom `senders[e]` to `receivers[e]`; `vectors[e]` points at the sender."""
 
-    species: Any
+    species: Array
     receivers: Array
     senders: Array
     vectors: Array
     graph: o3.Graph
 
 
-def _box(atoms: Atoms) -> np.ndarray:
+class Batch(NamedTuple):
+    """Several structures' atoms, end to end. `owners` gives each atom's structure."""
+
+    structure: Structure
+    owners: Array
+    sizes: Array
+
+    def totals(self, per_atom: Array) -> Array:
+        return dk.segment_sum(per_atom, self.owners, len(self.sizes))
+
+
+def box_of(atoms: Atoms) -> np.ndarray:
     """Short periodic cell vectors, with unit vectors across them for the open directions."""
     periodic = atoms.cell.array[atoms.pbc]
     if not np.isfinite(atoms.cell.array).all():
         raise ValueError(f"the cell is not finite: {atoms.cell.array.tolist()}")
     cell = type(atoms.cell)(atoms.cell.array * atoms.pbc[:, None])
     sides = np.linalg.svd(periodic, compute_uv=False) if len(periodic) else np.ones(1)
-    if _SKEWED < sides[0] / max(sides[-1], 1e-300) < _SINGULAR:
+    if SKEWED < sides[0] / max(sides[-1], 1e-300) < _SINGULAR:
         cell = cell.complete()
         cell[:] = minkowski_reduce(cell, atoms.pbc)[0] * atoms.pbc[:, None]
         sides = np.linalg.svd(cell.array[atoms.pbc], compute_uv=False)
-    if sides[-1] < _THINNEST_CELL:
+    if sides[-1] < THINNEST_CELL:
         raise ValueError(
             f"the cell {atoms.cell.array.tolist()} is singular along its periodic directions "
             f"{atoms.pbc.tolist()}; set a cell, or pbc=False"
@@ -50,9 +63,7 @@ def _box(atoms: Atoms) -> np.ndarray:
     return cell.complete().array
 
 
-def _refuse_crowding(
-    positions: np.ndarray, box: np.ndarray, pbc: np.ndarray, cutoff: float
-) -> None:
+def refuse_crowding(positions: np.ndarray, box: np.ndarray, pbc: np.ndarray, cutoff: float) -> None:
     """Count the atoms, and their images, in bins about as large as the cutoff."""
     inverse = np.linalg.inv(box)
     per_cell = 1 / (cutoff * np.linalg.norm(inverse, axis=0))
@@ -75,39 +86,61 @@ def capacity_for(edges: int) -> int:
     return max(-(-edges // step), 1) * step
 
 
-def neighbour_graph(
-    atoms: Atoms, rows: Mapping[int, int], cutoff: float, device: DeviceLike, padded: bool = False
-) -> Structure:
-    if not len(atoms):
-        raise ValueError("the structure has no atoms")
-    species = np.array([rows.get(number, -1) for number in atoms.numbers.tolist()])
-    if species.min() < 0:
-        atom = atoms[int(species.argmin())]
+def species_of(numbers: np.ndarray, rows: Mapping[int, int]) -> np.ndarray:
+    present, kinds = np.unique(numbers, return_inverse=True)
+    species = np.array([rows.get(number, -1) for number in present.tolist()], np.int64)[kinds]
+    if (species < 0).any():
+        atom = int(species.argmin())
+        symbol = dict(enumerate(chemical_symbols)).get(numbers[atom], "unnamed")
         raise ValueError(
-            f"atom {atom.index} is {atom.symbol} (Z = {atom.number}), "
+            f"atom {atom} is {symbol} (Z = {numbers[atom]}), "
             "an element that the model does not know"
         )
-    if (unplaced := np.flatnonzero(~(np.abs(atoms.positions) < MAX_DISTANCE).all(1))).size:
+    return species
+
+
+def expect_placed(positions: np.ndarray) -> None:
+    if not np.abs(positions).max() < MAX_DISTANCE:
+        atom = np.flatnonzero(~(np.abs(positions) < MAX_DISTANCE).all(1))[0]
         raise ValueError(
-            f"the position of atom {unplaced[0]} is not finite, or past the limit of "
-            f"{MAX_DISTANCE:g} angstroms: {atoms.positions[unplaced[0]]}"
+            f"the position of atom {atom} is not finite, or past the limit of "
+            f"{MAX_DISTANCE:g} angstroms: {positions[atom]}"
         )
-    box = _box(atoms)
-    _refuse_crowding(atoms.positions, box, atoms.pbc, cutoff)
+
+
+def host_edges(atoms: Atoms, cutoff: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Receivers, senders and vectors, or the reason why the structure cannot be."""
+    if not len(atoms):
+        raise ValueError("the structure has no atoms")
+    expect_placed(atoms.positions)
+    box = box_of(atoms)
+    refuse_crowding(atoms.positions, box, atoms.pbc, cutoff)
     search = vesin.NeighborList(cutoff=cutoff, full_list=True, sorted=True)
     receivers, senders, vectors, lengths = search.compute(atoms.positions, box, atoms.pbc, "ijDd")
-    if lengths.size and lengths.min() < _OVERLAP:
+    if lengths.size and lengths.min() < OVERLAP:
         edge = lengths.argmin()
         raise ValueError(
             f"atoms {receivers[edge]} and {senders[edge]} overlap: "
             f"they are {lengths[edge]:.2g} angstroms apart"
         )
-    ends = [each.astype(np.int64) for each in (receivers, senders)]
+    return receivers.astype(np.int64), senders.astype(np.int64), vectors
+
+
+def neighbour_graph(
+    atoms: Atoms,
+    rows: Mapping[int, int],
+    cutoff: float,
+    device: DeviceLike,
+    padded: bool,
+    dtype: DTypeLike,
+) -> Structure:
+    species = species_of(atoms.numbers, rows)
+    *ends, vectors = host_edges(atoms, cutoff)
     capacity = capacity_for(len(vectors)) if padded else None
     graph = o3.Graph(ends[0], ends[1], len(atoms), device=device, capacity=capacity)
     if capacity is not None:
         extra = capacity - len(vectors)
         ends = [np.concatenate([each, np.zeros(extra, np.int64)]) for each in ends]
-        vectors = np.concatenate([vectors, np.full((extra, 3), cutoff / 2)], dtype=np.float32)
+        vectors = np.concatenate([vectors, np.full((extra, 3), cutoff / 2)], dtype=dtype)
     kinds, first, second = (dk.asarray(each, np.int64, device) for each in (species, *ends))
-    return Structure(kinds, first, second, dk.asarray(vectors, np.float32, device), graph)
+    return Structure(kinds, first, second, dk.asarray(vectors, dtype, device), graph)

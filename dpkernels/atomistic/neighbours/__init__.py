@@ -1,0 +1,1 @@
+"""Finding each atom's neighbours on the device."""
