@@ -1,15 +1,33 @@
-"""SevenNet, a pretrained interatomic potential, as an ASE calculator. Needs the extra
-`atomistic`."""
+"""Interatomic potentials as ASE calculators: SevenNet, and the pieces to write another.
+Needs the extra `atomistic`."""
 
 try:
-    from dpkernels.atomistic.calculator import SevenNetCalculator
+    from dpkernels.atomistic.calculator import (
+        PotentialCalculator,
+        SevenNetCalculator,
+    )
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         f"dpkernels.atomistic needs {error.name}: install the extra 'atomistic', "
         "which is ase and vesin",
         name=error.name,
     ) from None
-from dpkernels.atomistic.sevennet.model import Prediction, SevenNet
-from dpkernels.atomistic.structure import Structure
+from dpkernels.atomistic.neighbourhood import Neighbourhood
+from dpkernels.atomistic.potential import Potential, Prediction
+from dpkernels.atomistic.radial import bessel, polynomial_cutoff, xplor_cutoff
+from dpkernels.atomistic.sevennet.model import SevenNet
+from dpkernels.atomistic.structure import Batch, Structure
 
-__all__ = ["Prediction", "SevenNet", "SevenNetCalculator", "Structure"]
+__all__ = [
+    "Batch",
+    "Neighbourhood",
+    "Potential",
+    "PotentialCalculator",
+    "Prediction",
+    "SevenNet",
+    "SevenNetCalculator",
+    "Structure",
+    "bessel",
+    "polynomial_cutoff",
+    "xplor_cutoff",
+]

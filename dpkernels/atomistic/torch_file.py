@@ -8,10 +8,13 @@ import pickle
 import pickletools
 import zipfile
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+Admits = Callable[[str, str], bool]
 
 _STORAGES = {
     "FloatStorage": "<f4",
@@ -23,25 +26,50 @@ _STORAGES = {
 }
 _MAX_EXPANSION = 100  # torch does not compress, and weights hardly would
 # Training settings hold these. They are admitted as placeholders, which do nothing.
-_UNREAD = {
-    ("torch", "device"),
-    ("_codecs", "encode"),
-    ("numpy", "ndarray"),
-    ("numpy", "dtype"),
+_PLACEHOLDERS = {
+    "torch.device",
+    "numpy.ndarray",
+    "numpy.dtype",
     *(
-        (f"numpy.{core}.multiarray", name)
+        f"numpy.{core}.multiarray.{name}"
         for core in ("core", "_core")
         for name in ("_reconstruct", "scalar")
     ),
 }
 
 
-class Unread:
-    def __init__(self, *arguments: Any) -> None:
-        pass
+class Stored:
+    """Stands for an object or a call that the file names: it keeps their data, and does nothing.
+    Indexing finds an attribute, or a module's child, parameter or buffer."""
 
-    def __setstate__(self, state: Any) -> None:
-        pass
+    kind: str
+    arguments: tuple[Any, ...]
+    state: Any = None
+
+    def __new__(cls, *arguments: object) -> "Stored":
+        made = super().__new__(cls)
+        made.arguments = arguments
+        return made
+
+    def __setstate__(self, state: object) -> None:
+        self.state = state
+
+    def get(self, name: str, absent: object = None) -> Any:
+        scopes = [self.state.get(part, {}) for part in ("_modules", "_parameters", "_buffers")]
+        return collections.ChainMap(self.state, *scopes).get(name, absent)
+
+    def __getitem__(self, name: str) -> Any:
+        if (found := self.get(name)) is None:
+            raise KeyError(f"{self.kind}.{name}")
+        return found
+
+
+def number(value: object) -> float:
+    """A number that Python, NumPy or torch stored."""
+    if isinstance(value, Stored):
+        dtype, data = value.arguments
+        value = np.frombuffer(data, dtype.arguments[0])
+    return float(np.asarray(value).item())
 
 
 def _tensor(
@@ -61,7 +89,8 @@ def _tensor(
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, archive: zipfile.ZipFile, folder: str) -> None:
+    def __init__(self, archive: zipfile.ZipFile, folder: str, admits: Admits) -> None:
+        self._admits = admits
         program = archive.read(f"{folder}/data.pkl")
         # The unpickler allocates whatever a length or a memo's index asks for. This reads first.
         for operation, index, _ in pickletools.genops(program):
@@ -77,9 +106,13 @@ class _Unpickler(pickle.Unpickler):
             return lambda *arguments: _tensor(*arguments)
         if module == "torch" and name in _STORAGES:
             return _STORAGES[name]
-        if (module, name) in _UNREAD:
-            return type("Unread", (Unread,), {})  # a class of its own, which the file may alter
-        raise pickle.UnpicklingError(f"it refers to {module}.{name}, which tensors do not need")
+        if (module, name) == ("torch._utils", "_rebuild_parameter"):
+            return lambda tensor, *unused: tensor
+        if (module, name) == ("_codecs", "encode"):
+            return lambda text, _: text.encode("latin-1")
+        if f"{module}.{name}" in _PLACEHOLDERS or self._admits(module, name):
+            return type(name, (Stored,), {"kind": name})  # its own, as the file may alter it
+        raise pickle.UnpicklingError(f"it refers to {module}.{name}, which is not implemented")
 
     def persistent_load(self, identity: Any) -> np.ndarray:
         kind, dtype, key, _device, count = identity
@@ -88,11 +121,19 @@ class _Unpickler(pickle.Unpickler):
         return np.frombuffer(self._read(key), dtype, count)
 
 
-def read_torch_file(path: Path) -> Any:
-    """The saved object, with read-only NumPy arrays for its tensors."""
-    size = path.stat().st_size
+def is_torch_file(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"PK\3\4"
+
+
+def read_torch_file(
+    path: Path, admits: Admits = lambda module, name: False, nested: bytes | None = None
+) -> Any:
+    """The saved object, with read-only NumPy arrays for its tensors, and a `Stored` for each name
+    that `admits` allows. `nested` is an archive that the file held, to be read in its place."""
+    size = path.stat().st_size if nested is None else len(nested)
     try:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(path if nested is None else io.BytesIO(nested)) as archive:
             if sum(entry.file_size for entry in archive.infolist()) > _MAX_EXPANSION * size:
                 raise zipfile.BadZipFile(f"it unpacks to over {_MAX_EXPANSION} times its size")
             folders = [
@@ -105,7 +146,7 @@ def read_torch_file(path: Path) -> Any:
             order = f"{folders[0]}/byteorder"
             if order in archive.namelist() and archive.read(order) != b"little":
                 raise pickle.UnpicklingError("it was written on a big-endian machine")
-            return _Unpickler(archive, folders[0]).load()
+            return _Unpickler(archive, folders[0], admits).load()
     except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError) as error:
         raise ValueError(
             f"{path} is truncated, damaged or not a PyTorch checkpoint: {error}"

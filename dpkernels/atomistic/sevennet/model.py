@@ -1,207 +1,126 @@
-"""The SevenNet potential, composed of the library's public ops."""
+"""The SevenNet potential (Park and others, 2024), composed of the library's public ops."""
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import os
-from typing import Any, NamedTuple
 
-import numpy as np
-from ase import Atoms
+from numpy.typing import DTypeLike
 
 import dpkernels as dk
 from dpkernels import o3
+from dpkernels.atomistic.neighbourhood import Neighbourhood
+from dpkernels.atomistic.potential import Params, Prediction, precision
+from dpkernels.atomistic.pretrained import Pretrained, of_layer
+from dpkernels.atomistic.radial import bessel, polynomial_cutoff, xplor_cutoff
 from dpkernels.atomistic.sevennet.architecture import Settings, layers_of, parameter_shapes
 from dpkernels.atomistic.sevennet.convert import read_sevennet
-from dpkernels.atomistic.structure import Structure, neighbour_graph
-from dpkernels.functions.indexing.segments import sum_rows
+from dpkernels.atomistic.sevennet.names import checkpoint_path
 from dpkernels.language.expression import Symbol
-from dpkernels.o3.layers.gate import Activation
-from dpkernels.plumbing.files import user_path
-from dpkernels.plumbing.tensor_files import open_tensors, refusing_damage, save_tensors
+from dpkernels.plumbing.tensor_files import refusing_damage
+from dpkernels.runtime.devices import DeviceLike
 from dpkernels.runtime.geometry import Array
 
-_KIND, _VERSION = "dpkernels.sevennet", 1
-_SILU_GAIN = Activation(dk.silu).gain
-
-Params = dict[str, Any]
-
-
-class Prediction(NamedTuple):
-    """In eV and angstroms. The stress is `virial / volume`."""
-
-    energies: Array
-    forces: Array
-    virial: Array
+__all__ = ["Prediction", "SevenNet"]
 
 
 @dk.fuse
-def _activated(x: Symbol, scale: float, gain: float) -> Symbol:
-    return dk.silu(x * scale) * gain
+def _switched_bessel(r: Symbol, frequencies: Symbol, cutoff: float, start: float) -> Symbol:
+    return 2 / cutoff * bessel(r, frequencies) * xplor_cutoff(r, start, cutoff)
 
 
 @dk.fuse
-def _switched_bessel(r: Symbol, frequency: Symbol, cutoff: float, start: float) -> Symbol:
-    falling = (
-        (cutoff**2 - r**2) ** 2
-        * (cutoff**2 + 2 * r**2 - 3 * start**2)
-        / (cutoff**2 - start**2) ** 3
-    )
-    return 2 / cutoff * dk.sin(frequency * r) / r * dk.where(r < start, 1, falling)
+def _polynomial_bessel(r: Symbol, frequencies: Symbol, cutoff: float, p: int) -> Symbol:
+    return 2 / cutoff * bessel(r, frequencies) * polynomial_cutoff(r, cutoff, p)
 
 
-@dk.fuse
-def _polynomial_bessel(r: Symbol, frequency: Symbol, cutoff: float, p: int) -> Symbol:
-    t = r / cutoff
-    envelope = 1 - t**p * ((p + 1) * (p + 2) / 2 - p * (p + 2) * t + p * (p + 1) / 2 * t**2)
-    return 2 / cutoff * dk.sin(frequency * r) / r * envelope
+class SevenNet(Pretrained):
+    """A multi-fidelity model has several `modalities`, and computes that of `modal`."""
 
+    _FORMAT, _CHOICE = ("dpkernels.sevennet", 2), "modal"
+    _settings: Settings
 
-def _expect_finite(params: dict[str, np.ndarray], consequence: str = "") -> None:
-    for name, values in params.items():
-        if not np.isfinite(values).all():
-            raise ValueError(f"the parameter {name} holds NaN or infinity{consequence}")
-
-
-class SevenNet:
-    """`params` is a dict of device arrays. The methods take it as an argument, for `dk.grad`.
-
-    Where they take a structure, ASE atoms do too; `prepare` spares repeating the neighbour search.
-    """
-
-    def __init__(self, settings: Settings, params: Params, device: Any = None) -> None:
-        self._settings, self._layers, self.device = settings, layers_of(settings), dk.device(device)
+    def __init__(
+        self,
+        settings: Settings,
+        params: Params,
+        device: DeviceLike = None,
+        dtype: DTypeLike = "float32",
+    ) -> None:
+        self._settings, self._layers = settings, layers_of(settings)
+        self._shapes, self.kink = parameter_shapes(settings, self._layers), settings.switch_radius
+        self._outputs, self._chosen = list(settings.modalities), None
         self._check(params)
-        self.params = {
-            name: dk.asarray(value, "float32", self.device) for name, value in params.items()
-        }
-
-    def _check(self, params: Params) -> None:
-        wanted, given = (
-            parameter_shapes(self._settings, self._layers),
-            {n: v.shape for n, v in params.items()},
-        )
-        if wrong := sorted(name for name in wanted | given if wanted.get(name) != given.get(name)):
-            raise ValueError(
-                f"SevenNet: the parameter {wrong[0]} must have shape {wanted.get(wrong[0])}, "
-                f"got {given.get(wrong[0])}"
-            )
-
-    @property
-    def cutoff(self) -> float:
-        return self._settings.cutoff
-
-    @property
-    def elements(self) -> list[int]:
-        """The atomic numbers that the model knows, rising. See `element_rows` for the weights."""
-        return sorted(self._settings.elements)
-
-    @property
-    def element_rows(self) -> dict[int, int]:
-        """Each atomic number's row in the parameters "embedding", "scale" and "shift"."""
-        return {number: row for row, number in enumerate(self._settings.elements)}
-
-    @classmethod
-    def load(cls, path: str | os.PathLike, device: Any = None) -> SevenNet:
-        """Open a checkpoint of SevenNet's authors (a zip archive, named .pth), or what `save`
-        wrote."""
-        path, place = user_path(path), dk.device(device)
-        with path.open("rb") as archive:
-            is_torch = archive.read(4) == b"PK\3\4"
-        if is_torch:
-            settings, params = read_sevennet(path)
-        else:
-            with open_tensors(path, _KIND, _VERSION) as file:
-                settings = Settings(**file.description)
-                params = {name: file.read(name) for name in file.names}
-        with refusing_damage(path):
-            _expect_finite(params)
-            return cls(settings, params, place)
-
-    def save(self, path: str | os.PathLike) -> None:
-        """Write the settings and `params` to one safetensors file, atomically."""
-        self._check(self.params)
-        tensors = {name: dk.asnumpy(value).copy() for name, value in self.params.items()}
-        _expect_finite(tensors, f", so nothing is saved to {path}")
-        save_tensors(user_path(path), _KIND, _VERSION, tensors, dataclasses.asdict(self._settings))
+        super().__init__(params, settings.elements, settings.cutoff, device, dtype)
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
-        self.params = {name: dk.asarray(p, device=self.device) for name, p in self.params.items()}
+        if "dtype" not in state:  # pickled before models had one
+            SevenNet.__init__(self, self._settings, self.params, self.device)
+        super().__setstate__({})
 
-    def prepare(self, atoms: Atoms, *, padded: bool = False) -> Structure:
-        """`padded` rounds the number of edges up, so that a compiled function meets few shapes."""
-        if isinstance(atoms, Structure):
-            return atoms
-        return neighbour_graph(atoms, self.element_rows, self.cutoff, self.device, padded)
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike,
+        device: DeviceLike = None,
+        dtype: DTypeLike = "float32",
+        modal: str | None = None,
+    ) -> SevenNet:
+        """Open a checkpoint of SevenNet's authors, by its path or a name such as "7net-0", or what
+        `save` wrote."""
+        path, place, dtype = checkpoint_path(path), dk.device(device), precision(dtype, device)
+        settings, params, chosen = cls._read(path, read_sevennet, Settings)
+        with refusing_damage(path):
+            model = cls(settings, params, place, dtype)._choosing(chosen)
+        return model._choosing(modal)
 
-    def atomic_energies(self, params: Params, structure: Any) -> Any:
-        settings, structure = self._settings, self.prepare(structure)
+    @property
+    def modalities(self) -> list[str]:
+        return list(self._outputs)
+
+    @property
+    def modal(self) -> str | None:
+        return self._chosen
+
+    def site_energies(self, params: Params, edges: Neighbourhood) -> Array:
+        settings, species, modal = self._settings, edges.species, self._output
+
+        def radial(r: Array) -> Array:
+            if settings.switch_radius is None:
+                return _polynomial_bessel(
+                    r, params["frequencies"], self.cutoff, settings.envelope_power
+                )
+            return _switched_bessel(r, params["frequencies"], self.cutoff, settings.switch_radius)
+
+        def bias(own: Params, name: str) -> Array | None:
+            return own[f"{name}_bias"][modal] if name in settings.biased else None
+
+        basis, degrees = edges.radial_basis(radial), range(settings.edge_degree + 1)
         harmonics = o3.spherical_harmonics(
-            range(settings.edge_degree + 1),
-            structure.vectors,
-            settings.normalize_harmonics,
-            "component",
+            degrees, edges.vectors, settings.normalize_harmonics, "component"
         )
-        r = dk.sqrt(dk.sum(dk.square(structure.vectors), 1, keepdims=True))
-        if settings.switch_radius is None:
-            basis = _polynomial_bessel(
-                r, params["frequencies"], settings.cutoff, settings.envelope_power
-            )
-        else:
-            basis = _switched_bessel(
-                r, params["frequencies"], settings.cutoff, settings.switch_radius
-            )
-
         # e3nn keeps weights at unit variance, and divides by the root of the fan-in where they act.
-        x = dk.divide(
-            dk.take(params["embedding"], structure.species, 0), math.sqrt(len(settings.elements))
-        )
+        x = dk.divide(dk.take(params["embedding"], species, 0), math.sqrt(len(settings.elements)))
+        if "embedding" in settings.biased:
+            x = dk.add(x, bias(params, "embedding"))
         for number, (layer, denominator) in enumerate(zip(self._layers, settings.denominators)):
-            own = {
-                name.partition(".")[2]: value
-                for name, value in params.items()
-                if name.startswith(f"layer{number}.")
-            }
-            hidden, depth = basis, len(settings.radial_widths)
-            # The messages' scale rides on the last activation, where it costs nothing.
-            scale = 1 / (denominator * math.sqrt(own[f"radial{depth}"].shape[0]))
-            for n, matrix in enumerate(own[f"radial{n}"] for n in range(depth)):
-                gain = _SILU_GAIN * (scale if n == depth - 1 else 1)
-                hidden = _activated(dk.matmul(hidden, matrix), matrix.shape[0] ** -0.5, gain)
-            hidden = hidden if depth else dk.multiply(hidden, scale)
-            sent = layer.before(x, own["before"])
-            received = layer.convolve(
-                sent, harmonics, dk.matmul(hidden, own[f"radial{depth}"]), structure.graph
+            own = of_layer(params, number)
+            network = [own[f"radial{n}"] for n in range(len(settings.radial_widths) + 1)]
+            sent = layer.before(x, own["before"], bias(own, "before"))
+            received = edges.convolve(
+                layer.product, sent, harmonics, basis, network, 1 / denominator
             )
-            x = layer.gate(dk.add(layer.after(received, own["after"]), layer.skip(x, own["skip"])))
+            kept = layer.skip(x, own["skip"], *[species] * isinstance(layer.skip, o3.SpeciesLinear))
+            x = layer.gate(dk.add(layer.after(received, own["after"], bias(own, "after")), kept))
 
         first, second = params["readout.0"], params["readout.1"]
-        unscaled = dk.divide(
-            dk.matmul(x, dk.matmul(first, second)), math.sqrt(first.shape[0] * first.shape[1])
+        unscaled = dk.divide(dk.matmul(x, dk.matmul(first, second)), math.sqrt(first.size))
+        if "readout" in settings.biased:
+            offset = dk.matmul(bias(params, "readout"), second)
+            unscaled = dk.muladd(offset, len(second) ** -0.5, unscaled)
+        scale, shift = (
+            dk.take(params[name][modal] if settings.modalities else params[name], species)
+            for name in ("scale", "shift")
         )
-        scale, shift = (dk.take(params[name], structure.species) for name in ("scale", "shift"))
         return dk.muladd(dk.reshape(unscaled, -1), scale, shift)
-
-    def energy(self, params: Params, structure: Structure | Atoms) -> Array:
-        """The total energy, as a 0-d array."""
-        return dk.sum(self.atomic_energies(params, structure))
-
-    def predict(self, params: Params, structure: Structure | Atoms) -> Prediction:
-        """Per-atom energies, forces and the virial, each differentiable with respect to
-        `params`."""
-        structure = self.prepare(structure)
-
-        def total(vectors: Array) -> tuple[Any, Any]:
-            energies = self.atomic_energies(params, structure._replace(vectors=vectors))
-            return dk.sum(energies), energies
-
-        pulls, energies = dk.grad(total, has_aux=True)(structure.vectors)
-        edges = structure.graph.edges(dk.device_of(pulls))
-        on_receivers, on_senders = (sum_rows(pulls, ends) for ends in edges[:2])
-        return Prediction(
-            energies,
-            dk.subtract(on_receivers, on_senders),
-            dk.matmul(dk.transpose(structure.vectors), pulls),
-        )

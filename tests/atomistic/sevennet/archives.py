@@ -18,7 +18,7 @@ def _torch_modules():
     return {"torch": torch, "torch._utils": utils}
 
 
-def _checkpoint(model):
+def _checkpoint(model, changes):
     settings, state = model._settings, {}
     for name, values in model.params.items():
         layer, _, part = name.removeprefix("layer").partition(".")
@@ -35,6 +35,8 @@ def _checkpoint(model):
         **{name: wanted for name, (wanted, _) in convert._REQUIRED.items()},
         **{name: {"e": "silu"} for name in ("act_scalar", "act_gate")},
         "version": "0.11.0",
+        "is_parity": False,
+        "self_connection_type": "linear",
         "radial_basis": {"radial_basis_name": "bessel", "bessel_basis_num": settings.basis_size},
         "cutoff_function": envelope,
         "irreps_manual": settings.irreps,
@@ -44,10 +46,10 @@ def _checkpoint(model):
         "cutoff": settings.cutoff,
         "weight_nn_hidden_neurons": settings.radial_widths,
     }
-    return {"config": config, "model_state_dict": state}
+    return {"config": {**config, **changes}, "model_state_dict": state}
 
 
-def write_torch_archive(path, model):
+def write_torch_archive(path, model, **changes):
     modules, storages, program = _torch_modules(), [], io.BytesIO()
 
     class Pickler(pickle.Pickler):
@@ -66,7 +68,7 @@ def write_torch_archive(path, model):
             return rebuild, (memoryview(value), 0, value.shape, strides)
 
     with mock.patch.dict(sys.modules, modules):
-        Pickler(program, 2).dump(_checkpoint(model))
+        Pickler(program, 2).dump(_checkpoint(model, changes))
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("archive/data.pkl", program.getvalue())
         for number, content in enumerate(storages, 1):

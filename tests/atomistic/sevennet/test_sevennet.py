@@ -164,8 +164,10 @@ def test_files_that_are_refused(tmp_path):
     path.write_bytes(sevennet_checkpoint("sevennet-0").read_bytes()[:5_000_000])
     with pytest.raises(ValueError, match="truncated"):
         atomistic.SevenNet.load(path)
-    with pytest.raises(ValueError, match=r"unsupported architecture.*(modality|self_connection)"):
-        atomistic.SevenNet.load(sevennet_checkpoint("sevennet-mf-0"))
+    tiny = atomistic.SevenNet.load(DATA / "checkpoints" / "sevennet-v1.safetensors")
+    write_torch_archive(path, tiny, readout_as_fcn=True)
+    with pytest.raises(ValueError, match=r"unsupported architecture.*readout_as_fcn"):
+        atomistic.SevenNet.load(path)
 
 
 @pytest.mark.parametrize("pbc", [True, [True, True, False]])

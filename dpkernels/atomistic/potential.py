@@ -1,0 +1,228 @@
+"""What follows from an energy: forces, the virial and the Hessian."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from ase import Atoms
+from numpy.typing import DTypeLike
+
+import dpkernels as dk
+from dpkernels.atomistic.neighbourhood import Neighbourhood, Tabulation
+from dpkernels.atomistic.neighbours.skin import NeighbourList
+from dpkernels.atomistic.structure import Batch, Structure, host_edges, neighbour_graph, species_of
+from dpkernels.functions.indexing.segments import sum_rows
+from dpkernels.runtime.devices import DeviceLike
+from dpkernels.runtime.geometry import Array
+
+Params = dict[str, Array]
+Structures = Structure | Batch | Atoms
+P = TypeVar("P", bound="Potential")
+
+_HESSIAN_EDGES = 1 << 14  # over all the columns that are made at once
+
+
+class Prediction(NamedTuple):
+    """In eV and angstroms. The stress is `virial / volume`."""
+
+    energies: Array
+    forces: Array
+    virial: Array
+
+
+def precision(dtype: DTypeLike, device: DeviceLike) -> np.dtype:
+    if dtype is None or np.dtype(dtype) not in (np.float32, np.float64):
+        raise ValueError(f"a potential's dtype must be float32 or float64, got {dtype!r}")
+    return dk.empty(0, dtype, device).dtype  # which a device without float64 refuses
+
+
+def forces_of(pulls: Array, structure: Structure) -> Array:
+    """From the energy's gradient in the edges' vectors."""
+    edges = structure.graph.edges(dk.device_of(pulls))
+    return dk.subtract(sum_rows(pulls, edges.receivers), sum_rows(pulls, edges.senders))
+
+
+def atomic_virials(pulls: Array, structure: Structure) -> Array:
+    outer = dk.multiply(dk.reshape(structure.vectors, (-1, 3, 1)), dk.reshape(pulls, (-1, 1, 3)))
+    return sum_rows(outer, structure.graph.edges(dk.device_of(pulls)).receivers)
+
+
+class Potential(abc.ABC):
+    """An architecture defines `site_energies`. `params` is a dict of device arrays, which the
+    methods take as an argument, for `dk.grad`. Where they take a structure, ASE atoms do too.
+
+    `elements` are atomic numbers, in the order that `species` counts them.
+    """
+
+    kink: float | None = None  # a distance where the radial functions' second derivative jumps
+    reference_energies: np.ndarray | None = None  # by species; a calculator adds them in float64
+
+    def __init__(
+        self,
+        params: Mapping[str, Array],
+        elements: Sequence[int],
+        cutoff: float,
+        device: DeviceLike = None,
+        dtype: DTypeLike = "float32",
+    ) -> None:
+        if len(set(elements)) < len(elements) or not 0 < cutoff < np.inf:
+            raise ValueError(
+                f"a potential needs distinct elements and a positive cutoff, "
+                f"got {list(elements)} and {cutoff}"
+            )
+        self._numbers, self._cutoff = list(map(int, elements)), float(cutoff)
+        self._doubles = {
+            name: value.copy()
+            for name, value in params.items()
+            if isinstance(value, np.ndarray) and value.dtype == np.float64
+        }
+        self._place(params, device, dtype)
+
+    def _place(self, params: Mapping[str, Array], device: DeviceLike, dtype: DTypeLike) -> None:
+        self.device, self.dtype = dk.device(device), precision(dtype, device)
+        self.params = {name: dk.asarray(p, self.dtype, self.device) for name, p in params.items()}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._place(self.params, self.device, self.dtype)
+
+    def _unrounded(self) -> dict[str, np.ndarray]:
+        """The parameters, with all the digits that they came with if they have not changed."""
+        now = {name: dk.asnumpy(value) for name, value in self.params.items()}
+        for name, value in self._doubles.items():
+            if name in now and np.array_equal(value.astype(self.dtype), now[name]):
+                now[name] = value
+        return now
+
+    def to(self: P, device: DeviceLike = None, dtype: DTypeLike = None) -> P:
+        """The model on another device or in another precision; itself, if it is so already."""
+        place = self.device if device is None else dk.device(device)
+        kind = self.dtype if dtype is None else precision(dtype, place)
+        if (place, kind) == (self.device, self.dtype):
+            return self
+        moved = copy.copy(self)
+        moved._place(self._unrounded(), place, kind)
+        return moved
+
+    @property
+    def cutoff(self) -> float:
+        return self._cutoff
+
+    @property
+    def elements(self) -> list[int]:
+        """The atomic numbers that the model knows, rising. See `element_rows` for the weights."""
+        return sorted(self._numbers)
+
+    @property
+    def element_rows(self) -> dict[int, int]:
+        """Each atomic number's row in the parameters that differ by element."""
+        return {number: row for row, number in enumerate(self._numbers)}
+
+    @abc.abstractmethod
+    def site_energies(self, params: Params, edges: Neighbourhood) -> Array:
+        """Each atom's energy, in eV, without its reference energy."""
+
+    def prepare(self, atoms: Structures, *, padded: bool = False) -> Structure:
+        """`padded` rounds the number of edges up, so that a compiled function meets few shapes."""
+        if isinstance(atoms, Structure | Batch):
+            return atoms if isinstance(atoms, Structure) else atoms.structure
+        return neighbour_graph(
+            atoms, self.element_rows, self.cutoff, self.device, padded, self.dtype
+        )
+
+    @contextlib.contextmanager
+    def _naming_the_fault(self, structures: Sequence[Atoms]) -> Iterator[None]:
+        """Structures are checked together. If that fails, one by one."""
+        try:
+            yield
+        except ValueError:
+            for number, atoms in enumerate(structures):
+                try:
+                    species_of(atoms.numbers, self.element_rows)
+                    host_edges(atoms, self.cutoff)
+                except ValueError as error:
+                    which = f"structure {number}: " * (len(structures) > 1)
+                    raise ValueError(f"{which}{error}") from None
+            raise
+
+    def batch(self, structures: Sequence[Atoms]) -> Batch:
+        """Several structures as one graph, for training."""
+        if not len(structures):
+            raise ValueError("a batch needs at least one structure")
+        with self._naming_the_fault(structures):
+            species = species_of(np.concatenate([x.numbers for x in structures]), self.element_rows)
+            pairs = NeighbourList(self.cutoff, 0, self.device, self.dtype).pairs(structures)
+        owners = np.repeat(np.arange(len(structures)), [len(atoms) for atoms in structures])
+        species, owners = (dk.asarray(each, np.int64, self.device) for each in (species, owners))
+        sizes = dk.asarray([len(atoms) for atoms in structures], self.dtype, self.device)
+        return Batch(pairs.structure(species), owners, sizes)
+
+    def atomic_energies(self, params: Params, structure: Structures) -> Array:
+        structure = self.prepare(structure)
+        energies = self.site_energies(params, Neighbourhood(structure))
+        if self.reference_energies is None:
+            return energies
+        references = dk.asarray(self.reference_energies, self.dtype, self.device)
+        return dk.add(energies, dk.take(references, structure.species))
+
+    def energy(self, params: Params, structure: Structures) -> Array:
+        """The total energy, as a 0-d array; for a batch, each structure's."""
+        energies = self.atomic_energies(params, structure)
+        return structure.totals(energies) if isinstance(structure, Batch) else dk.sum(energies)
+
+    def _pulls(
+        self, params: Params, structure: Structure, tabulation: Tabulation | None, whole: bool
+    ) -> tuple[Array, Array]:
+        """The gradient in the edges' vectors, and the atoms' `whole` energies or site energies."""
+
+        def total(vectors: Array) -> tuple[Array, Array]:
+            moved = structure._replace(vectors=vectors)
+            if whole:
+                energies = self.atomic_energies(params, moved)
+            else:
+                energies = self.site_energies(params, Neighbourhood(moved, tabulation))
+            if energies.shape != structure.species.shape:
+                raise ValueError(
+                    f"{type(self).__name__}.site_energies must give one energy for each atom, "
+                    f"of shape {structure.species.shape}, got {energies.shape}"
+                )
+            return dk.sum(energies), energies
+
+        return dk.grad(total, has_aux=True)(structure.vectors)
+
+    def predict(self, params: Params, structure: Structures) -> Prediction:
+        """Per-atom energies, forces and the virial, each differentiable with respect to `params`.
+        A batch has a virial for each structure."""
+        graph = self.prepare(structure)
+        pulls, energies = self._pulls(params, graph, None, whole=True)
+        if isinstance(structure, Batch):
+            virial = structure.totals(atomic_virials(pulls, graph))
+        else:
+            virial = dk.matmul(dk.transpose(graph.vectors), pulls)
+        return Prediction(energies, forces_of(pulls, graph), virial)
+
+    def hessian(self, params: Params, structure: Structures) -> np.ndarray:
+        """(3N, 3N), in eV per square angstrom. An atom's periodic images move with it."""
+        structure = self.prepare(structure)
+        size = 3 * len(structure.species)
+        width = min(max(_HESSIAN_EDGES // max(len(structure.vectors), 1), 1), size)
+
+        def column(moves: Array) -> Array:
+            ends = (dk.take(moves, each, 0) for each in (structure.senders, structure.receivers))
+            return dk.jvp(
+                lambda vectors: self.predict(params, structure._replace(vectors=vectors)).forces,
+                (structure.vectors,),
+                (dk.subtract(*ends),),
+            )[1]
+
+        found = np.empty((size, size))
+        for first in range(0, size, width):
+            moves = np.eye(width, size, first).reshape(width, -1, 3)
+            columns = dk.asnumpy(dk.vmap(column)(dk.asarray(moves, self.dtype, self.device)))
+            found[first : first + width] = -columns.reshape(width, size)[: size - first]
+        return (found + found.T) / 2
