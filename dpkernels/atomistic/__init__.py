@@ -1,8 +1,9 @@
-"""Interatomic potentials as ASE calculators: SevenNet, and the pieces to write another.
+"""Interatomic potentials as ASE calculators: MACE, SevenNet, and the pieces to write another.
 Needs the extra `atomistic`."""
 
 try:
     from dpkernels.atomistic.calculator import (
+        MACECalculator,
         PotentialCalculator,
         SevenNetCalculator,
     )
@@ -12,6 +13,8 @@ except ModuleNotFoundError as error:
         "which is ase and vesin",
         name=error.name,
     ) from None
+from dpkernels.atomistic.loading import load_potential
+from dpkernels.atomistic.mace.model import MACE
 from dpkernels.atomistic.neighbourhood import Neighbourhood
 from dpkernels.atomistic.potential import Potential, Prediction
 from dpkernels.atomistic.radial import bessel, polynomial_cutoff, xplor_cutoff
@@ -19,7 +22,9 @@ from dpkernels.atomistic.sevennet.model import SevenNet
 from dpkernels.atomistic.structure import Batch, Structure
 
 __all__ = [
+    "MACE",
     "Batch",
+    "MACECalculator",
     "Neighbourhood",
     "Potential",
     "PotentialCalculator",
@@ -28,6 +33,7 @@ __all__ = [
     "SevenNetCalculator",
     "Structure",
     "bessel",
+    "load_potential",
     "polynomial_cutoff",
     "xplor_cutoff",
 ]

@@ -11,6 +11,7 @@ from ase.stress import full_3x3_to_voigt_6_stress
 from numpy.typing import DTypeLike
 
 import dpkernels as dk
+from dpkernels.atomistic.mace.model import MACE
 from dpkernels.atomistic.neighbourhood import Composition, Tabulation
 from dpkernels.atomistic.neighbours.skin import NeighbourList, Pairs
 from dpkernels.atomistic.potential import Params, Potential, atomic_virials, forces_of
@@ -208,3 +209,19 @@ class SevenNetCalculator(PotentialCalculator):
         if not isinstance(model, SevenNet):
             model = SevenNet.load(model, device, dtype)
         super().__init__(model._choosing(modal), device, dtype, **options)  # type: ignore[arg-type]
+
+
+class MACECalculator(PotentialCalculator):
+    """Takes a MACE, or the path of its authors' `.model` file or of a saved one."""
+
+    def __init__(
+        self,
+        model: MACE | str | os.PathLike,
+        device: DeviceLike = None,
+        dtype: DTypeLike = "float32",
+        head: str | None = None,
+        **options: object,
+    ) -> None:
+        if not isinstance(model, MACE):
+            model = MACE.load(model, device, dtype)
+        super().__init__(model._choosing(head), device, dtype, **options)  # type: ignore[arg-type]

@@ -1,0 +1,1 @@
+"""MACE: its architecture, its model and its authors' files."""

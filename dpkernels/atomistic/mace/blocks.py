@@ -1,0 +1,167 @@
+"""e3nn's blocks in a file, as our layers' weights.
+
+The file's own path weights, activation constants, 3j tensors and U matrices decide, since they
+differ between releases. Each is folded into the weights.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from dpkernels import o3
+from dpkernels.atomistic.neighbourhood import SILU_GAIN
+from dpkernels.atomistic.torch_file import Stored, number
+from dpkernels.o3.layers.contraction import path_values
+
+_SPAN_TOLERANCE = 1e-5  # files in float32 round their U matrices
+Matrices = dict[o3.Irrep, np.ndarray]
+
+
+def irreps_of(stored: Stored) -> o3.Irreps:
+    pairs = (each.arguments[0] for each in stored.arguments[0])
+    return o3.Irreps([(mul, tuple(ir.arguments[0])) for mul, ir in pairs])
+
+
+def children(modules: Stored) -> list:
+    found = modules.state["_modules"] or modules.state["_parameters"]
+    return list(found.values())
+
+
+def _channels(irreps: o3.Irreps) -> list[slice]:
+    """Each segment's place among the channels of its irrep."""
+    ends: dict[o3.Irrep, int] = {}
+    found = []
+    for mul, ir in irreps:
+        found.append(slice(ends.get(ir, 0), ends.get(ir, 0) + mul))
+        ends[ir] = found[-1].stop
+    return found
+
+
+def _count(irreps: o3.Irreps, wanted: o3.Irrep) -> int:
+    return sum(mul for mul, ir in irreps if ir == wanted)
+
+
+def _paths(block: Stored) -> Iterator[tuple[int, int, np.ndarray]]:
+    """The segments that each path joins, and the matrix that it applies: one for each element, if
+    the block is a product with their one-hot vector."""
+    weights, used = np.asarray(block["weight"], np.float64), 0
+    for each in block["instructions"]:
+        if block.kind == "Linear":
+            first, last, shape, scale = each.arguments
+        else:
+            first, _, last, _, _, scale, shape = each.arguments
+            scale /= math.sqrt(irreps_of(block["irreps_out"])[last].ir.dim)
+        if first < 0:
+            raise ValueError("a Linear has biases, which are not implemented")
+        own = number(scale) * weights[used : (used := used + math.prod(shape))].reshape(shape)
+        yield first, last, np.moveaxis(own, 0, -2)
+
+
+def matrices_of(block: Stored) -> Matrices:
+    """For each irrep, from all its channels in the input to those in the output."""
+    given = irreps_of(block["irreps_in" if block.kind == "Linear" else "irreps_in1"])
+    made, found = irreps_of(block["irreps_out"]), {}
+    rows, columns = _channels(given), _channels(made)
+    for first, last, matrix in _paths(block):
+        ir = made[last].ir
+        if ir not in found:
+            found[ir] = np.zeros((*matrix.shape[:-2], _count(given, ir), _count(made, ir)))
+        found[ir][..., rows[first], columns[last]] += matrix
+    return found
+
+
+def linear_weights(block: Stored, ours: o3.Linear | o3.SpeciesLinear) -> np.ndarray:
+    given, made, matrices = ours.irreps_in, ours.irreps_out, matrices_of(block)
+    wanted = {ir: (_count(given, ir), _count(made, ir)) for _, ir in made if _count(given, ir)}
+    if wanted != {ir: matrix.shape[-2:] for ir, matrix in matrices.items()}:
+        raise ValueError(f"a {block.kind} does not lead from {given} to {made}")
+    pairs = itertools.product(zip(given, _channels(given)), zip(made, _channels(made)))
+    pieces = [
+        math.sqrt(wanted[ir][0]) * matrices[ir][..., rows, columns]
+        for ((_, ir), rows), ((_, out), columns) in pairs
+        if ir == out
+    ]
+    return np.concatenate([each.reshape(*each.shape[:-2], -1) for each in pieces], -1)
+
+
+def activation_gain(activation: Stored | None) -> float:
+    """How much larger it is than ours."""
+    if getattr(activation and activation["f"], "kind", None) != "silu":
+        raise ValueError("only SiLU is implemented as an activation")
+    assert activation is not None
+    return number(activation["cst"]) / SILU_GAIN
+
+
+def network_weights(network: Stored) -> list[np.ndarray]:
+    *inner, last = layers = children(network)
+    if last.get("act") is not None:
+        raise ValueError("a radial network ends in an activation, which is not implemented")
+    gains = [activation_gain(each.get("act")) * math.sqrt(each["var_out"]) for each in inner]
+    found = [
+        np.asarray(each["weight"], np.float64) * gain / math.sqrt(each["var_in"])
+        for each, gain in zip(layers, [1, *gains])
+    ]
+    return [*found[:-1], found[-1] * math.sqrt(last["var_out"])]
+
+
+def _coupling_sign(degrees: tuple[int, ...], tensors: Stored | None) -> float:
+    if tensors is None:
+        return 1
+    ours = o3.wigner_3j(*degrees)
+    written_out = 0 in degrees or degrees == (1, 1, 1)  # e3nn's code has no table for these
+    theirs = tensors.get("_w3j_{}_{}_{}".format(*degrees), ours if written_out else None)
+    if theirs is None or not abs(abs(overlap := np.sum(ours * theirs)) - 1) <= 1e-4:
+        raise ValueError(f"its 3j tensor for the degrees {degrees} is missing or in another basis")
+    return math.copysign(1, overlap)
+
+
+def in_our_paths(
+    weights: np.ndarray, block: Stored, ours: o3.TensorProduct, read: Callable[[bytes], Stored]
+) -> np.ndarray:
+    """The radial network's last matrix. MACE's edges point the other way, which negates the odd
+    harmonics."""
+    irreps = [irreps_of(block[name]) for name in ("irreps_in1", "irreps_in2", "irreps_out")]
+    script = block["__codegen__"]["_compiled_main_left_right"]
+    # From 0.5 on, e3nn stores a kind of code with its bytes, and has our signs.
+    tensors, used, columns = read(script) if isinstance(script, bytes) else None, 0, {}
+    for each in block["instructions"]:
+        *ends, mode, weighted, scale, shape = each.arguments
+        degrees = tuple(listed[n].ir.l for listed, n in zip(irreps, ends))
+        scale = number(scale) * (-1) ** degrees[1] * _coupling_sign(degrees, tensors)
+        columns[(*ends, mode, weighted)] = (
+            scale * weights[:, used : (used := used + math.prod(shape))]
+        )
+    wanted = {tuple(each[:5]): each.path_weight for each in ours.instructions}
+    if irreps != [ours.irreps_in1, ours.irreps_in2, ours.irreps_out] or set(wanted) != set(columns):
+        raise ValueError(f"its convolution does not have the paths of {ours}")
+    return np.concatenate([columns[path] / scale for path, scale in wanted.items()], 1)
+
+
+def _in_our_basis(
+    u: np.ndarray, irs: tuple[o3.Irrep, ...], out: o3.Irrep, order: int
+) -> np.ndarray:
+    """The matrix from their weights to ours: both sets of polynomials are compared at points."""
+    size = sum(ir.dim for ir in irs)
+    u = np.asarray(u, np.float64).reshape(out.dim, *[size] * order, -1)
+    paths = path_values(irs, out, order, np.zeros((0, size))).shape[-1]
+    x = np.random.default_rng(0).standard_normal((2 * max(paths, u.shape[-1]) + 8, size))
+    theirs = np.tensordot(x, u, (1, 1))
+    for _ in range(order - 1):
+        theirs = np.einsum("nmi...,ni->nm...", theirs, x)
+    ours, theirs = (a.reshape(-1, a.shape[-1]) for a in (path_values(irs, out, order, x), theirs))
+    change = np.linalg.lstsq(ours, theirs, rcond=1e-9)[0]
+    if not np.abs(ours @ change - theirs).max() <= _SPAN_TOLERANCE * max(np.abs(theirs).max(), 1):
+        raise ValueError(f"its U matrix of order {order} for {out} is in an unknown basis")
+    return change
+
+
+def contraction_weights(block: Stored, ours: o3.SymmetricContraction) -> np.ndarray:
+    irs, pieces = tuple(ir for _, ir in ours.irreps_in), []
+    for (_, out), each in zip(ours.irreps_out, children(block["contractions"]), strict=True):
+        weights = [each["weights_max"], *children(each["weights"])]
+        for order, w in zip(range(ours.correlation, 0, -1), weights, strict=True):
+            change = _in_our_basis(each[f"U_matrix_{order}"], irs, out, order)
+            pieces.append(change @ np.asarray(w, np.float64))
+    return np.broadcast_to(np.concatenate(pieces, 1), ours.weight_shape)

@@ -1,0 +1,162 @@
+import copy
+
+import numpy as np
+import pytest
+
+import dpkernels as dk
+from dpkernels.atomistic import calculator as calculator_module
+from dpkernels.o3.product import tabulated
+from tests.atomistic.models import ase, assert_results, atomistic, crystal, mace, results_of
+from tests.support import assert_close, assert_equal, sevennet_checkpoint
+
+bulk = pytest.importorskip("ase.build").bulk
+
+
+@pytest.fixture
+def model():
+    return mace("mpa", dk.default_device(), head="scan")
+
+
+def history():
+    atoms = crystal((1, 2, 2))
+    for step in range(6):
+        atoms.rattle(0.05, seed=step)
+        yield atoms
+    atoms.positions[3] += [0.9, 0.4, 0]
+    yield atoms
+    atoms.positions[5] += 7 * atoms.cell[1]
+    yield atoms
+    atoms.set_cell(atoms.cell * 0.98, scale_atoms=True)
+    yield atoms
+    atoms.set_cell(atoms.cell * 0.8, scale_atoms=True)
+    yield atoms
+    atoms.numbers[:] = 14
+    yield atoms
+    atoms.pbc = [True, False, True]
+    yield atoms
+    yield atoms[:-3]
+
+
+def test_no_bit_depends_on_what_came_before(model):
+    seasoned, fresh = atomistic.MACECalculator(model), atomistic.MACECalculator(model, skin=0)
+    for atoms in history():
+        fresh._memory = None
+        found, wanted = results_of(seasoned, atoms), results_of(fresh, atoms)
+        for name in wanted:
+            assert_equal(found[name], wanted[name])
+    assert 3 <= seasoned._memory.neighbours.searches <= 6
+
+
+def test_dynamics_conserves_energy():
+    from ase import units
+    from ase.md.verlet import VelocityVerlet
+
+    atoms = bulk("NaCl", "rocksalt", a=5.64, cubic=True)
+    atoms.calc = atomistic.SevenNetCalculator(sevennet_checkpoint("sevennet-0"), skin=0.2)
+    spread = np.sqrt(atoms.get_masses() * units.kB * 1500)[:, None]
+    atoms.set_momenta(spread * np.random.default_rng(0).standard_normal((8, 3)))
+    run = VelocityVerlet(atoms, units.fs).irun(60)
+    total, kinetic = np.array(
+        [(atoms.get_total_energy(), atoms.get_kinetic_energy()) for _ in run]
+    ).T
+    assert np.ptp(total) < 1e-3 * np.ptp(kinetic)
+    assert 2 < atoms.calc._memory.neighbours.searches < 20
+
+
+def test_the_splines_error(device):
+    """The manual states this bound."""
+    atoms = bulk("Si", cubic=True).repeat((2, 1, 1))
+    atoms.numbers[::3], atoms.numbers[1::5] = 8, 1
+    atoms.rattle(0.3, seed=0)
+    model = atomistic.SevenNet.load(sevennet_checkpoint("sevennet-0"))
+    found, exact = (
+        results_of(atomistic.SevenNetCalculator(model, splines=flag), atoms)
+        for flag in (True, False)
+    )
+    assert_results(found, exact, 1e-4)
+
+
+def test_the_backward_pass_in_several_spans(device, monkeypatch):
+    atoms, model = crystal((2, 2, 4), seed=1), mace("mpa", device, head="scan")
+    whole = atomistic.MACECalculator(model).get_forces(atoms)
+    monkeypatch.setattr(tabulated, "SCRATCH_BYTES", 30_000)
+    with dk.profile() as profile:
+        parts = atomistic.MACECalculator(model).get_forces(atoms)
+    assert sum(event.name == "sum_by_sender" for event in profile.events) > 2
+    assert_close(parts, whole)
+
+
+def test_evaluate(model, monkeypatch):
+    molecule = ase.Atoms("OH", [[0, 0, 0], [0, 0, 1]])
+    structures = [crystal(), ase.Atoms("H"), crystal((2, 1, 1), 1), molecule, crystal(seed=2)]
+    structures[-1].pbc = [True, False, True]
+    calculator = atomistic.MACECalculator(model)
+    wanted = [results_of(calculator, atoms) for atoms in structures]
+    for most in (1000, 6):
+        monkeypatch.setattr(calculator_module, "_BATCH_ATOMS", most)
+        for found, each in zip(calculator.evaluate(iter(structures)), wanted, strict=True):
+            assert found.keys() == each.keys()
+            assert_results(found, each, 5e-5)
+    assert calculator.evaluate([]) == []
+    for wrong, message in (
+        (ase.Atoms("He"), "structure 5: atom 0 is He"),
+        (ase.Atoms("H2"), "structure 5: atoms 0 and 1 overlap"),
+        (ase.Atoms(), "structure 5: the structure has no atoms"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            calculator.evaluate([*structures, wrong])
+
+
+def test_a_batch_for_training(model):
+    structures = [crystal(), crystal((2, 1, 1), 1)]
+    batch = model.batch(structures)
+    found, apart = (
+        model.predict(model.params, batch),
+        [model.predict(model.params, x) for x in structures],
+    )
+    assert_close(found.forces, np.concatenate([dk.asnumpy(each.forces) for each in apart]))
+    assert_close(found.virial, [dk.asnumpy(each.virial) for each in apart])
+    assert_close(model.energy(model.params, batch), [dk.asnumpy(x.energies).sum() for x in apart])
+
+
+def test_changed_parameters_reach_the_splines():
+    model, atoms = copy.deepcopy(mace("mp", dk.default_device())), crystal()
+    calculator = atomistic.MACECalculator(model)
+    before = results_of(calculator, atoms)["forces"]
+    dk.multiply(matrix := model.params["layer0.radial1"], 2, out=matrix)
+    after = results_of(calculator, atoms)["forces"]
+    assert_close(after, dk.asnumpy(model.predict(model.params, atoms).forces), 1e-3)
+    assert np.abs(after - before).max() > 0.01
+
+
+def test_dispersion_is_added_by_ase(model):
+    from ase.calculators.mixing import SumCalculator
+
+    dispersion = pytest.importorskip("dftd3.ase").DFTD3(method="PBE", damping="d3bj")
+    ours, atoms = atomistic.MACECalculator(model), crystal()
+    atoms.calc = SumCalculator([ours, dispersion])
+    for name in ("get_potential_energy", "get_forces", "get_stress"):
+        own, added = getattr(ours, name)(atoms), getattr(dispersion, name)(atoms)
+        assert np.abs(added).max() > 1e-3
+        assert_close(getattr(atoms, name)() - own, added)
+
+
+def test_bad_options(model):
+    with pytest.raises(ValueError, match="skin"):
+        atomistic.MACECalculator(model, skin=-1)
+    with pytest.raises(TypeError, match="expected a Potential"):
+        atomistic.PotentialCalculator("7net-0")
+
+
+def test_a_new_architecture_is_equivariant(rng):
+    from dpkernels import o3
+    from examples.own_potential import PowerSpectrum
+
+    atoms, calculator = crystal(), atomistic.PotentialCalculator(PowerSpectrum([1, 8, 14]))
+    turned, rotation = atoms[::-1], -o3.random_rotation(rng)
+    turned.set_cell(atoms.cell.array @ rotation.T, scale_atoms=True)
+    turned.translate([0.3, 9, -2])
+    before, after = calculator.evaluate([atoms, turned])
+    assert_close(after["energies"][::-1], before["energies"], 1e-4)
+    assert_close(after["forces"][::-1], before["forces"] @ rotation.T, 1e-4)
+    assert np.abs(before["forces"]).max() > 0.01
