@@ -1,4 +1,4 @@
-"""Relax a structure, or run molecular dynamics at constant energy, with SevenNet.
+"""Relax a structure, or run molecular dynamics at constant energy, with MACE or SevenNet.
 
 python examples/simulate.py build/sevennet/sevennet-0.pth [STRUCTURE] [--relax] [--steps 200]
 """
@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from rich.progress import track
 from structures import read_structure
 
-from dpkernels.atomistic import SevenNetCalculator
+from dpkernels.atomistic import PotentialCalculator, load_potential
 
 
 def at_least(lowest, kind=float):
@@ -36,10 +36,11 @@ def user_path(text):
 
 def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkpoint", help="`make weights` fetches SevenNet's")
+    parser.add_argument("checkpoint", help="a model's file, or a name such as 7net-0")
     parser.add_argument(
         "structure", nargs="?", help="any file that ASE reads; by default, rattled rock salt"
     )
+    parser.add_argument("--head", help="MACE's head or SevenNet's modality")
     parser.add_argument("--relax", action="store_true", help="minimise the energy instead")
     parser.add_argument("--steps", type=at_least(0, int), default=200)
     parser.add_argument("--fmax", type=at_least(0), default=0.02, help="ends relaxing, in eV/A")
@@ -67,7 +68,7 @@ def start_run(atoms, options):
 
 def main(options):
     atoms = rock_salt() if options.structure is None else read_structure(options.structure)
-    atoms.calc = SevenNetCalculator(options.checkpoint)
+    atoms.calc = PotentialCalculator(load_potential(options.checkpoint, output=options.head))
     atoms.get_forces()  # any refusal comes before an earlier trajectory is replaced
     options.output.mkdir(parents=True, exist_ok=True)
     energies = []

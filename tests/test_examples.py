@@ -114,6 +114,30 @@ def test_fine_tuning_lowers_the_force_error(tmp_path):
     assert loaded == after < before
 
 
+def test_fine_tuning_from_a_file_resumes_exactly(tmp_path):
+    from tests.atomistic.models import crystal, unpacked
+
+    write, frames = pytest.importorskip("ase.io").write, [crystal(seed=n) for n in range(5)]
+    for atoms in frames:
+        atoms.info["E"], atoms.arrays["forces"] = -20.0, crystal().positions - atoms.positions
+    write(tmp_path / "data.xyz", frames)
+    command = [EXAMPLES / "finetune.py", unpacked("mace-unscaled.model"), "data.xyz", "--steps", 6]
+    refused = run_python(*command, cwd=tmp_path, check=False).stderr
+    assert "structure 0 lacks 'energy', and has E, forces" in refused
+    command += ["--energy-key", "E", "--rate", 0.02]
+    printed = run_python(*command, "--output", "whole", cwd=tmp_path).stdout
+    before, after, _ = numbers(r"error (\S+) meV", printed)
+    assert after < before
+    run_python(*command, "--stop-after", 2, cwd=tmp_path)
+    run_python(*command, "--resume", cwd=tmp_path)
+    whole, resumed = (dk.load(tmp_path / name) for name in ("whole.run", "tuned.safetensors.run"))
+    for ours, theirs in zip(*(dk.tree_leaves(x["params"]) for x in (whole, resumed)), strict=True):
+        assert dk.asnumpy(ours).tobytes() == dk.asnumpy(theirs).tobytes()
+    frames[3].numbers[0] = 2
+    write(tmp_path / "data.xyz", frames)
+    assert "structure 3 has He" in run_python(*command, cwd=tmp_path, check=False).stderr
+
+
 def test_the_sharded_model_learns():
     losses = numbers(r"loss (\S+)", run_ranks(2, "examples.dlrm", "--steps", 40).stdout)
     assert losses[-1] < 0.9 * losses[0]
