@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 WEIGHTS = build/sevennet/sevennet-0.pth
+MACE = build/mace/mpa.model
 EXTRAS = examples,atomistic,mpi,test,lint
 ROUNDS ?= 40
 SEED ?= 1
@@ -31,7 +32,7 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: $(VENV)/installed .venv-peers/installed .venv-current/installed $(WEIGHTS)
+bench: $(VENV)/installed .venv-peers/installed .venv-current/installed $(WEIGHTS) $(MACE)
 	$(BIN)/python -m benchmarks.start_up
 	$(BIN)/mpiexec -n 2 $(BIN)/python -m mpi4py -m benchmarks.sharding
 	$(BIN)/python -m benchmarks.run --peers .venv-peers/bin/python \
@@ -43,7 +44,7 @@ packages: $(VENV)/installed
 	$(BIN)/uv build --quiet --out-dir dist
 
 # The kernels of the tests and of the GPU benchmark, for a CUDA machine without the compiler.
-gpu-bundle: $(VENV)/installed $(WEIGHTS)
+gpu-bundle: $(VENV)/installed $(WEIGHTS) $(MACE)
 	$(BIN)/dpkernels bundle --target ptx --output build/ptx -m pytest -q -n auto
 	$(BIN)/dpkernels bundle --target ptx --output build/ptx -m benchmarks.run --once
 
@@ -68,6 +69,9 @@ $(VENV)/installed: pyproject.toml _dpkernels_loader.py _dpkernels_loader.pth
 	.venv-peers/bin/python -m pip install --quiet --no-deps mace-torch==0.3.17
 	touch $@
 
+$(MACE): benchmarks/mace_model.py | .venv-peers/installed
+	.venv-peers/bin/python -W ignore -m benchmarks.mace_model $@
+
 # SevenNet's authors ship their MIT-licensed checkpoints inside their wheel.
 $(WEIGHTS): | $(VENV)/installed
 	$(BIN)/python -m pip download --quiet --no-deps --dest build/sevenn sevenn==0.13.0
@@ -76,5 +80,6 @@ $(WEIGHTS): | $(VENV)/installed
 	cd build/sevenn/sevenn/pretrained_potentials && \
 		cp SevenNet_l3i5/*.pth ../../../sevennet/sevennet-l3i5.pth && \
 		cp SevenNet_MF_0/*.pth ../../../sevennet/sevennet-mf-0.pth && \
+		cp SevenNet_0__22May2024/*.pth ../../../sevennet/sevennet-0-22may.pth && \
 		cp SevenNet_0__11Jul2024/*.pth ../../../sevennet/sevennet-0.pth
 	rm -r build/sevenn

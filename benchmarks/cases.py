@@ -51,6 +51,12 @@ def _sevennet(repeats: list[int], jit: bool, *others: tuple, memory: bool = Fals
     return _case(name, function, parameters, *others, memory=memory)
 
 
+def _mace(repeats: list[int], *others: tuple) -> Case:
+    name = f"jit: MACE, {8 * math.prod(repeats):,} atoms"
+    parameters = {"repeats": repeats, "checkpoint": "build/mace/mpa.model"}
+    return _case(name, "mace", parameters, *others, memory=True)
+
+
 _SEVENN = ("peers", "sevennet")
 _OEQ = ("peers", "sevennet_with_oeq")
 _COMPILING = [
@@ -208,9 +214,17 @@ def on_cpu(avx512: bool) -> list[Case]:
         _sevennet(
             [3, 3, 3],
             True,
-            ("sevenn", 11),
+            ("sevenn", 25),
             ("2,160 atoms", None, "ours", "sevennet", {"repeats": [5, 6, 9]}),
+            ("without splines", None, "ours", "sevennet", {"splines": False}),
+            ("without a skin", None, "ours", "sevennet", {"skin": 0}),
             memory=True,
+        ),
+        _mace(
+            [3, 3, 3],
+            ("symmetrix-xl", 1.3, "peers", "symmetrix"),
+            ("mace-torch", None),
+            ("2,160 atoms", None, "ours", "mace", {"repeats": [5, 6, 9]}),
         ),
         _sevennet(
             [1, 1, 1], True, ("sevenn", 7), ("with tracing", None, "ours", "first_sevennet_step")
@@ -277,7 +291,20 @@ def on_gpu() -> list[Case]:
         ),
         _sevennet([3, 3, 3], False, ("sevenn", None, *_SEVENN), ("sevenn with OEQ", 1, *_OEQ)),
         _sevennet([3, 3, 3], True, ("sevenn with OEQ", 8, *_OEQ)),
-        _sevennet([5, 6, 9], True, ("sevenn with OEQ", None, *_OEQ)),
+        _sevennet(
+            [11, 11, 11],
+            True,
+            ("sevenn with OEQ", 5, *_OEQ),
+            ("without a skin", None, "ours", "sevennet", {"skin": 0}),
+            memory=True,
+        ),
+        _mace([11, 11, 11], ("106,480 atoms", None, "ours", "mace", {"repeats": [11, 22, 55]})),
+        _case(
+            "SevenNet-0, 256 small structures",
+            "sevennet_batch",
+            {"structures": 256, "checkpoint": _SEVENNET["checkpoint"]},
+            ("one large structure", 0.5, "ours", "sevennet_as_many"),
+        ),
         _case(
             "jit: a training step",
             "network_step",

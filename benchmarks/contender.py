@@ -69,6 +69,11 @@ class Contender:
             before = pool.total_bytes()
             self.call()
             return {"peak": peak, "extra": pool.total_bytes() - before}
+        if (torch := sys.modules.get("torch")) and torch.cuda.is_available():
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            self.call()
+            return {"peak": peak, "extra": torch.cuda.max_memory_allocated() - before}
         if sycl := sys.modules.get("dpkernels.runtime.sycl.backend"):
             sycl.memory_pool.clear()
         ctypes.CDLL(None).malloc_trim(0)

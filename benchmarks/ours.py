@@ -287,12 +287,34 @@ def eager_sevennet(repeats: list[int], checkpoint: str) -> Call:
     return sevennet(repeats, checkpoint, jit=False)
 
 
-def sevennet(repeats: list[int], checkpoint: str, jit: bool = True) -> Call:
+def sevennet(repeats: list[int], checkpoint: str, **options: object) -> Call:
     from dpkernels.atomistic import SevenNetCalculator
 
     atoms = workloads.rock_salt(repeats)
-    atoms.calc = SevenNetCalculator(checkpoint, jit=jit)
+    atoms.calc = SevenNetCalculator(checkpoint, **options)
     return workloads.stepping(atoms)
+
+
+def mace(repeats: list[int], checkpoint: str, **options: object) -> Call:
+    from dpkernels.atomistic import MACECalculator
+
+    atoms = workloads.silicon(repeats)
+    atoms.calc = MACECalculator(checkpoint, **options)
+    return workloads.stepping(atoms)
+
+
+def sevennet_batch(structures: int, checkpoint: str) -> Call:
+    from dpkernels.atomistic import SevenNetCalculator
+
+    calculator, crystals = SevenNetCalculator(checkpoint), workloads.small_crystals(structures)
+    return lambda: calculator.evaluate(crystals)[0]["forces"]
+
+
+def sevennet_as_many(structures: int, checkpoint: str) -> Call:
+    """One structure with about as many atoms as the batch."""
+    cells = round(sum(map(len, workloads.small_crystals(structures))) / 8 / 64)
+    step = sevennet([8, 8, cells], checkpoint) if cells else sevennet([1, 1, 1], checkpoint)
+    return lambda: step().shape and None
 
 
 def top_k(rows: int, size: int, k: int) -> Call:

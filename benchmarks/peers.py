@@ -295,6 +295,22 @@ def sevennet(repeats: list[int], checkpoint: str, **options: bool) -> Call:
     return workloads.stepping(atoms)
 
 
+def mace(repeats: list[int], checkpoint: str) -> Call:
+    from mace.calculators import MACECalculator
+
+    atoms = workloads.silicon(repeats)
+    atoms.calc = MACECalculator(checkpoint, device=DEVICE, default_dtype="float32")
+    return workloads.stepping(atoms)
+
+
+def symmetrix(repeats: list[int], checkpoint: str) -> Call:
+    from symmetrix import Symmetrix
+
+    atoms, converted = workloads.silicon(repeats), checkpoint.replace(".model", ".json")
+    atoms.calc = Symmetrix(converted, dtype="float32", execution_profile="speed")
+    return workloads.stepping(atoms)
+
+
 def top_k(rows: int, size: int, k: int) -> Call:
     (x,) = _normal((rows, size))
     return lambda: torch.topk(x, k)[0]

@@ -29,7 +29,7 @@ def rows(case: dict[str, Any]) -> str:
     lines += [
         f"  {each['label']}: a call adds {each['extra'] / 1e6:,.0f} MB; "
         f"the process peaks at {each['peak'] / 1e6:,.0f} MB"
-        for each in case["contenders"][:2]
+        for each in case["contenders"]
         if "extra" in each
     ]
     return f"{case['name']:36}{1e3 * ours['seconds']:10.3f}  " + f"\n{'':48}".join(lines)

@@ -21,7 +21,15 @@ from benchmarks import cases, ours, report
 from benchmarks.cases import Case, Entry
 
 _ROUNDS = 3
-_SMALL = {"size": 64, "rows": 100, "bags": 8, "batch": 8, "nodes": 8, "repeats": [1, 1, 1]}
+_SMALL = {
+    "size": 64,
+    "rows": 100,
+    "bags": 8,
+    "batch": 8,
+    "nodes": 8,
+    "repeats": [1, 1, 1],
+    "structures": 2,
+}
 
 
 class Process:

@@ -1,5 +1,6 @@
 """The benchmark's inputs. Both sides import this, so it needs NumPy alone."""
 
+import itertools
 import math
 from typing import Any
 
@@ -90,6 +91,9 @@ def network_step(grad: Any, loss: Any, params: list, x: Any, y: Any) -> list:
     return [value - 0.1 * slope for value, slope in zip(params, grad(loss)(params, x, y))]
 
 
+_SMALL_REPEATS = [(2, 2, 1), (3, 2, 1), (2, 2, 2), (3, 3, 1), (5, 2, 1), (3, 2, 2), (5, 3, 1)]
+
+
 def rock_salt(repeats: list[int]) -> Any:
     from ase.build import bulk
 
@@ -98,11 +102,36 @@ def rock_salt(repeats: list[int]) -> Any:
     return atoms
 
 
+def silicon(repeats: list[int]) -> Any:
+    from ase.build import bulk
+
+    atoms = bulk("Si", cubic=True).repeat(repeats)
+    atoms.rattle(0.05, seed=0)
+    return atoms
+
+
+def small_crystals(count: int) -> list[Any]:
+    """Rock salt of 8 to 30 atoms."""
+    from ase.build import bulk
+
+    rng, found = np.random.default_rng(0), []
+    for repeats in rng.permutation(np.resize(_SMALL_REPEATS, (count, 3))):
+        found.append(bulk("NaCl", "rocksalt", a=5.64).repeat(repeats))
+        found[-1].rattle(0.05, rng=rng)
+    return found
+
+
 def stepping(atoms: Any) -> Any:
-    """A function that computes the forces afresh, neighbour list included."""
+    """A function that moves the atoms, each about its site, and has ASE compute the forces."""
+    rng = np.random.default_rng(1)
+    swings = 0.05 * rng.standard_normal((2, len(atoms), 3))
+    angles = np.linspace(0, 2 * np.pi, 50, endpoint=False)
+    frames = itertools.cycle(
+        [atoms.positions + swings[0] * np.sin(t) + swings[1] * np.cos(t) for t in angles]
+    )
 
     def step() -> np.ndarray:
-        atoms.calc.reset()
+        atoms.positions = next(frames)
         return atoms.get_forces()
 
     return step
