@@ -1,9 +1,9 @@
 """Cubic splines of functions of a distance.
 
 In an interval, the slope is the parabola through the true slopes at its ends and its middle, and
-the value is its integral from the first knot. So forces are continuous, and unlike those of a spline
-through values, they do not divide float32's rounding by the step. A table has three rows for each
-knot: its slope, its value and the slope half a step on. An interval takes four rows in a row.
+the value is its integral from the first knot. So forces are continuous, and they do not divide
+float32's rounding by the step, as those of a spline through values do. A table has three rows for
+each knot: its slope, its value and the slope half a step on. An interval takes four adjacent rows.
 """
 
 import math
