@@ -52,7 +52,7 @@ def _results(
     for atoms, volume, virial in zip(structures, volumes, full_3x3_to_voigt_6_stress(virials)):
         own = slice(end, end := end + len(atoms))
         energy = float(energies[own].sum())
-        found = {"energy": energy, "free_energy": energy, "energies": energies[own]}
+        found: Results = {"energy": energy, "free_energy": energy, "energies": energies[own]}
         yield {**found, "forces": forces[own], **({"stress": virial / volume} if volume else {})}
 
 
@@ -85,7 +85,8 @@ class _Memory:
     """What one step keeps for the next. It changes no result."""
 
     def __init__(self, model: Potential, skin: float) -> None:
-        self.model, self._elements = model, None
+        self.model = model
+        self._elements: _Elements | None = None
         self.neighbours = NeighbourList(model.cutoff, skin, model.device, model.dtype)
 
     def elements(self, structures: Sequence[Atoms]) -> _Elements:
@@ -142,7 +143,7 @@ class PotentialCalculator(Calculator):
         return {**vars(self), "_memory": None, "_compiled": None}
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state, _compiled=Compiled(_step, static_argnums=[0, 1], warns=False))
+        self.__dict__.update(state, _compiled=Compiled(_step, static_argnums=[0, 1], warns=False))
 
     def set(self, **parameters: object) -> dict[str, object]:
         if parameters:
@@ -158,7 +159,8 @@ class PotentialCalculator(Calculator):
             # What a subclass adds there may not be traceable, and must not be bypassed.
             predicted = [model.predict(model.params, atoms) for atoms in structures]
             fields = [[dk.asnumpy(x, np.float64) for x in each] for each in zip(*predicted)]
-            return list(_results(structures, *map(np.concatenate, fields[:2]), np.array(fields[2])))
+            energies, forces = map(np.concatenate, fields[:2])
+            return list(_results(structures, energies, forces, np.array(fields[2])))
         with model._naming_the_fault(structures):
             elements, pairs = memory.elements(structures), memory.neighbours.pairs(structures)
         splines = model.dtype == np.float32 if self._splines is None else bool(self._splines)

@@ -6,7 +6,7 @@ import abc
 import contextlib
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from ase import Atoms
@@ -20,8 +20,8 @@ from dpkernels.functions.indexing.segments import sum_rows
 from dpkernels.runtime.devices import DeviceLike
 from dpkernels.runtime.geometry import Array
 
-Params = dict[str, Array]
-Structures = Structure | Batch | Atoms
+Params = Mapping[str, Array]
+Structures: TypeAlias = Structure | Batch | Atoms
 P = TypeVar("P", bound="Potential")
 
 _HESSIAN_EDGES = 1 << 14  # over all the columns that are made at once
@@ -158,9 +158,9 @@ class Potential(abc.ABC):
             species = species_of(np.concatenate([x.numbers for x in structures]), self.element_rows)
             pairs = NeighbourList(self.cutoff, 0, self.device, self.dtype).pairs(structures)
         owners = np.repeat(np.arange(len(structures)), [len(atoms) for atoms in structures])
-        species, owners = (dk.asarray(each, np.int64, self.device) for each in (species, owners))
+        placed = [dk.asarray(each, np.int64, self.device) for each in (species, owners)]
         sizes = dk.asarray([len(atoms) for atoms in structures], self.dtype, self.device)
-        return Batch(pairs.structure(species), owners, sizes)
+        return Batch(pairs.structure(placed[0]), placed[1], sizes)
 
     def atomic_energies(self, params: Params, structure: Structures) -> Array:
         structure = self.prepare(structure)

@@ -101,7 +101,9 @@ def parameter_shapes(settings: Settings, layers: list[Layer]) -> dict[str, Shape
         "shift": (heads, elements),
     }
     for number, (layer, interaction) in enumerate(zip(layers, settings.interactions)):
-        own = {name: (getattr(layer, name).weight_numel,) for name in ("before", "after", "mixing")}
+        own: dict[str, Shape] = {
+            name: (getattr(layer, name).weight_numel,) for name in ("before", "after", "mixing")
+        }
         own.update(skip=layer.skip.weight_shape, contraction=layer.contraction.weight_shape)
         widths = [settings.basis_size, *interaction["radial_widths"], layer.product.weight_numel]
         own.update({f"radial{n}": shape for n, shape in enumerate(itertools.pairwise(widths))})

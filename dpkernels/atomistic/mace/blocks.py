@@ -109,7 +109,7 @@ def network_weights(network: Stored) -> list[np.ndarray]:
 def _coupling_sign(degrees: tuple[int, ...], tensors: Stored | None) -> float:
     if tensors is None:
         return 1
-    ours = o3.wigner_3j(*degrees)
+    ours = o3.wigner_3j(degrees[0], degrees[1], degrees[2])
     written_out = 0 in degrees or degrees == (1, 1, 1)  # e3nn's code has no table for these
     theirs = tensors.get("_w3j_{}_{}_{}".format(*degrees), ours if written_out else None)
     if theirs is None or not abs(abs(overlap := np.sum(ours * theirs)) - 1) <= 1e-4:

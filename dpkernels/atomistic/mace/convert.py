@@ -57,6 +57,7 @@ def _interaction(block: Stored, product: Stored, readout: Stored | None, heads: 
         raise ValueError(f"it has a {block.kind} for an interaction")
     contraction = product["symmetric_contractions"]
     hidden = readout and readout.get("linear_1")
+    width = irreps_of(hidden["irreps_out"]).dim // heads if hidden else 0
     return Interaction(
         given=str(irreps_of(block["linear_up"]["irreps_in"])),
         sent=str(irreps_of(block["linear_up"]["irreps_out"])),
@@ -66,7 +67,7 @@ def _interaction(block: Stored, product: Stored, readout: Stored | None, heads: 
         neighbours=None if "Density" in block.kind else number(block["avg_num_neighbors"]),
         residual="Residual" in block.kind,
         correlation=int(children(contraction["contractions"])[0]["correlation"]),
-        readout=readout and (irreps_of(hidden["irreps_out"]).dim // heads if hidden else 0),
+        readout=None if readout is None else width,
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 
@@ -160,4 +161,5 @@ class MACE(Pretrained):
                     scalars = dk.multiply(dk.silu(_dense(scalars, own["hidden"][head])), SILU_GAIN)
                 terms.append(_dense(scalars, own["readout"][head]))
         shifts = dk.take(params["shift"][head], species)
-        return dk.muladd(dk.reshape(sum(terms[1:], terms[0]), -1), params["scale"][head], shifts)
+        total = dk.reshape(functools.reduce(dk.add, terms), -1)
+        return dk.muladd(total, params["scale"][head], shifts)

@@ -159,7 +159,7 @@ class TroubleError(ValueError):
     """Two atoms overlap, or there are too many edges."""
 
 
-def _counted(frames: Frames, run: Callable[[Array, Array], None]) -> tuple[Array, Array, int]:
+def _counted(frames: Frames, run: Callable[[Array, Array], object]) -> tuple[Array, Array, int]:
     """A kernel that is given no room only counts."""
     size, device = len(frames.owners), dk.device_of(frames.owners)
     counts = dk.empty(size, np.int64, device)

@@ -21,15 +21,15 @@ _MARGIN = 1e-3  # angstroms, for rounding
 
 
 class Pairs(NamedTuple):
-    """Edges in the order of their receivers. Those past `count` are padding."""
+    """Edges in the order of their receivers. Those past `used` are padding."""
 
     receivers: Array
     senders: Array
     vectors: Array
-    count: int
+    used: int
 
     def structure(self, species: Array) -> Structure:
-        edges = edges_of(self.receivers, self.senders, len(species), len(species), self.count)
+        edges = edges_of(self.receivers, self.senders, len(species), len(species), self.used)
         return Structure(species, *self[:3], o3.Graph.holding([edges]))
 
 

@@ -123,7 +123,7 @@ def _settings(
         denominators=[state[f"{n}_convolution.denominator"].item() for n in range(count)],
         parity=parity,
         skips_by_element=[number for number, kind in enumerate(skips) if kind == "nequip"],
-        modalities=sorted(modal, key=modal.get),
+        modalities=sorted(modal, key=modal.__getitem__),
         biased=[
             name for name, key in _MODAL_SETTINGS.items() if len(modal) > 1 and config.get(key)
         ],

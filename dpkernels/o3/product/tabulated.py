@@ -146,7 +146,7 @@ def tabulated_partials(
 tabulated_partials.rules.takes_absent_cotangents = True
 
 
-def _table_gradient(slots: list[Array], knots: Array, table: Array, *graph: Any) -> Array:
+def _table_gradient(slots: list[Array], knots: Array, table: Array, *graph: Any) -> Array | None:
     x, y, b, z = slots
     unused = arrays.zeros((len(b), table.shape[1]), table.dtype, arrays.device_of(table))
     (dw,), first = partials(x, y, unused, z, *graph, (W,)), clip(knots, 0, len(table) - TAPS)
@@ -160,7 +160,7 @@ def _table_gradient(slots: list[Array], knots: Array, table: Array, *graph: Any)
 def _gradient(cotangents: tuple, out: tuple, *arguments: Any, needs: Sequence[bool]) -> list[Any]:
     """As for `partials`: sum(t * dS/dslot) is S with t in that slot."""
     *slots, knots, table, form, edges, wanted = arguments
-    terms: list[list[Array]] = [[] for _ in arguments]
+    terms: list[list[Array | None]] = [[] for _ in arguments]
     for slot, cotangent in zip(wanted, cotangents):
         if cotangent is None:
             continue
