@@ -77,9 +77,9 @@ def test_the_splines_error(device):
 
 
 def test_the_backward_pass_in_several_spans(device, monkeypatch):
-    atoms, model = crystal((2, 2, 4), seed=1), mace("mpa", device, head="scan")
+    atoms, model = crystal((3, 4, 4), seed=1), mace("mpa", device, head="scan")
     whole = atomistic.MACECalculator(model).get_forces(atoms)
-    monkeypatch.setattr(tabulated, "SCRATCH_BYTES", 30_000)
+    monkeypatch.setattr(tabulated, "SCRATCH_BYTES", 90_000)
     with dk.profile() as profile:
         parts = atomistic.MACECalculator(model).get_forces(atoms)
     assert sum(event.name == "sum_by_sender" for event in profile.events) > 2

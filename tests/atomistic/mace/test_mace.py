@@ -41,7 +41,7 @@ def test_the_hessian():
 
 
 def test_each_pair_of_elements_has_its_spline(device):
-    atoms, model = crystal((2, 2, 4)), mace("mpa", device, head="scan")
+    atoms, model = crystal((3, 4, 4)), mace("mpa", device, head="scan")
     exact = atomistic.MACECalculator(model, splines=False).get_forces(atoms)
     found = atomistic.MACECalculator(model).get_forces(atoms)
     assert_close(found, exact, 2e-4)
