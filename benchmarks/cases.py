@@ -298,7 +298,11 @@ def on_gpu() -> list[Case]:
             ("without a skin", None, "ours", "sevennet", {"skin": 0}),
             memory=True,
         ),
-        _mace([11, 11, 11], ("106,480 atoms", None, "ours", "mace", {"repeats": [11, 22, 55]})),
+        _mace(
+            [11, 11, 11],
+            ("cuEquivariance", None, "peers", "mace", {"enable_cueq": True}),
+            ("106,480 atoms", None, "ours", "mace", {"repeats": [11, 22, 55]}),
+        ),
         _case(
             "SevenNet-0, 256 small structures",
             "sevennet_batch",

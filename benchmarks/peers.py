@@ -295,11 +295,11 @@ def sevennet(repeats: list[int], checkpoint: str, **options: bool) -> Call:
     return workloads.stepping(atoms)
 
 
-def mace(repeats: list[int], checkpoint: str) -> Call:
+def mace(repeats: list[int], checkpoint: str, **options: object) -> Call:
     from mace.calculators import MACECalculator
 
     atoms = workloads.silicon(repeats)
-    atoms.calc = MACECalculator(checkpoint, device=DEVICE, default_dtype="float32")
+    atoms.calc = MACECalculator(checkpoint, device=DEVICE, default_dtype="float32", **options)
     return workloads.stepping(atoms)
 
 
