@@ -45,7 +45,7 @@ def _deferring(method: Callable[..., Any], name: str) -> Callable[..., Any]:
 
     @functools.wraps(method)
     def operator(array: Any, *others: Any, **options: Any) -> Any:
-        recording, *_, mapped = modes.current()
+        recording, mapped = modes.current().recording, modes.current().mapped
         rebinds = updates and is_differentiated(others[0])
         if mapped and (updates or name == "__setitem__") and not rebinds:
             raise unbatched_write("an assignment")
