@@ -15,7 +15,7 @@ from dpkernels.functions.indexing.segments import sum_rows
 from dpkernels.language.expression import Symbol
 from dpkernels.o3.layers.gate import Activation
 from dpkernels.o3.product.form import Z
-from dpkernels.o3.product.tabulated import can_tabulate, tabulated_partials
+from dpkernels.o3.product.tabulated import tabulated_form, tabulated_partials
 from dpkernels.runtime.geometry import Array
 
 SILU_GAIN = Activation(dk.silu).gain
@@ -103,15 +103,13 @@ class Neighbourhood:
         """Sum product(x of the sender, y, w) over each atom's edges, times `scale`. A network of
         these matrices, with SiLU between them, makes w of the basis."""
         network = functools.partial(_hidden, matrices, scale)
-        if basis._tabulation is None or not can_tabulate(product._form):
+        if basis._tabulation is None or (form := tabulated_form(product)) is None:
             w = dk.matmul(network(basis.values), matrices[-1])
             return o3.TensorProductConv(product)(x, y, w, self.graph)
         values, slopes = basis._at_knots
         table = dk.matmul(Knots.table(*dk.jvp(network, (values,), (slopes,))), matrices[-1])
         rows, shares = basis._located
-        return tabulated_partials(
-            x, y, shares, None, rows, table, product._form, self._edges, (Z,)
-        )[0]
+        return tabulated_partials(x, y, shares, None, rows, table, form, self._edges, (Z,))[0]
 
 
 class RadialBasis:

@@ -33,7 +33,7 @@ def test_the_same_edges_as_vesin(device, seed):
         found = neighbours.pairs(structures)
         each = [host_edges(atoms, cutoff) for atoms in structures]
         wanted = [in_order(i + first, j + first, d) for (i, j, d), first in zip(each, firsts)]
-        ours = in_order(*(dk.asnumpy(x)[: found.count] for x in found[:3]))
+        ours = in_order(*(dk.asnumpy(x)[: found.used] for x in found[:3]))
         np.testing.assert_allclose(ours, np.concatenate(wanted), rtol=0, atol=1e-8)
         for atoms in structures:
             strain = np.eye(3) + rng.normal(0, rng.choice([0, 0.001, 0.03]), (3, 3))

@@ -224,6 +224,7 @@ def test_every_built_in_op_has_its_rules():
     """The rest write to tables, take no array, or are never reached with a batch."""
     exempt = {"_update_rows", "_fill_uniform", "_quantize_rows", "_full", "_even_offsets"}
     exempt |= {"_bucket_indices", "_move_partials", "_index_edges", "_link_edges", "_iota"}
+    exempt |= {"_tabulated_convolution"}
     ops = [*dk.ops.dk, *dk.ops.fbgemm]
     assert {op.name.partition("::")[2] for op in ops if not op.rules.batch} == exempt
     assert [op for op in ops if op.rules.vjp and not op.rules.jvp] == []

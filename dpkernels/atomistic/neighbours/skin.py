@@ -44,7 +44,7 @@ class NeighbourList:
         if not 0 <= skin < math.inf:
             raise ValueError(f"the skin must be a length of at least 0, got {skin}")
         self._cutoff, self._radius = cutoff, cutoff + skin + 2 * _MARGIN
-        self._device, self._dtype = device, dtype
+        self._device, self._precision = device, dtype
         self._last: _Search | None = None
         self.searches = 0
 
@@ -66,7 +66,9 @@ class NeighbourList:
     def _frames(self, cells: Cells, wraps: np.ndarray, owners: Array) -> Frames:
         places, bases = cells.places(wraps)
         on_device = dk.asarray(places, device=self._device)
-        return Frames(on_device, owners, dk.asarray(bases.astype(self._dtype), device=self._device))
+        return Frames(
+            on_device, owners, dk.asarray(bases.astype(self._precision), device=self._device)
+        )
 
     def pairs(self, structures: Sequence[Atoms]) -> Pairs:
         """The structures' atoms are numbered end to end."""

@@ -24,6 +24,7 @@ from dpkernels.o3.product.graph import Edges, edges_of
 from dpkernels.o3.product.kernels import channelwise, channelwise_backward, channelwise_forward
 from dpkernels.o3.product.kernels.channelwise import TAPS
 from dpkernels.o3.product.partials import partials, partials_reference
+from dpkernels.o3.product.tensor_product import TensorProduct
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array
 
@@ -69,9 +70,11 @@ def sum_slots(
         db[low + at, column - dy.shape[1]] = found
 
 
-def can_tabulate(form: Form) -> bool:
+def tabulated_form(product: TensorProduct) -> Form | None:
+    """None, unless it is channelwise with weights for each edge."""
+    form = product._form
     weighted = bool(form.paths) and all(path.w for path in form.paths) and not form.shared
-    return weighted and channelwise.as_channelwise(form, False) is not None
+    return form if weighted and channelwise.as_channelwise(form, False) is not None else None
 
 
 def _expect_shapes(given: Sequence[Array | None], table: Array, form: Form, edges: Edges) -> None:
@@ -172,6 +175,18 @@ def _gradient(cotangents: tuple, out: tuple, *arguments: Any, needs: Sequence[bo
         if needs[5]:
             terms[5].append(_table_gradient(changed, knots, table, form, edges))
     return [total(each) for each in terms]
+
+
+@tabulated_partials.register_jvp
+def _tangents(moved: tuple, out: tuple, *arguments: Any, needs: Sequence[bool]) -> tuple:
+    """dS/dslot is linear in the table and in each other slot."""
+    *given, wanted = arguments
+
+    def term(slot: int, n: int) -> Array:
+        return tabulated_partials(*given[:n], moved[n], *given[n + 1 :], (slot,))[0]
+
+    moving = [n for n, needed in enumerate(needs) if needed]
+    return tuple(total(term(slot, n) for n in moving if n != slot) for slot in wanted)
 
 
 @tabulated_partials.register_reference
