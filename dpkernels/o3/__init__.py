@@ -9,6 +9,7 @@ from dpkernels.o3.layers.grouped import grouped_matmul
 from dpkernels.o3.layers.harmonics import spherical_harmonics
 from dpkernels.o3.layers.linear import Linear
 from dpkernels.o3.layers.species import SpeciesLinear
+from dpkernels.o3.product import tabulated as _tabulated  # noqa: F401
 from dpkernels.o3.product.graph import Graph
 from dpkernels.o3.product.tensor_product import (
     ChannelwiseTensorProduct,
