@@ -243,6 +243,25 @@ class Op(Immutable):
         )
 
 
+class CompositeOp(Op):
+    """Its function calls only other ops, which transformations see in its place."""
+
+    def call_slowly(self, given: tuple, keywords: dict[str, Any]) -> Any:
+        values = self.schema.bind(given, keywords)
+        found = list(self._arrays_among(values))
+        for (position, _), _, value in found:
+            if not isinstance(value, Tracer) and not arrays.is_array(value):
+                raise self.schema.parameters[position].refusal(self.name, value)
+        call = Placement(self.name, **{name: value for _, name, value in found})
+        for ((position, member), _, _), placed in zip(found, call.arrays):
+            if member is None:
+                values[position] = placed
+            else:
+                values[position][member] = placed
+        result = self.schema.invoke(self._function, values)
+        return self._restored(result, call, []) if call.moved else result
+
+
 class OpFamily(Immutable, ABC):
     """A function that chooses an op for each call."""
 

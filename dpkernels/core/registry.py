@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from dpkernels.core.op import Op, registered
+from dpkernels.core.op import CompositeOp, Op, registered
 from dpkernels.core.schema import read_schema
 from dpkernels.plumbing.pickling import Immutable
 
@@ -19,18 +19,23 @@ def register(op: Op) -> Op:
 
 
 def custom_op(
-    name: str, *, mutates: Sequence[str] = (), prepared: bool = False
+    name: str, *, mutates: Sequence[str] = (), prepared: bool = False, composite: bool = False
 ) -> Callable[[Callable[..., Any]], Op]:
     """Register a function as the op "namespace::name". Its annotations give the schema.
 
     `prepared` promises that what it launches depends on its arguments alone, and not on the values
     in its arrays. It then runs once for each signature, and later calls repeat its launches.
+
+    `composite` is for a function that calls only other ops. It needs no rules, as it has theirs.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[^\W\d]\w*::[^\W\d]\w*", name):
         raise ValueError(f"custom_op: expected a name like 'namespace::op', got {name!r}")
     written = (mutates,) if isinstance(mutates, str) else mutates
+    if composite and prepared:
+        raise ValueError(f"custom_op: {name} cannot be both composite and prepared")
+    kind = CompositeOp if composite else Op
     return lambda function: register(
-        Op(name, function, read_schema(name, function), written, prepared)
+        kind(name, function, read_schema(name, function), written, prepared)
     )
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dpkernels.runtime import arrays
-from dpkernels.testing.trial import Place, Results, Trial, tolerance
+from dpkernels.testing.trial import Place, Results, Trial, named_results, tolerance
 from dpkernels.transforms.reverse import vjp
 
 Direction = dict[Place, np.ndarray]
@@ -27,12 +27,7 @@ def _pullback(trial: Trial) -> tuple[Callable[..., Any], list[Any]]:
         result = trial.op.schema.invoke(
             trial.op, trial.replaced(values, dict(zip(trial.real_places, reals)))
         )
-        listed = result if isinstance(result, (tuple, list)) else [result]
-        return {
-            f"result {n}": each
-            for n, each in enumerate(listed)
-            if f"result {n}" in trial.real_results
-        }
+        return {name: x for name, x in named_results(result).items() if name in trial.real_results}
 
     def backward(reals: list[Any], cotangents: dict[str, Any]) -> tuple:
         return vjp(forward, *reals)[1](cotangents)

@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from dpkernels.core.tracer import members_of
 from dpkernels.runtime import arrays
 from dpkernels.testing import derivative_checks
-from dpkernels.testing.trial import Place, Results, Trial, expect_close, tolerance
+from dpkernels.testing.trial import Place, Results, Trial, expect_close, named_results, tolerance
 from dpkernels.transforms.batching import vmap
 from dpkernels.transforms.forward import jvp
 
@@ -23,7 +22,7 @@ def _tangents(trial: Trial, along: dict[Place, np.ndarray]) -> Results:
 
     def call(*moving: object) -> dict[str, object]:
         result = trial.op.schema.invoke(trial.op, trial.replaced(values, dict(zip(along, moving))))
-        named = {f"result {n}": each for n, each in enumerate(members_of(result))}
+        named = named_results(result)
         return {name: named[name] for name in trial.real_results}
 
     directions = [arrays.upload(each, trial.device) for each in along.values()]
@@ -33,7 +32,7 @@ def _tangents(trial: Trial, along: dict[Place, np.ndarray]) -> Results:
 
 def forward_rule(trial: Trial) -> None:
     """u . (J t) = (J^T u) . t; or finite differences, if there is no gradient rule."""
-    if trial.op.rules.jvp is None or not trial.has_derivatives:
+    if not trial.has_rule("jvp") or not trial.has_derivatives:
         return
     cotangents = trial.random_like(trial.real_results)
     pulled = derivative_checks.gradients(trial, cotangents) if trial.differentiable else ()
@@ -85,7 +84,7 @@ def _mapped(trial: Trial, batch: dict[Place, np.ndarray]) -> Results:
 
 
 def batch_rule(trial: Trial) -> None:
-    if trial.op.rules.batch is None:
+    if not trial.has_rule("batch"):
         return
     written = [place for place in trial.places if place[0] in trial.op.schema.mutated]
     for places in _alone_and_together(trial.places):

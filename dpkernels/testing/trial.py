@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from dpkernels.core.op import Op, Place
-from dpkernels.core.tracer import members_of
+from dpkernels.core.op import CompositeOp, Op, Place
+from dpkernels.plumbing.trees import leaves
 from dpkernels.runtime import arrays, devices
+from dpkernels.runtime.geometry import Array
 
 Results = dict[str, np.ndarray]
 TOLERANCES = {2: 4e-3, 4: 1e-4, 8: 1e-10}  # by bytes per real number, against the largest value
@@ -16,6 +17,10 @@ TOLERANCES = {2: 4e-3, 4: 1e-4, 8: 1e-10}  # by bytes per real number, against t
 
 def tolerance(dtype: np.dtype) -> float:
     return TOLERANCES[np.finfo(dtype).dtype.itemsize] if dtype.kind in "fc" else 0.0
+
+
+def named_results(result: object) -> dict[str, Array]:
+    return {f"result {n}": each for n, each in enumerate(leaves(result)) if each is not None}
 
 
 class Trial:
@@ -62,9 +67,7 @@ class Trial:
         )
 
     def collect(self, result: object, values: list[Any]) -> Results:
-        named = {
-            f"result {n}": each for n, each in enumerate(members_of(result)) if each is not None
-        }
+        named = named_results(result)
         mutated = [place for place in self.places if place[0] in self.op.schema.mutated]
         named.update({self.name_of(place): self.get(values, place) for place in mutated})
         return {name: np.array(arrays.asnumpy(each)) for name, each in named.items()}
@@ -90,9 +93,12 @@ class Trial:
         mutates = any(place[0] in self.op.schema.mutated for place in self.places)
         return bool(self.real_places and not mutates and self.real_results)
 
+    def has_rule(self, name: str) -> bool:
+        return getattr(self.op.rules, name) is not None or isinstance(self.op, CompositeOp)
+
     @property
     def differentiable(self) -> bool:
-        return self.op.rules.vjp is not None and self.has_derivatives
+        return self.has_rule("vjp") and self.has_derivatives
 
     def random_like(self, models: dict[Any, np.ndarray]) -> dict[Any, np.ndarray]:
         return {

@@ -49,3 +49,17 @@ def test_bad_registrations():
         dk.custom_op(unique())(lambda x: x)
     with pytest.raises(AttributeError, match="fbgemm"):
         _ = dk.ops.nowhere
+
+
+@dk.custom_op("test::moments", composite=True)
+def moments(x: dk.Array, powers: int) -> list[dk.Array]:
+    return [dk.sum(dk.power(x, n + 1)) for n in range(powers)]
+
+
+def test_a_composite_op_has_the_rules_of_its_parts(device):
+    x = np.arange(6, dtype=np.float32).reshape(2, 3)
+    assert [each.item() for each in moments(x, 2)] == [15, 55]
+    slopes = dk.jit(dk.vmap(dk.grad(lambda row: moments(row, 2)[1])))(x)
+    np.testing.assert_array_equal(dk.asnumpy(slopes), 2 * x)
+    with pytest.raises(ValueError, match="both composite and prepared"):
+        dk.custom_op("test::both", composite=True, prepared=True)

@@ -26,7 +26,7 @@ def called_with(op, arguments, reals):
 
     given = iter(reals)
     result = op(*map(filled, arguments))
-    return list(result) if isinstance(result, tuple) else [result]
+    return [each for each in dk.tree_leaves(result) if each is not None]
 
 
 @seeds(4)
