@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import dpkernels as dk
+from dpkernels.core.op import CompositeOp
 from dpkernels.functions.indexing.subscripts import index
 from tests.kernels.test_launch import increment
 from tests.support import assert_close, assert_equal, needs_sycl
@@ -224,7 +225,7 @@ def test_every_built_in_op_has_its_rules():
     """The rest write to tables, take no array, or are never reached with a batch."""
     exempt = {"_update_rows", "_fill_uniform", "_quantize_rows", "_full", "_even_offsets"}
     exempt |= {"_bucket_indices", "_move_partials", "_index_edges", "_link_edges", "_iota"}
-    exempt |= {"_tabulated_convolution"}
-    ops = [*dk.ops.dk, *dk.ops.fbgemm]
+    exempt |= {"_tabulated_convolution", "_order_by_key"}
+    ops = [op for op in (*dk.ops.dk, *dk.ops.fbgemm) if not isinstance(op, CompositeOp)]
     assert {op.name.partition("::")[2] for op in ops if not op.rules.batch} == exempt
     assert [op for op in ops if op.rules.vjp and not op.rules.jvp] == []

@@ -1,0 +1,209 @@
+"""Offsets: making them of lengths, checking them, and finding the row that holds a position."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from dpkernels import language as dl
+from dpkernels.core.registry import custom_op
+from dpkernels.core.rules import keeps_leading_axes
+from dpkernels.functions.creation import iota
+from dpkernels.functions.elementwise.catalogue import astype, subtract
+from dpkernels.functions.indexing.alarm import Alarm, expect_integers
+from dpkernels.functions.ordering.keys import flat
+from dpkernels.functions.scans import cumulative_sum
+from dpkernels.functions.shapes import reshape
+from dpkernels.kernels.kernel import kernel, serial_kernel
+from dpkernels.kernels.launch import launch
+from dpkernels.language.types import Item, Memory
+from dpkernels.runtime import arrays, modes
+from dpkernels.runtime.geometry import Array
+
+_SPAN = {"cpu": 512, "gpu": 1}  # positions that share one search
+
+
+class Bounds(NamedTuple):
+    """Offsets rise from 0 or more to at most `end`, or with `exact` to just that."""
+
+    caller: str
+    name: str
+    end: int
+    of_what: str
+    exact: bool = False
+    of_lengths: bool = False
+
+
+@kernel
+def check_rise(
+    item: Item, offsets: Memory, size: int, least: int, end: int, out: Memory, alarm: Memory
+) -> None:
+    at = item.get_id(0) * size + item.get_id(1)
+    offset, is_last = offsets[at], item.get_id(1) == size - 1
+    if offset < (least if is_last else 0) or offset > (end if is_last else offsets[at + 1]):
+        alarm[0] = 1
+    out[at] = min(max(offset, 0), end)
+
+
+def _expect_within(bounds: Bounds, offsets: Array) -> None:
+    where = f"{bounds.caller}: {bounds.name}"
+    for row in arrays.asnumpy(offsets).reshape(-1, max(offsets.shape[-1], 1)):
+        if (falls := np.flatnonzero(row[1:] < row[:-1])).size:
+            at = falls[0]
+            if bounds.of_lengths and row[at + 1] - row[at] > 0:
+                raise ValueError(f"{where} add up to more than 2**63")
+            raise ValueError(
+                f"{where} must not be negative, but entry {at} is {row[at + 1] - row[at]}"
+                if bounds.of_lengths
+                else f"{where} must not fall, but entry {at + 1} is {row[at + 1]} after {row[at]}"
+            )
+        if row[0] < 0:
+            raise ValueError(f"{where} must not be negative, but the first is {row[0]}")
+        if row[-1] > bounds.end or (bounds.exact and row[-1] < bounds.end):
+            verb = "add up to" if bounds.of_lengths else "end at"
+            raise ValueError(f"{where} {verb} {row[-1]}, and {bounds.of_what} is {bounds.end}")
+
+
+@custom_op("dk::_checked_offsets", prepared=True)
+def _checked(offsets: Array, bounds: Bounds) -> Array:
+    """As int64. They are clamped, as kernels may read them before a compiled function raises."""
+    device, size = arrays.device_of(offsets), offsets.shape[-1]
+    out, alarm = arrays.empty(offsets.shape, np.int64, device), Alarm(device)
+    extent, ends = (math.prod(offsets.shape[:-1]), size), (bounds.end * bounds.exact, bounds.end)
+    launch(check_rise, extent, flat(offsets), size, *ends, flat(out), alarm.flag)
+    alarm.check(functools.partial(_expect_within, bounds), offsets)
+    return out
+
+
+_checked.register_reference(lambda offsets, bounds: offsets.astype(np.int64))
+_checked.register_samples(lambda: [(np.array([1, 1, 4], np.int32), Bounds("sample", "x", 5, "n"))])
+keeps_leading_axes(_checked)
+
+
+def expect_vector(caller: str, name: str, values: Array) -> None:
+    expect_integers(caller, name, values)
+    if values.ndim != 1:
+        raise ValueError(f"{caller}: {name} must be 1-D, got shape {values.shape}")
+
+
+def checked_offsets(offsets: Array, bounds: Bounds) -> Array:
+    expect_vector(bounds.caller, bounds.name, offsets)
+    if not offsets.size:
+        raise ValueError(f"{bounds.caller}: {bounds.name} needs an entry per row, and one more")
+    return _checked(offsets, bounds)
+
+
+def running_total(lengths: Array) -> Array:
+    return cumulative_sum(reshape(lengths, (lengths.size,)), dtype=np.int64, include_initial=True)
+
+
+def offsets_of(lengths: Array, bounds: Bounds) -> Array:
+    expect_integers(bounds.caller, bounds.name, lengths)
+    return _checked(running_total(lengths), bounds._replace(of_lengths=True))
+
+
+def size_of(caller: str, name: str, given: int | None, offsets: Array) -> int:
+    """The rows of a result: as given, or else the last offset, for which it waits."""
+    if given is not None:
+        if given < 0:
+            raise ValueError(f"{caller}: {name} must not be negative, got {given}")
+        return int(given)
+    if modes.current().recording:
+        raise TypeError(
+            f"{caller}: under dk.jit the result's size must be known, so pass {name}; "
+            "rows past the data are zeros"
+        )
+    return int(arrays.asnumpy(offsets[-1:])[0])
+
+
+def row_holding(offsets: Memory, base: int, size: int, position: int) -> int:
+    """The last of `size` offsets from `base` on that is at most the position, or -1."""
+    low, high = 0, size
+    while low < high:
+        middle = (low + high) >> 1
+        if offsets[base + middle] <= position:
+            low = middle + 1
+        else:
+            high = middle
+    return low - 1
+
+
+@serial_kernel
+def find_rows(
+    item: Item, offsets: Memory, size: int, count: int, span: int, rows: Memory, starts: Memory
+) -> None:
+    line, first = item.get_id(0), item.get_id(1) * span
+    row = row_holding(offsets, line * size, size, first)
+    for at in range(first, min(first + span, count)):
+        while row + 1 < size and offsets[line * size + row + 1] <= at:
+            row += 1
+        rows[line * count + at] = row
+        starts[line * count + at] = dl.int64(offsets[line * size + row]) if row >= 0 else at
+
+
+@custom_op("dk::_jagged_rows", prepared=True)
+def _rows_and_starts(offsets: Array, count: int) -> tuple[Array, Array]:
+    device, lines = arrays.device_of(offsets), offsets.shape[:-1]
+    rows, starts = (arrays.empty((*lines, count), np.int64, device) for _ in range(2))
+    span = _SPAN[device.tuning]
+    given = (flat(offsets), offsets.shape[-1], count, span)
+    launch(find_rows, (math.prod(lines), -(-count // span)), *given, flat(rows), flat(starts))
+    return rows, starts
+
+
+@_rows_and_starts.register_reference
+def _rows_reference(offsets: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    rows = np.searchsorted(offsets, np.arange(count), "right") - 1
+    return rows, np.where(rows < 0, np.arange(count), offsets[rows])
+
+
+_rows_and_starts.register_samples(lambda: [(np.array([2, 2, 5, 600, 600]), 700)])
+keeps_leading_axes(_rows_and_starts)
+
+
+def located(offsets: Array, count: int) -> tuple[Array, Array]:
+    """For each of `count` positions, its row and its place in that row. Positions from the last
+    offset on have the row after the last."""
+    rows, starts = _rows_and_starts(offsets, count)
+    return rows, subtract(iota(count, arrays.device_of(offsets)), starts)
+
+
+@custom_op("fbgemm::offsets_range", composite=True)
+def offsets_range(offsets: Array, range_size: int) -> Array:
+    """0, 1, 2, ..., starting again at each offset."""
+    expect_vector("offsets_range", "offsets", offsets)
+    size = size_of("offsets_range", "range_size", range_size, offsets)
+    starts = _checked(offsets, Bounds("offsets_range", "offsets", size, "range_size"))
+    return astype(located(starts, size)[1], offsets.dtype)
+
+
+@custom_op("fbgemm::asynchronous_complete_cumsum", composite=True)
+def asynchronous_complete_cumsum(t_in: Array) -> Array:
+    """0 and the running sums, of a vector or of each row of a matrix."""
+    if t_in.ndim not in (1, 2):
+        raise ValueError(
+            f"asynchronous_complete_cumsum: t_in must be 1-D or 2-D, got shape {t_in.shape}"
+        )
+    return cumulative_sum(t_in, axis=-1, dtype=t_in.dtype, include_initial=True)
+
+
+@custom_op("fbgemm::asynchronous_inclusive_cumsum", composite=True)
+def asynchronous_inclusive_cumsum(t_in: Array) -> Array:
+    """The running sums of all elements, in their shape."""
+    return reshape(cumulative_sum(reshape(t_in, (t_in.size,)), dtype=t_in.dtype), t_in.shape)
+
+
+@custom_op("fbgemm::asynchronous_exclusive_cumsum", composite=True)
+def asynchronous_exclusive_cumsum(t_in: Array) -> Array:
+    """The sum of all earlier elements, in their shape."""
+    return reshape(asynchronous_complete_cumsum(reshape(t_in, (t_in.size,)))[:-1], t_in.shape)
+
+
+offsets_range.register_samples(lambda: [(np.array([0, 2, 2, 5], np.int32), 7)])
+for _op in (
+    asynchronous_complete_cumsum,
+    asynchronous_inclusive_cumsum,
+    asynchronous_exclusive_cumsum,
+):
+    _op.register_samples(lambda rng: [(rng.integers(0, 9, (3, 7), np.int32),)])
