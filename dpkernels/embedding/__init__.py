@@ -1,7 +1,8 @@
 """Table-batched embeddings: lookups, fused optimizers, quantised rows and sharding."""
 
 from dpkernels.embedding import fbgemm as _fbgemm  # noqa: F401
-from dpkernels.embedding.optimizers import SGD, RowwiseAdagrad
+from dpkernels.embedding import jagged as _jagged  # noqa: F401
+from dpkernels.embedding.optimizers import SGD, Adagrad, Adam, RowwiseAdagrad
 from dpkernels.embedding.quantized.rows import dequantize_rows, quantize_rows
 from dpkernels.embedding.quantized.tables import QuantizedEmbedding
 from dpkernels.embedding.sharding.planner import ShardingPlan
@@ -10,6 +11,8 @@ from dpkernels.embedding.tables import TableBatchedEmbedding
 
 __all__ = [
     "SGD",
+    "Adagrad",
+    "Adam",
     "QuantizedEmbedding",
     "RowwiseAdagrad",
     "ShardedEmbedding",

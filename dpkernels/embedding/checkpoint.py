@@ -8,30 +8,44 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from dpkernels.embedding import optimizers
 from dpkernels.embedding.optimizers import Optimizer
 from dpkernels.embedding.spec import Spec
 from dpkernels.embedding.storage import Shard, Storage
 from dpkernels.plumbing.tensor_files import TensorFile, open_tensors, refusing_damage, save_tensors
 from dpkernels.runtime import arrays
+from dpkernels.runtime.geometry import Array
 
-VERSION = 1
+VERSION = 2
 KIND = "dpkernels.embedding"
 MANIFEST = "manifest.json"
+_MOMENTS = ("momentum", "momentum2")
+_VERSION_1_LACKS = {"stochastic_rounding": False, "counters": [0, 0]}
 
 
 def description(spec: Spec, optimizer: Optimizer) -> dict[str, object]:
     return {"spec": dataclasses.asdict(spec), "optimizer": optimizers.described(optimizer)}
 
 
+def _named_views(storage: Storage, optimizer: Optimizer) -> dict[str, list[Array]]:
+    return {"weights": storage.weights, **dict(zip(_MOMENTS, storage.moments(optimizer)))}
+
+
 def write_part(
     path: Path, storage: Storage, optimizer: Optimizer, permissions_of: Path | None = None
 ) -> None:
     tensors = {}
-    for name, views in (("weights", storage.weights), ("momentum", storage.momenta(optimizer))):
-        for shard, view in zip(storage.shards, views or ()):
+    for name, views in _named_views(storage, optimizer).items():
+        for shard, view in zip(storage.shards, views):
             tensors[f"table.{shard.table}.{name}"] = arrays.asnumpy(view)
-    described = {**description(storage.spec, optimizer), "shards": storage.shards}
+    described = {
+        **description(storage.spec, optimizer),
+        "stochastic_rounding": storage.rounds_at_random,
+        "counters": arrays.asnumpy(storage.counters).tolist(),
+        "shards": storage.shards,
+    }
     save_tensors(path, KIND, VERSION, tensors, described, permissions_of)
 
 
@@ -47,6 +61,8 @@ def expect_shape(file: TensorFile, name: str, shape: tuple[int, ...]) -> None:
 class Checkpoint(NamedTuple):
     spec: Spec
     optimizer: Optimizer
+    stochastic_rounding: bool
+    counters: np.ndarray
     parts: dict[Path, list[Shard]]
 
     @staticmethod
@@ -55,10 +71,12 @@ class Checkpoint(NamedTuple):
         parts, agreed = {}, None
         for part in _listed_parts(path) if path.is_dir() else [path]:
             with open_tensors(part, KIND, VERSION) as file:
-                described = file.description["spec"], file.description["optimizer"]
+                described = {**_VERSION_1_LACKS, **file.description, "shards": None}
                 if agreed is None:
-                    agreed, spec, settings = described, spec_of(file), dict(described[1])
+                    agreed, spec, settings = described, spec_of(file), dict(described["optimizer"])
                     optimizer = optimizers.BY_NAME[settings.pop("name")](**settings)
+                    rounding = spec.checked_rounding(str(part), described["stochastic_rounding"])
+                    counters = np.array(described["counters"], np.int64).reshape(2)
                 elif described != agreed:
                     raise ValueError("it describes other tables than the first part does")
                 parts[part] = [Shard(*each) for each in file.description["shards"]]
@@ -72,11 +90,12 @@ class Checkpoint(NamedTuple):
             raise ValueError(
                 f"{path} lacks rows of its tables; open a sharded checkpoint by its folder"
             )
-        return Checkpoint(spec, optimizer, parts)
+        return Checkpoint(spec, optimizer, rounding, counters, parts)
 
     def fill(self, storage: Storage) -> None:
         """Read the rows that `storage` holds, from whichever parts have them."""
-        targets = {"weights": storage.weights, "momentum": storage.momenta(self.optimizer)}
+        targets = _named_views(storage, self.optimizer)
+        storage.counters = arrays.upload(self.counters, storage.device)
         numbers = {shard.table: number for number, shard in enumerate(storage.shards)}
         for path, shards in self.parts.items():
             with open_tensors(path, KIND, VERSION) as file:
@@ -86,7 +105,7 @@ class Checkpoint(NamedTuple):
                     first = max(own.first_row, stored.first_row)
                     end = min(own.first_row + own.rows, stored.first_row + stored.rows)
                     for kind, views in targets.items():
-                        if views is not None and first < end:
+                        if first < end:
                             name = f"table.{stored.table}.{kind}"
                             expect_shape(file, name, (stored.rows, *views[number].shape[1:]))
                             target = views[number][first - own.first_row : end - own.first_row]

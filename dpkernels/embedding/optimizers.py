@@ -7,7 +7,7 @@ from typing import SupportsFloat
 
 import numpy as np
 
-from dpkernels.embedding.lookup.backward import Update
+from dpkernels.embedding.lookup.updates import Update
 from dpkernels.plumbing.choices import choice
 from dpkernels.runtime import modes
 from dpkernels.runtime.programs.numbers import derive, fresh
@@ -25,7 +25,15 @@ def _non_negative(owner: object, name: str) -> float:
     return derive(_checked, f"{type(owner).__name__}: {name}", getattr(owner, name))
 
 
+def _share(label: str, beta: SupportsFloat) -> float:
+    if not 0 <= (value := float(beta)) < 1:
+        raise ValueError(f"{label} must be at least 0 and below 1, got {value}")
+    return 1 - value
+
+
 class _Settings:
+    _rule: str
+
     def __setattr__(self, name: str, value: object) -> None:
         if recording := modes.current().recording:
             recording.assigned.add(id(self))
@@ -47,19 +55,19 @@ class _Settings:
         if recording is None or id(self) in recording.assigned:
             return self._update()
         update = fresh(self._update_now)
-        return Update(
-            update.example.rule, *(derive(operator.itemgetter(n), update) for n in range(1, 5))
-        )
+        numbers = (derive(operator.itemgetter(n), update) for n in range(1, len(Update._fields)))
+        return Update(self._rule, *numbers)
 
 
 @dataclass
 class SGD(_Settings):
     """w -= lr * G."""
 
+    _rule = "sgd"
     lr: float = 0.01
 
     def _update(self) -> Update:
-        return Update("sgd", _non_negative(self, "lr"))
+        return Update(self._rule, _non_negative(self, "lr"))
 
 
 @dataclass
@@ -70,6 +78,7 @@ class RowwiseAdagrad(_Settings):
     k = 1 - a * weight_decay; "decoupled" has H = G and k = 1 - lr * weight_decay.
     """
 
+    _rule = "rowwise"
     lr: float = 0.01
     eps: float = 1e-8
     weight_decay: float = 0.0
@@ -84,11 +93,42 @@ class RowwiseAdagrad(_Settings):
             raise ValueError(
                 "RowwiseAdagrad: weight_decay needs weight_decay_mode='l2' or 'decoupled'"
             )
-        return Update("adagrad", lr, eps, decay * (mode == "l2"), decay * (mode == "decoupled"))
+        return Update(self._rule, lr, eps, decay * (mode == "l2"), decay * (mode == "decoupled"))
 
 
-Optimizer = SGD | RowwiseAdagrad
-BY_NAME = {"SGD": SGD, "RowwiseAdagrad": RowwiseAdagrad}
+@dataclass
+class Adagrad(_Settings):
+    """m += G**2; w -= lr * G / (sqrt(m) + eps), with one m per weight."""
+
+    _rule = "adagrad"
+    lr: float = 0.01
+    eps: float = 1e-8
+
+    def _update(self) -> Update:
+        return Update(self._rule, _non_negative(self, "lr"), _non_negative(self, "eps"))
+
+
+@dataclass
+class Adam(_Settings):
+    """m = beta1 * m + (1 - beta1) * G, and v likewise of beta2 and G**2. At the tables' step t,
+    w -= lr * (M / (sqrt(V) + eps) + weight_decay * w), for M = m / (1 - beta1**t) and V likewise.
+    """
+
+    _rule = "adam"
+    lr: float = 0.01
+    beta1: float = 0.9
+    beta2: float = 0.999
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+
+    def _update(self) -> Update:
+        lr, eps, decay = (_non_negative(self, name) for name in ("lr", "eps", "weight_decay"))
+        shares = (derive(_share, f"Adam: {x}", getattr(self, x)) for x in ("beta1", "beta2"))
+        return Update(self._rule, lr, eps, 0.0, decay, *shares)
+
+
+Optimizer = SGD | RowwiseAdagrad | Adagrad | Adam
+BY_NAME = {kind.__name__: kind for kind in (SGD, RowwiseAdagrad, Adagrad, Adam)}
 
 
 def described(optimizer: Optimizer) -> dict[str, object]:

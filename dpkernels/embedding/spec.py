@@ -72,6 +72,13 @@ class Spec:
             )
         return spec
 
+    def checked_rounding(self, caller: str, stochastic: object) -> bool:
+        if not isinstance(stochastic, bool | np.bool_):
+            raise TypeError(f"{caller}: stochastic_rounding is True or False, got {stochastic!r}")
+        if stochastic and self.dtype != "float16":
+            raise ValueError(f"{caller}: stochastic_rounding is for tables of float16")
+        return bool(stochastic)
+
     def place(
         self,
         caller: str,

@@ -9,9 +9,10 @@ import numpy as np
 
 from dpkernels import language as dl
 from dpkernels.core.registry import custom_op
-from dpkernels.embedding.lookup import pooling
+from dpkernels.embedding.lookup import pooling, stepping
 from dpkernels.embedding.lookup.bags import Bags
-from dpkernels.embedding.optimizers import Optimizer, RowwiseAdagrad
+from dpkernels.embedding.lookup.updates import GOLDEN, MOMENTS, mixed
+from dpkernels.embedding.optimizers import Optimizer
 from dpkernels.embedding.spec import Spec, packed
 from dpkernels.functions.elementwise.catalogue import astype, written_densely
 from dpkernels.kernels.kernel import kernel
@@ -21,9 +22,6 @@ from dpkernels.runtime import arrays, modes
 from dpkernels.runtime.backend import Device
 from dpkernels.runtime.geometry import Array
 
-_GOLDEN, _MIX_A, _MIX_B = map(
-    np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
-)
 _PER_LAUNCH = 1 << 30
 
 
@@ -38,10 +36,8 @@ class Shard(NamedTuple):
 @kernel
 def fill_uniform(item: Item, stream: int, first: int, bound: float, out: Memory) -> None:
     """SplitMix64 of the element's number, so that a value does not depend on device or shard."""
-    state = dl.uint64(stream) + dl.uint64(first + item.get_id(0)) * _GOLDEN
-    state = (state ^ state >> dl.uint64(30)) * _MIX_A
-    state = (state ^ state >> dl.uint64(27)) * _MIX_B
-    draw = dl.int32((state ^ state >> dl.uint64(31)) >> dl.uint64(40))
+    state = dl.uint64(stream) + dl.uint64(first + item.get_id(0)) * GOLDEN
+    draw = dl.int32(mixed(state) >> dl.uint64(40))
     out[item.get_id(0)] = dl.float32(draw - 2**23) * (bound / 2**23)
 
 
@@ -55,21 +51,23 @@ def _randomise(out: Array, stream: int, first: int, bound: float) -> None:
 
 @_randomise.register_reference
 def _randomise_reference(out: np.ndarray, stream: int, first: int, bound: float) -> None:
-    state = np.uint64(stream) + np.arange(first, first + out.size, dtype=np.uint64) * _GOLDEN
-    for shift, factor in ((30, _MIX_A), (27, _MIX_B), (31, np.uint64(1))):
-        state = (state ^ state >> np.uint64(shift)) * factor
-    out[...] = ((state.reshape(out.shape) >> np.uint64(40)) / 2**23 - 1) * bound
+    state = np.uint64(stream) + np.arange(first, first + out.size, dtype=np.uint64) * GOLDEN
+    out[...] = ((mixed(state).reshape(out.shape) >> np.uint64(40)) / 2**23 - 1) * bound
 
 
 _randomise.register_samples(lambda: [(np.zeros((3, 8), np.float32), 2**63 + 5, 16, 0.5)])
 
 
 class Storage:
-    def __init__(self, spec: Spec, shards: Sequence[Shard], device: Device) -> None:
+    def __init__(
+        self, spec: Spec, shards: Sequence[Shard], device: Device, rounds_at_random: bool = False
+    ) -> None:
         self.spec, self.shards, self.device = spec, list(shards), device
+        self.rounds_at_random = rounds_at_random
         self.tables, size = packed([(shard.rows, spec.shapes[shard.table][1]) for shard in shards])
         self.flat = arrays.empty(size, spec.dtype, device)
-        self._momenta: Any = None
+        self.counters = arrays.zeros(2, np.int64, device)
+        self._moments: dict[str, Array] = {}  # by rule, from its first use on
 
     @functools.cached_property
     def weights(self) -> list[Any]:
@@ -80,30 +78,46 @@ class Storage:
         return {name: value for name, value in vars(self).items() if name != "weights"}
 
     def __setstate__(self, state: dict[str, object]) -> None:
+        if "counters" not in state:  # as version 1 pickled it
+            rowwise = state.pop("_momenta")
+            state |= {"counters": np.zeros(2, np.int64), "rounds_at_random": False}
+            state["_moments"] = {} if rowwise is None else {"rowwise": rowwise}
         vars(self).update(state)
-        self.flat = arrays.asarray(self.flat, device=self.device)
-        if self._momenta is not None:
-            self._momenta = arrays.asarray(self._momenta, device=self.device)
+        placed = functools.partial(arrays.asarray, device=self.device)
+        self.flat, self.counters = placed(self.flat), placed(self.counters)
+        self._moments = {rule: placed(each) for rule, each in self._moments.items()}
+
+    def seed_rounding(self, seed: int) -> None:
+        noise = np.random.SeedSequence(seed).generate_state(1, np.uint64).view(np.int64)[0]
+        self.counters = arrays.upload(np.array([0, noise]), self.device)
 
     def initialise(self, seed: int) -> None:
         """Uniform within 1 / sqrt(rows of the whole table)."""
+        self.seed_rounding(seed)
         for shard, weights in zip(self.shards, self.weights):
             rows, width = self.spec.shapes[shard.table]
             stream = np.random.SeedSequence([seed, shard.table]).generate_state(1, np.uint64)[0]
             _randomise(weights, int(stream), shard.first_row * width, 1 / math.sqrt(rows))
 
-    def _flat_momenta(self) -> Array:
-        if self._momenta is None:
+    def _flat_moments(self, rule: str) -> Array:
+        if rule not in self._moments:
+            rows = sum(shard.rows for shard in self.shards)
             with modes.changed(recording=None):
-                rows = sum(shard.rows for shard in self.shards)
-                self._momenta = arrays.zeros(rows, np.float32, self.device)
-        return self._momenta
+                size = rows if rule == "rowwise" else MOMENTS[rule] * self.flat.size
+                self._moments[rule] = arrays.zeros(size, np.float32, self.device)
+        return self._moments[rule]
 
-    def momenta(self, optimizer: Optimizer) -> list[Any] | None:
-        if not isinstance(optimizer, RowwiseAdagrad):
-            return None
+    def moments(self, optimizer: Optimizer) -> list[list[Array]]:
+        """For each moment that the optimizer keeps, a view for each shard."""
+        rule = optimizer._rule
+        if rule == "sgd":
+            return []
+        view = functools.partial(arrays.view, self._flat_moments(rule))
+        if rule == "rowwise":
+            return [[view((t.rows,), offset=t.first_key) for t in self.tables]]
         return [
-            arrays.view(self._flat_momenta(), (t.rows,), offset=t.first_key) for t in self.tables
+            [view((t.rows, t.width), offset=n * self.flat.size + t.start) for t in self.tables]
+            for n in range(MOMENTS[rule])
         ]
 
     def step(
@@ -113,8 +127,10 @@ class Storage:
         update = optimizer._live_update()
         grad = checked_gradient(grad, bags)
         for_factors = None if factors is None else pooling.factor_gradient(grad, self.flat, bags)
-        momenta = self._flat_momenta() if update.rule == "adagrad" else None
-        pooling.update_rows(self.flat, momenta, grad, factors, bags, *update)
+        moments = None if update.rule == "sgd" else self._flat_moments(update.rule)
+        counters = self.counters if update.rule == "adam" or self.rounds_at_random else None
+        trained = (self.flat, moments, counters, self.rounds_at_random)
+        stepping.update_rows(*trained, grad, factors, bags, *update)
         return for_factors
 
 

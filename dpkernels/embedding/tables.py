@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +19,7 @@ from dpkernels.embedding.quantized.tables import QuantizedEmbedding
 from dpkernels.embedding.spec import Spec
 from dpkernels.embedding.storage import Shard, Storage
 from dpkernels.plumbing.files import user_path
-from dpkernels.runtime import devices, modes
+from dpkernels.runtime import arrays, devices, modes
 from dpkernels.runtime.backend import Device
 from dpkernels.runtime.geometry import Array
 
@@ -30,7 +31,8 @@ def checked_optimizer(caller: str, optimizer: Optimizer | None) -> Optimizer:
         return SGD()
     if not isinstance(optimizer, Optimizer):
         raise TypeError(
-            f"{caller}: optimizer must be SGD(...) or RowwiseAdagrad(...), got {optimizer!r}"
+            f"{caller}: optimizer must be SGD(...), RowwiseAdagrad(...), Adagrad(...) or "
+            f"Adam(...) of dk.embedding, got {optimizer!r}"
         )
     return optimizer
 
@@ -61,11 +63,39 @@ class TableBatchedEmbedding:
         device: Any = None,
         optimizer: Optimizer | None = None,
         bad_indices: str = "raise",
+        stochastic_rounding: bool = False,
     ) -> None:
         spec = Spec.checked(_NAME, tables, feature_table_map, pooling, dtype, bad_indices)
         self.optimizer = checked_optimizer(_NAME, optimizer)
-        self._storage = Storage(spec, whole_tables(spec), devices.device(device))
+        rounding = spec.checked_rounding(_NAME, stochastic_rounding)
+        self._storage = Storage(spec, whole_tables(spec), devices.device(device), rounding)
         self._storage.initialise(seed)
+
+    @classmethod
+    def from_pretrained(cls, matrices: Sequence[Array], **options: Any) -> TableBatchedEmbedding:
+        """Tables that start as copies of the matrices. The options are the constructor's."""
+        caller = f"{_NAME}.from_pretrained"
+        if arrays.is_array(matrices) and not isinstance(matrices, Sequence):
+            raise TypeError(f"{caller}: expected a list of matrices; for one, pass [matrix]")
+        given = [each if hasattr(each, "dtype") else np.asarray(each) for each in matrices]
+        for number, matrix in enumerate(given):
+            if matrix.ndim != 2 or matrix.dtype.kind not in "fiu":
+                raise ValueError(
+                    f"{caller}: matrices[{number}] must be (rows, width) real numbers, "
+                    f"got {matrix.dtype} of shape {matrix.shape}"
+                )
+        if options.get("device") is None:
+            placed = (arrays.device_of(x) for x in given if not isinstance(x, np.ndarray))
+            options["device"] = next(placed, None)
+        tables = cls([matrix.shape for matrix in given], **options)
+        for number, (matrix, target) in enumerate(zip(given, tables.weights)):
+            host = arrays.asnumpy(matrix)
+            with np.errstate(over="ignore"):
+                rounded = np.ascontiguousarray(host, target.dtype)
+            if (np.isinf(rounded) & np.isfinite(host)).any():
+                raise ValueError(f"{caller}: matrices[{number}] overflows {target.dtype}")
+            arrays.write(arrays.describe(target), rounded)
+        return tables
 
     @classmethod
     def _over(cls, storage: Storage, optimizer: Optimizer) -> TableBatchedEmbedding:
@@ -88,8 +118,9 @@ class TableBatchedEmbedding:
 
     @property
     def optimizer_state(self) -> tuple[Any, ...]:
-        """For RowwiseAdagrad, a writable view of each table's sums of squares; else nothing."""
-        return tuple(self._storage.momenta(self.optimizer) or ())
+        """Writable views: each table's sums of squares, or for Adam each table's m and then each
+        one's v. SGD has none."""
+        return tuple(itertools.chain(*self._storage.moments(self.optimizer)))
 
     def __call__(
         self,
@@ -152,6 +183,7 @@ class TableBatchedEmbedding:
     def load(cls, path: str | os.PathLike, device: Any = None) -> TableBatchedEmbedding:
         """Open what `save` wrote, or the folder that a ShardedEmbedding saved."""
         saved = checkpoint.Checkpoint.open(user_path(path))
-        storage = Storage(saved.spec, whole_tables(saved.spec), devices.device(device))
+        shards, rounding = whole_tables(saved.spec), saved.stochastic_rounding
+        storage = Storage(saved.spec, shards, devices.device(device), rounding)
         saved.fill(storage)
         return cls._over(storage, saved.optimizer)

@@ -1,3 +1,4 @@
+import copy
 import errno
 import os
 import re
@@ -8,22 +9,36 @@ import pytest
 import safetensors.numpy
 
 import dpkernels as dk
-from dpkernels.embedding import QuantizedEmbedding, RowwiseAdagrad, TableBatchedEmbedding
+from dpkernels.embedding import (
+    Adagrad,
+    Adam,
+    QuantizedEmbedding,
+    RowwiseAdagrad,
+    TableBatchedEmbedding,
+)
 from tests.embedding.models import host_weights, random_batch
 from tests.support import DATA, assert_close, assert_equal, host_only, not_on_windows, run_python
 
 FIXTURES = DATA / "checkpoints"
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_resumed_training_is_bit_identical(device, rng, tmp_path, dtype):
-    optimizer = RowwiseAdagrad(0.1, weight_decay=0.1, weight_decay_mode="l2")
+@pytest.mark.parametrize(
+    ("dtype", "optimizer", "stochastic"),
+    [
+        ("float32", RowwiseAdagrad(0.1, weight_decay=0.1, weight_decay_mode="l2"), False),
+        ("float16", RowwiseAdagrad(0.1, weight_decay=0.1, weight_decay_mode="l2"), False),
+        ("float32", Adagrad(0.1), False),
+        ("float16", Adam(0.1, weight_decay=0.1), True),
+    ],
+)
+def test_resumed_training_is_bit_identical(device, rng, tmp_path, dtype, optimizer, stochastic):
     tables = TableBatchedEmbedding(
         [(30, 8), (5, 8)],
         feature_table_map=[1, 0, 1],
         pooling="mean",
         dtype=dtype,
-        optimizer=optimizer,
+        optimizer=copy.copy(optimizer),
+        stochastic_rounding=stochastic,
     )
     first, second = (
         (rng.standard_normal((9, 24), "f4"), *random_batch(rng, [5, 30, 5], [9] * 3)[:2])
@@ -55,6 +70,20 @@ def test_version_1_opens_whole(device, name):
         [0, 4, 0, 0, 0, 0, 0, 4],
     )
     assert_equal(tables([0, 2, 4, 1], [0, 2, 3, 4])[0, ::8], [8, 132, 8])
+
+
+@pytest.mark.parametrize("name", ["tables-v2.safetensors", "sharded-v2"])
+def test_version_2_opens_whole(device, name):
+    """Saved after one step, with a gradient of 2 on rows 1 and 4."""
+    tables = TableBatchedEmbedding.load(FIXTURES / name)
+    assert tables.optimizer == Adam(0.5, 0.5, 0.75, 0, 0)
+    assert tables._storage.rounds_at_random
+    read, weights = np.isin(range(8), [1, 7])[:, None], np.arange(64).reshape(8, 8)
+    assert_equal(np.concatenate(host_weights(tables)), weights - 0.5 * read)
+    state = np.concatenate([dk.asnumpy(each) for each in tables.optimizer_state])
+    assert_equal(state, np.tile(read, (2, 8)))
+    tables.step(np.full((1, 16), 2, "f4"), [1, 4], [0, 1, 2])
+    assert_close(np.concatenate(host_weights(tables)), weights - 1.0 * read)
 
 
 def test_quantised_checkpoints(device, tmp_path):

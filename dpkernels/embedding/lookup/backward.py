@@ -25,6 +25,7 @@ from dpkernels.embedding.lookup.layout import (
     Tiling,
     plans,
 )
+from dpkernels.embedding.lookup.updates import MOMENTS, Trained, Update, advance, row_writer
 from dpkernels.functions.elementwise.catalogue import contiguous
 from dpkernels.functions.indexing import runs
 from dpkernels.functions.indexing.alarm import Alarm
@@ -37,23 +38,12 @@ from dpkernels.language.types import Item, Lanes, Memory
 from dpkernels.plumbing.interrupts import uninterrupted
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array
-from dpkernels.runtime.programs.numbers import Number
 
 _SPAN = {"cpu": 256, "gpu": 4}  # sorted positions whose rows one team updates
 _BAG_TEAM = {"cpu": 1, "gpu": 8}
 _AHEAD = 8
 # The columns of `details`: where a bag's gradient lies, where its table's key 0 would, its width.
 _SOURCE, _ORIGIN, _ROW_WIDTH = range(3)
-
-
-class Update(NamedTuple):
-    """What to do with a row's gradient: "store" it, or take an "sgd" or "adagrad" step."""
-
-    rule: str
-    lr: float | Number = 0.0
-    eps: float | Number = 0.0
-    l2: float | Number = 0.0
-    decoupled: float | Number = 0.0
 
 
 def _bag_factor(
@@ -109,10 +99,13 @@ def skip_the_rest(
 
 
 @functools.cache
-def _row_kernels(width: int, rule: str, weighted: bool, tuning: str) -> tuple[Kernel, Kernel]:
+def _row_kernels(
+    width: int, rule: str, rounds_at_random: bool, weighted: bool, tuning: str
+) -> tuple[Kernel, Kernel]:
     lanes, team, exact = Tiling.of(width, tuning)
     span, on_cpu, one_pass = _SPAN[tuning], tuning == "cpu", width <= lanes * team
-    stores, adagrad, cooperates = rule == "store", rule == "adagrad", team > 1
+    rowwise, own_moments, cooperates = rule == "rowwise", MOMENTS.get(rule, 0), team > 1
+    write = row_writer(rule, lanes, rounds_at_random)
 
     def bag_of(records: Memory, owners: Memory, at: int) -> int:
         low = dl.load(records, min(at, records.size - 1), 1) & POSITION_MASK
@@ -164,22 +157,12 @@ def _row_kernels(width: int, rule: str, weighted: bool, tuning: str) -> tuple[Ke
 
     @serial_kernel
     def update_rows(
-        item: Item,
-        grad: Memory,
-        records: Memory,
-        details: Memory,
-        scales: Memory,
-        owners: Memory,
-        factors: Memory,
-        partials: Memory,
-        skipped_key: int,
-        weights: Memory,
-        momenta: Memory,
-        lr: float,
-        eps: float,
-        l2: float,
-        decoupled: float,
-    ) -> None:
+        item: Item, grad: Memory, records: Memory, details: Memory, scales: Memory, owners: Memory,
+        factors: Memory, partials: Memory, skipped_key: int, weights: Memory, moments: Memory,
+        counters: Memory, lr: float, eps: float, l2: float, decoupled: float, first_share: float,
+        second_share: float,
+    ) -> None:  # fmt: skip
+        targets = (weights, moments, counters, lr, eps, l2, decoupled, first_share, second_share)
         first, member = item.get_id(0) // team * span, item.get_id(0) % team
         lookups, fetched = (grad, records, details, scales, owners, factors), first
         for at in range(first, min(first + span, records.size)):
@@ -199,15 +182,19 @@ def _row_kernels(width: int, rule: str, weighted: bool, tuning: str) -> tuple[Ke
                 for ahead in range(max(fetched, at), min(at + 4 * _AHEAD, records.size)):
                     coming = dl.load(records, ahead, 1) >> POSITION_BITS
                     if coming != earlier:
-                        dl.prefetch(weights, address + (coming - key) * width, lanes)
-                        if adagrad:
-                            dl.prefetch(momenta, coming)
+                        start = address + (coming - key) * width
+                        dl.prefetch(weights, start, lanes)
+                        if rowwise:
+                            dl.prefetch(moments, coming)
+                        if own_moments:
+                            for moment in range(own_moments):
+                                dl.prefetch(moments, moment * weights.size + start, lanes)
                     earlier = coming
                 fetched = at + 4 * _AHEAD
             total = dl.full(lanes, 0, partials.dtype)
-            if adagrad:
+            if rowwise:
                 # m += mean((G + l2 w)^2). The first member alone reads and writes m.
-                momentum = momenta[key] if member == 0 else 0.0
+                momentum = moments[key] if member == 0 else 0.0
                 for column in range(member * lanes, width, team * lanes):
                     row = dl.load(
                         weights, address + column, lanes, 1, lanes if exact else width - column
@@ -218,23 +205,12 @@ def _row_kernels(width: int, rule: str, weighted: bool, tuning: str) -> tuple[Ke
                 if cooperates:
                     momentum = dl.group_sum(item, momentum)
                 if member == 0:
-                    momenta[key] = momentum
+                    moments[key] = momentum
                 rate = lr / (math.sqrt(momentum) + eps) if momentum != 0 or eps != 0 else 0.0
             for column in range(member * lanes, width, team * lanes):
-                count = lanes if exact else width - column
-                if not (adagrad and one_pass):
+                if not (rowwise and one_pass):
                     total = sum_run(at, end, column, width, lookups, partials)
-                if stores:
-                    dl.store(weights, address + column, total, 1, count)
-                else:
-                    row = dl.load(weights, address + column, lanes, 1, count)
-                    dl.store(
-                        weights,
-                        address + column,
-                        (1 - rate * l2 - lr * decoupled) * row - rate * total,
-                        1,
-                        count,
-                    )
+                write(total, address + column, lanes if exact else width - column, rate, targets)
 
     return sum_whole_chunks, update_rows
 
@@ -277,12 +253,7 @@ def sort_lookups(bags: Bags, factors: Any, dtype: np.dtype) -> SortedLookups:
 
 
 def apply_gradient(
-    grad: Array,
-    bags: Bags,
-    lookups: SortedLookups,
-    update: Update,
-    weights: Array,
-    momenta: Array | None = None,
+    grad: Array, bags: Bags, lookups: SortedLookups, update: Update, trained: Trained
 ) -> None:
     source, count = flat(grad), lookups.records.size
     device, tuning = source.device, source.device.tuning
@@ -290,20 +261,23 @@ def apply_gradient(
     # Whatever may fail does so before the first row changes: all memory, then all compiling.
     partials = arrays.empty(chunks * max(widths, default=0), lookups.scales.dtype, device)
     inputs = (source, *lookups, partials, bags.lookup.keys)
-    targets = (flat(weights), momenta, *update[1:])
+    weights, moments, counters, rounds_at_random = trained
+    targets = (flat(weights), moments, counters, *update[1:])
 
     def update_widths(running: bool) -> None:
+        if counters is not None:
+            launch(advance, int(running), update.rule == "adam", counters)
         for width in widths:
             whole_chunks, rows = _row_kernels(
-                width, update.rule, lookups.owners is not None, tuning
+                width, update.rule, rounds_at_random, lookups.owners is not None, tuning
             )
             team = Tiling.of(width, tuning).team
-            group = team if team > 1 and update.rule == "adagrad" else None
+            group = team if team > 1 and update.rule == "rowwise" else None
             launch(whole_chunks, running * chunks * team, *inputs)
             items = running * -(-count // _SPAN[tuning]) * team
             launch(rows, items, *inputs, *targets, local_size=group)
 
-    if len(widths) < 2:
+    if len(widths) < 2 and counters is None:
         update_widths(running=True)
         return
     update_widths(running=False)

@@ -14,10 +14,9 @@ from dpkernels.embedding.lookup import backward, forward, layout
 from dpkernels.embedding.lookup.bags import Bags, in_single_bags
 from dpkernels.embedding.lookup.joining import Joined, own_elements
 from dpkernels.embedding.lookup.layout import Table
-from dpkernels.functions.elementwise.catalogue import written_densely
+from dpkernels.embedding.lookup.updates import Trained, Update
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array
-from dpkernels.runtime.programs.numbers import Number
 
 
 def expect_fit(bags: Bags, table_size: int, factors: Array | None, grad: Array | None) -> None:
@@ -49,7 +48,7 @@ def table_gradient(
     expect_fit(bags, math.prod(shape), factors, grad)
     lookups = backward.sort_lookups(bags, factors, np.dtype(dtype))
     out = arrays.zeros(shape, dtype, arrays.device_of(grad))
-    backward.apply_gradient(grad, bags, lookups, backward.Update("store"), out)
+    backward.apply_gradient(grad, bags, lookups, Update("store"), Trained(out))
     return out
 
 
@@ -57,29 +56,6 @@ def table_gradient(
 def factor_gradient(grad: Array, weights: Array, bags: Bags) -> Array:
     expect_fit(bags, weights.size, None, grad)
     return backward.sample_weight_gradient(grad, weights, bags)
-
-
-@custom_op("dk::_update_rows", mutates=("weights", "momenta"), prepared=True)
-def update_rows(
-    weights: Array,
-    momenta: Array | None,
-    grad: Array,
-    factors: Array | None,
-    bags: Bags,
-    rule: str,
-    lr: float | Number,
-    eps: float | Number,
-    l2: float | Number,
-    decoupled: float | Number,
-) -> None:
-    """An optimizer's step on the rows that a batch read, once all of the batch is checked."""
-    expect_fit(bags, weights.size, factors, grad)
-    if momenta is not None and momenta.size < bags.lookup.keys:
-        raise ValueError(f"{bags.lookup.caller}: expected a momentum for each row")
-    lookups = backward.sort_lookups(bags, factors, weights.dtype)
-    update = backward.Update(rule, lr, eps, l2, decoupled)
-    with written_densely(weights) as dense:
-        backward.apply_gradient(grad, bags, lookups, update, dense, momenta)
 
 
 def gradients(grad: Any, weights: Any, factors: Any, bags: Bags, needs: Sequence[bool]) -> tuple:
@@ -150,7 +126,7 @@ def _factor_batch(size: int, batched: tuple, grad: Array, weights: Array, bags: 
     return whole.by_example(factor_gradient(whole.gradient(batched[0], grad), weights, whole.bags))
 
 
-def _terms(bags: Bags) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
+def terms(bags: Bags) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
     """Per block: the positions that count, their factors c, and their output and table elements."""
     bags = in_single_bags(bags)
     lookup, indices, offsets = (
@@ -180,11 +156,11 @@ def _terms(bags: Bags) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.
         )
 
 
-def _scattered(
+def scattered(
     source: np.ndarray, factors: Array | None, bags: Bags, shape: tuple, to_table: bool
 ) -> np.ndarray:
     out = np.zeros(math.prod(shape))
-    for positions, scale, outputs, rows in _terms(bags):
+    for positions, scale, outputs, rows in terms(bags):
         scale = scale if factors is None else scale * factors[positions]
         read, written = (outputs, rows) if to_table else (rows, outputs)
         np.add.at(out, written, scale[:, None] * source.ravel()[read])
@@ -195,41 +171,25 @@ def _scattered(
 def pooled_reference(
     weights: np.ndarray, factors: np.ndarray | None, bags: Bags, dtype: DTypeLike = None
 ) -> np.ndarray:
-    return _scattered(weights, factors, bags, bags.lookup.shape, to_table=False)
+    return scattered(weights, factors, bags, bags.lookup.shape, to_table=False)
 
 
 @table_gradient.register_reference
 def _table_reference(
     grad: np.ndarray, factors: np.ndarray | None, bags: Bags, shape: tuple, dtype: DTypeLike
 ) -> np.ndarray:
-    return _scattered(grad, factors, bags, shape, to_table=True)
+    return scattered(grad, factors, bags, shape, to_table=True)
 
 
 @factor_gradient.register_reference
 def _factor_reference(grad: np.ndarray, weights: np.ndarray, bags: Bags) -> np.ndarray:
     out = np.zeros(bags.indices.size)
-    for positions, scale, outputs, rows in _terms(bags):
+    for positions, scale, outputs, rows in terms(bags):
         out[positions] = scale * (grad.ravel()[outputs] * weights.ravel()[rows]).sum(1)
     return out
 
 
-@update_rows.register_reference
-def _update_reference(
-    weights: np.ndarray, momenta: Any, grad: np.ndarray, factors: Any, bags: Bags, *update: Any
-) -> None:
-    rule, lr, eps, l2, decoupled = update
-    sums = _scattered(grad, factors, bags, weights.shape, to_table=True)
-    touched = np.concatenate([rows[:, 0] for *_, rows in _terms(bags)])
-    for start, rows, width, first_key in {block.table for block in bags.lookup.blocks}:
-        for row in np.flatnonzero(np.isin(start + np.arange(rows) * width, touched)):
-            own, rate = slice(start + row * width, start + (row + 1) * width), lr
-            if rule == "adagrad":
-                momenta[first_key + row] += np.mean((sums[own] + l2 * weights[own]) ** 2)
-                rate = lr / (np.sqrt(momenta[first_key + row]) + eps)
-            weights[own] = (1 - rate * l2 - lr * decoupled) * weights[own] - rate * sums[own]
-
-
-def _sample(rng: np.random.Generator) -> tuple:
+def sample_batch(rng: np.random.Generator) -> tuple:
     lookup = layout.fixed_batch("sample", (Table(0, 5, 8, 0), Table(40, 5, 8, 5)), 2, layout.MEAN)
     bags = Bags(
         lookup, arrays.asarray(rng.integers(0, 5, 9)), arrays.asarray(np.array([0, 3, 3, 7, 9]))
@@ -239,23 +199,17 @@ def _sample(rng: np.random.Generator) -> tuple:
 
 @pooled.register_samples
 def _pooled_samples(rng: np.random.Generator) -> Iterator[Sequence[object]]:
-    weights, factors, _, bags = _sample(rng)
+    weights, factors, _, bags = sample_batch(rng)
     yield weights, factors, bags, np.float32
 
 
 @table_gradient.register_samples
 def _table_samples(rng: np.random.Generator) -> Iterator[Sequence[object]]:
-    weights, factors, grad, bags = _sample(rng)
+    weights, factors, grad, bags = sample_batch(rng)
     yield grad, factors, bags, weights.shape, np.float32
 
 
 @factor_gradient.register_samples
 def _factor_samples(rng: np.random.Generator) -> Iterator[Sequence[object]]:
-    weights, _, grad, bags = _sample(rng)
+    weights, _, grad, bags = sample_batch(rng)
     yield grad, weights, bags
-
-
-@update_rows.register_samples
-def _update_samples(rng: np.random.Generator) -> Iterator[Sequence[object]]:
-    weights, factors, grad, bags = _sample(rng)
-    yield weights, rng.random(10, np.float32), grad, factors, bags, "adagrad", 0.1, 1e-8, 0.01, 0.0

@@ -46,13 +46,21 @@ class LocalShard(NamedTuple):
     weights: Array
 
 
-class _Routed(NamedTuple):
-    call: Placement
-    outgoing: routing.Outgoing
+class _Traded(NamedTuple):
+    sent: tuple[np.ndarray, ...]  # this rank's batch sizes, bag lengths, rows and any factors
     bags: Bags  # those that this rank serves
     factors: Array | None
     index_counts: np.ndarray  # received from each rank
     partial_counts: np.ndarray
+
+    def sent_the_same(self, sent: tuple[np.ndarray, ...]) -> bool:
+        return len(sent) == len(self.sent) and all(map(np.array_equal, sent, self.sent))
+
+
+class _Routed(NamedTuple):
+    call: Placement
+    outgoing: routing.Outgoing
+    traded: _Traded
     spread_gradient: Array | None
 
 
@@ -102,16 +110,20 @@ class ShardedEmbedding:
         optimizer: Optimizer | None = None,
         bad_indices: str = "raise",
         plan: Any = None,
+        stochastic_rounding: bool = False,
     ) -> None:
         self._mpi = Collectives(comm)
         with self._mpi.together():
             spec = Spec.checked(_NAME, tables, feature_table_map, pooling, dtype, bad_indices)
             self.optimizer = checked_optimizer(_NAME, optimizer)
-        self._lay_out(spec, plan, device, seed)
+            rounding = spec.checked_rounding(_NAME, stochastic_rounding)
+        self._lay_out(spec, plan, device, seed, rounding)
         with self._mpi.together():
             self._storage.initialise(seed)
 
-    def _lay_out(self, spec: Spec, plan: Any, device: DeviceLike, seed: int | None) -> None:
+    def _lay_out(
+        self, spec: Spec, plan: Any, device: DeviceLike, seed: int | None, rounding: bool
+    ) -> None:
         mpi, place = self._mpi, self._mpi.place_on_host()
         with mpi.together():
             self.plan = _plan(spec, mpi.size, plan)
@@ -119,6 +131,7 @@ class ShardedEmbedding:
                 **checkpoint.description(spec, self.optimizer),
                 "plan": self.plan.placement,
                 "seed": str(seed),
+                "stochastic_rounding": rounding,
             }
         ours = json.dumps(agreed)
         theirs = mpi.text_of(0, ours)
@@ -129,7 +142,9 @@ class ShardedEmbedding:
                     f"and rank 0 {theirs}"
                 )
         with mpi.together():
-            self._storage = Storage(spec, self.plan._shards(mpi.rank), _device(device, place))
+            shards = self.plan._shards(mpi.rank)
+            self._storage = Storage(spec, shards, _device(device, place), rounding)
+        self._last_lookup: _Traded | None = None
         self._whole_tables = packed(spec.shapes)[0]
         self._routes = routing.routes_of(self.plan, spec.feature_table_map)
         self._served = [route for route in self._routes if route.rank == mpi.rank]
@@ -156,7 +171,8 @@ class ShardedEmbedding:
         return TableBatchedEmbedding._over(self._storage, self.optimizer)
 
     def _route(self, batch: tuple, batch_sizes: Array | Sequence | None, stepping: bool) -> _Routed:
-        """Check this rank's batch, and trade indices with the others."""
+        """Check this rank's batch, and trade indices with the others, unless all of them step on
+        the batches of the last lookup."""
         mpi, storage, spec = self._mpi, self._storage, self._storage.spec
         if modes.current().recording or modes.current().mapped:
             raise TypeError(
@@ -177,33 +193,45 @@ class ShardedEmbedding:
             call, factors = spec.place(_NAME, storage.device, *batch)
             out = spec.with_bags(_NAME, self._whole_tables, call, batch_sizes, bucket)
             spread = out.spread(checked_gradient(call.arrays[3], out.bags)) if stepping else None
-            sent_factors = np.ones(0, np.float32) if factors is None else take(factors, out.origins)
+            weighing = () if factors is None else (arrays.asnumpy(take(factors, out.origins)),)
+            sent = (np.array(out.batch_sizes), out.lengths, arrays.asnumpy(out.rows), *weighing)
+            last = self._last_lookup if stepping else None
+            repeats = last is not None and last.sent_the_same(sent)
             action = zlib.crc32(repr(self.optimizer._update()).encode()) + 1 if stepping else 0
-        header = mpi.gather_numbers([action, factors is not None, *out.batch_sizes])
+        header = mpi.gather_numbers([action, repeats, factors is not None, *out.batch_sizes])
         if len(set(header[:, 0])) > 1:
             raise ValueError(
                 f"{_NAME}: all ranks must make the same call, with the same optimizer settings"
             )
-        tables = self._served_tables
-        sizes = header[:, 2:][:, [route.feature for route in self._served]]
+        if last is not None and header[:, 1].all():
+            return _Routed(call, out, last, spread)
+        traded = self._trade(out, sent, header[:, 2].any(), header[:, 3:])
+        self._last_lookup = self._last_lookup if stepping else traded
+        return _Routed(call, out, traded, spread)
+
+    def _trade(
+        self, out: routing.Outgoing, sent: tuple, weighted: bool, batch_sizes: np.ndarray
+    ) -> _Traded:
+        mpi, tables, (_, _, own_rows, *weighing) = self._mpi, self._served_tables, sent
+        sizes = batch_sizes[:, [route.feature for route in self._served]]
         offsets = routing.running_total(mpi.exchange(out.lengths, out.bag_counts, sizes.sum(1)))
         index_counts = np.diff(offsets[routing.running_total(sizes.sum(1))])
-        rows = mpi.exchange(out.rows, out.index_counts, index_counts)
+        rows = mpi.exchange(own_rows, out.index_counts, index_counts)
         served_factors = None
-        if header[:, 1].any():
-            sent_factors = np.ones(out.rows.size, np.float32) if factors is None else sent_factors
+        if weighted:
+            sent_factors = weighing[0] if weighing else np.ones(own_rows.size, np.float32)
             served_factors = mpi.exchange(sent_factors, out.index_counts, index_counts)
         with mpi.together():
             moved = Placement(
                 _NAME,
-                ("the table", storage.device),
+                ("the table", self.device),
                 rows=rows,
                 offsets=offsets,
                 factors=served_factors,
             ).arrays
         bags = Bags(routing.incoming(_NAME, tables, sizes), *moved[:2])
         partial_counts = sizes @ np.array([table.width for table in tables], np.int64)
-        return _Routed(call, out, bags, moved[2], index_counts, partial_counts, spread)
+        return _Traded(sent, bags, moved[2], index_counts, partial_counts)
 
     def __call__(
         self,
@@ -219,9 +247,13 @@ class ShardedEmbedding:
         routed = self._route((indices, offsets, per_sample_weights), batch_sizes, stepping=False)
         with self._mpi.together():
             sums = arrays.asnumpy(
-                pooling.pooled(self._storage.flat, routed.factors, routed.bags, np.float32)
+                pooling.pooled(
+                    self._storage.flat, routed.traded.factors, routed.traded.bags, np.float32
+                )
             )
-        partials = self._mpi.exchange(sums, routed.partial_counts, routed.outgoing.partial_counts)
+        partials = self._mpi.exchange(
+            sums, routed.traded.partial_counts, routed.outgoing.partial_counts
+        )
         return routed.call.result(routed.outgoing.collect(partials))
 
     def step(
@@ -243,14 +275,19 @@ class ShardedEmbedding:
         batch = stop_gradient((indices, offsets, per_sample_weights, grad_output))
         routed, mpi = self._route(batch, batch_sizes, stepping=True), self._mpi
         out = routed.outgoing
-        grad = mpi.exchange(routed.spread_gradient, out.partial_counts, routed.partial_counts)
+        grad = mpi.exchange(
+            routed.spread_gradient, out.partial_counts, routed.traded.partial_counts
+        )
         with mpi.together():
             served = self._storage.step(
-                self.optimizer, arrays.upload(grad, self.device), routed.bags, routed.factors
+                self.optimizer,
+                arrays.upload(grad, self.device),
+                routed.traded.bags,
+                routed.traded.factors,
             )
         if served is None:
             return None
-        returned = mpi.exchange(served, routed.index_counts, out.index_counts)
+        returned = mpi.exchange(served, routed.traded.index_counts, out.index_counts)
         if per_sample_weights is None:
             return None
         return routed.call.result(segment_sum(returned, out.origins, returned.size))
@@ -278,7 +315,7 @@ class ShardedEmbedding:
         with tables._mpi.together():
             saved = checkpoint.Checkpoint.open(user_path(path))
         tables.optimizer = saved.optimizer
-        tables._lay_out(saved.spec, plan, device, None)
+        tables._lay_out(saved.spec, plan, device, None, saved.stochastic_rounding)
         with tables._mpi.together():
             saved.fill(tables._storage)
         return tables

@@ -13,7 +13,14 @@ import pytest
 from mpi4py import MPI
 
 import dpkernels as dk
-from dpkernels.embedding import RowwiseAdagrad, ShardedEmbedding, TableBatchedEmbedding, checkpoint
+from dpkernels.embedding import (
+    Adagrad,
+    Adam,
+    RowwiseAdagrad,
+    ShardedEmbedding,
+    TableBatchedEmbedding,
+    checkpoint,
+)
 from dpkernels.embedding.sharding import collectives
 from tests.embedding.models import host_weights, random_batch
 from tests.support import DATA, assert_close, assert_equal
@@ -41,11 +48,11 @@ def joined(batches):
     return indices, np.cumsum([0, *(len(part) for part, _ in parts)]), factors
 
 
-def agrees_with_one_process(plan, pooling):
+def agrees_with_one_process(plan, pooling, optimizer):
     options = {
         "feature_table_map": MAPPING,
         "pooling": pooling,
-        "optimizer": RowwiseAdagrad(0.1),
+        "optimizer": optimizer,
         "seed": 4,
     }
     sharded, whole = (
@@ -67,6 +74,22 @@ def agrees_with_one_process(plan, pooling):
     batch = random_batch(np.random.default_rng(RANK), ROWS, sizes.sum(1))[:2]
     assert_close(sharded(*batch, batch_sizes=sizes), whole(*batch, batch_sizes=sizes))
     return sharded, whole
+
+
+def a_step_reuses_only_an_equal_batch():
+    sharded, whole = ShardedEmbedding([(60, 8)], COMM, plan="row"), TableBatchedEmbedding([(60, 8)])
+    indices, offsets, grad = dk.asarray(np.arange(6000) % 60), [0, 6000], np.ones((1, 8), "f4")
+    sharded(indices, offsets)
+    before = sharded.bytes_sent
+    sharded.step(grad, indices, offsets)
+    assert sharded.bytes_sent - before < 500
+    whole.step(grad * COMM.size, indices, offsets)
+    if RANK == LAST:
+        indices[...] = 7
+    sharded.step(grad, indices, offsets)
+    whole.step(grad * LAST, np.arange(6000) % 60, offsets)
+    whole.step(grad, np.full(6000, 7), offsets)
+    assert_shards_match(sharded, whole)
 
 
 def faults_reach_every_rank(sharded, whole):
@@ -93,8 +116,15 @@ def faults_reach_every_rank(sharded, whole):
 
 
 def main(folder):
-    for plan, pooling in [(None, "sum"), ("table", "sum"), ([LAST] * 3, "mean"), ("row", "mean")]:
-        sharded, whole = agrees_with_one_process(plan, pooling)
+    a_step_reuses_only_an_equal_batch()
+    for case in [
+        (None, "sum", RowwiseAdagrad(0.1)),
+        ("table", "sum", Adagrad(0.1, 1e-2)),
+        ([LAST] * 3, "mean", Adam(0.1, eps=1e-2)),
+        ("row", "mean", RowwiseAdagrad(0.1)),
+        ("row", "mean", Adam(0.1, eps=1e-2)),
+    ]:
+        sharded, whole = agrees_with_one_process(*case)
     assert all(
         len(weights) <= -(-SHAPES[table][0] // COMM.size) for table, _, weights in sharded.shards
     )
@@ -104,7 +134,7 @@ def main(folder):
         for each, comm in ((ShardedEmbedding, [COMM]), (TableBatchedEmbedding, []))
     ]
     assert_equal(*(each([8, RANK, 3], [0, 2, 3]) for each in unpooled))
-    for name in ("tables-v1.safetensors", "sharded-v1"):
+    for name in ("tables-v1.safetensors", "sharded-v1", "sharded-v2"):
         assert_shards_match(
             *(
                 each.load(DATA / "checkpoints" / name, *comm)
@@ -114,7 +144,12 @@ def main(folder):
     sharded.save(folder)
     sharded.save(folder)
     assert len(list(folder.iterdir())) == COMM.size + 1
-    assert_shards_match(ShardedEmbedding.load(folder, COMM, plan="table"), whole)
+    resumed = ShardedEmbedding.load(folder, COMM, plan="table")
+    assert_shards_match(resumed, whole)
+    batch = (np.ones((1, 27), "f4"), [0] * 4, np.arange(5))
+    resumed.step(batch[0] / COMM.size, *batch[1:])
+    whole.step(*batch)
+    assert_shards_match(resumed, whole)
 
 
 def killed_while_saving(folder):
