@@ -1,8 +1,11 @@
+import functools
+
 import numpy as np
 import pytest
 
 import dpkernels as dk
 from dpkernels.embedding import SGD, RowwiseAdagrad, TableBatchedEmbedding
+from dpkernels.embedding.lookup.forward import LONG_BATCH
 from tests.embedding.models import host_weights, plain_pass, random_batch
 from tests.support import assert_close, assert_equal
 
@@ -157,3 +160,19 @@ def test_embedding_bag_with_sample_weights_in_float64(device, rng):
     assert_close(pullback(np.ones((3, 8)))[0], weight[indices].sum(2), 1e-14)
     with pytest.raises(ValueError, match="mode='sum'"):
         dk.embedding_bag(indices, weight, per_sample_weights=factors)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("pooling", ["sum", "none"])
+def test_a_long_batch_is_checked_to_its_last_index(device, rng, pooling, compiled):
+    tables = dk.embedding.TableBatchedEmbedding([(50, 8), (9, 8)], pooling=pooling)
+    look_up = functools.partial(tables, padded=True)
+    look_up = dk.jit(look_up) if compiled else look_up
+    indices, end = rng.integers(0, 9, LONG_BATCH + 5), LONG_BATCH + 2
+    indices[:3], indices[end:], offsets = 49, -1, np.array([0, 1, 3, 4, end])
+    assert_close(dk.asnumpy(look_up(indices, offsets))[0, :8], dk.asnumpy(tables.weights[0])[49])
+    for at, index in [(0, 50), (3, 9), (end - 1, -1)]:
+        with pytest.raises(IndexError, match=rf"indices\[{at}\] is {index}"):
+            look_up(np.where(np.arange(len(indices)) == at, index, indices), offsets)
+    with pytest.raises(ValueError, match="must not fall"):
+        look_up(indices, np.array([0, 1, 2**40, 4, end]))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
+from dpkernels import language as dl
 from dpkernels.core.registry import custom_op
 from dpkernels.core.rules import stacked
 from dpkernels.embedding.lookup import layout
@@ -20,12 +21,13 @@ from dpkernels.embedding.lookup.layout import (
     OUT_START,
     OUT_STEP,
     POOLINGS,
+    ROWS,
     Lookup,
     Table,
 )
 from dpkernels.functions.elementwise.catalogue import astype, contiguous
 from dpkernels.functions.indexing.alarm import Alarm, expect_integers
-from dpkernels.kernels.kernel import kernel
+from dpkernels.kernels.kernel import kernel, serial_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language.types import Item, Memory
 from dpkernels.runtime import arrays, devices
@@ -33,6 +35,7 @@ from dpkernels.runtime.backend import Device
 from dpkernels.runtime.geometry import Array
 
 _INDEX_TYPES = frozenset(map(np.dtype, (np.int32, np.int64)))
+_CHECKS_IN_TURN = 8
 
 
 class BadOffsetsError(ValueError):
@@ -108,6 +111,19 @@ def check_offsets(item: Item, offsets: Memory, least: int, count: int, alarm: Me
         alarm[0] = 1
 
 
+@serial_kernel
+def check_indices(
+    item: Item, indices: Memory, offsets: Memory, blocks: Memory, team: int, alarm: Memory
+) -> None:
+    block, member = item.get_id(0), item.get_id(1)
+    first, rows, bad = blocks[block, FIRST_BAG], dl.uint64(blocks[block, ROWS]), False
+    start = min(max(offsets[first], 0), indices.size)
+    for at in range(start + member, min(offsets[first + blocks[block, BAGS]], indices.size), team):
+        bad |= dl.uint64(dl.int64(indices[at])) >= rows
+    if bad:
+        alarm[0] = 1
+
+
 @kernel
 def ramp(item: Item, step: int, out: Memory) -> None:
     out[item.get_id(0)] = item.get_id(0) * step
@@ -153,6 +169,14 @@ def conclude(bags: Bags, alarm: Alarm, relied_on: bool = False) -> None:
     launch(check_offsets, bags.offsets.size, bags.offsets, *ends, alarm.flag)
     explain = functools.partial(_expect_valid, bags.lookup)
     alarm.check(explain, bags.indices, bags.offsets, relied_on=relied_on)
+
+
+def check_beforehand(bags: Bags, alarm: Alarm) -> None:
+    """With a pass of its own, so that the host waits for that alone and not for the lookup."""
+    team = -(-bags.indices.size // (_CHECKS_IN_TURN * len(bags.lookup.blocks)))
+    for plan in layout.plans(bags.lookup, alarm.flag.device):
+        launch(check_indices, (len(plan.blocks), team), *bags[1:], plan.blocks, team, alarm.flag)
+    conclude(bags, alarm)
 
 
 def _expect_valid(lookup: Lookup, *batch: Array) -> None:

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from dpkernels import language as dl
-from dpkernels.embedding.lookup.bags import Bags, conclude, find_bag
+from dpkernels.embedding.lookup.bags import Bags, check_beforehand, conclude, find_bag
 from dpkernels.embedding.lookup.layout import (
     MEAN,
     NO_PADDING,
@@ -23,6 +23,7 @@ from dpkernels.language.types import Item, Memory
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array, Strided
 
+LONG_BATCH = 1 << 18  # indices that keep a GPU busy while the host prepares its next call
 _BYTES_AHEAD = 8192  # how far a CPU prefetches
 _CACHED_BYTES = 8 << 20  # tables this small come from the last cache, and need less warning
 
@@ -95,6 +96,8 @@ def pool(weights: Array, factors: Array | None, bags: Bags, dtype: np.dtype) -> 
     device, tuning = source.device, source.device.tuning
     out, alarm = arrays.allocate(lookup.shape, dtype, device), Alarm(device)
     inputs = (source, bags.indices, bags.offsets, None if factors is None else contiguous(factors))
+    if is_long := tuning == "gpu" and bags.indices.size >= LONG_BATCH:
+        check_beforehand(bags, alarm)
     for plan in plans(lookup, device):
         kernel = _pool_kernel(plan.width, factors is not None, lookup.padding != NO_PADDING, tuning)
         extent, options = (
@@ -102,5 +105,6 @@ def pool(weights: Array, factors: Array | None, bags: Bags, dtype: np.dtype) -> 
             (lookup.pooling, lookup.padding),
         )
         launch(kernel, extent, *inputs, plan.blocks, *options, flat(out), alarm.flag)
-    conclude(bags, alarm)
+    if not is_long:
+        conclude(bags, alarm)
     return out
