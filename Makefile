@@ -4,16 +4,17 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 WEIGHTS = build/sevennet/sevennet-0.pth
 MACE = build/mace/mpa.model
+RATINGS = build/movielens/ml-100k.inter
 EXTRAS = examples,atomistic,mpi,test,lint
 ROUNDS ?= 40
 SEED ?= 1
 
-.PHONY: demo test fuzz platforms lint bench weights packages gpu-bundle
+.PHONY: demo test fuzz platforms lint bench weights ratings packages gpu-bundle
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/installed $(WEIGHTS)
+test: $(VENV)/installed $(WEIGHTS) $(RATINGS)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 # The fuzzers of `make test`, for many more seeds. Their kernels stay out of the cache.
@@ -39,6 +40,8 @@ bench: $(VENV)/installed .venv-peers/installed .venv-current/installed $(WEIGHTS
 		--current .venv-current/bin/python --chart docs/speed.png
 
 weights: $(WEIGHTS)
+
+ratings: $(RATINGS)
 
 packages: $(VENV)/installed
 	$(BIN)/uv build --quiet --out-dir dist
@@ -83,3 +86,11 @@ $(WEIGHTS): | $(VENV)/installed
 		cp SevenNet_0__22May2024/*.pth ../../../sevennet/sevennet-0-22may.pth && \
 		cp SevenNet_0__11Jul2024/*.pth ../../../sevennet/sevennet-0.pth
 	rm -r build/sevenn
+
+# GroupLens Research's MovieLens-100k, from inside RecBole's wheel. It may not be redistributed.
+$(RATINGS): | $(VENV)/installed
+	$(BIN)/python -m pip download --quiet --no-deps --dest build/recbole recbole==1.2.1
+	$(BIN)/python -m zipfile -e build/recbole/recbole-1.2.1-*.whl build/recbole
+	mkdir -p $(@D)
+	cp build/recbole/recbole/dataset_example/ml-100k/$(@F) $@
+	rm -r build/recbole

@@ -1,0 +1,119 @@
+"""Train a next-item model on ratings, score it beside popularity, and serve each user's best ten.
+
+With no file it reads MovieLens-100k, which `make ratings` fetches. That data is GroupLens
+Research's (Harper and Konstan, 2015, doi:10.1145/2827872), and their terms of use apply.
+"""
+
+import argparse
+import csv
+import functools
+import math
+from pathlib import Path
+
+import numpy as np
+from rich.progress import track
+
+import dpkernels as dk
+
+if __package__:
+    from examples import sasrec
+    from examples.ratings import read_ratings
+else:
+    import sasrec
+    from ratings import read_ratings
+
+MOVIELENS = Path(__file__).parents[1] / "build" / "movielens" / "ml-100k.inter"
+BEST, RATE, USERS_AT_ONCE = 10, 2e-3, 256
+
+
+def train(histories, item_count, steps):
+    first, key = dk.random.split(dk.random.key(0))
+    tables, params = sasrec.new_model(first, item_count, RATE)
+    optimizer, rng = dk.optim.adam(RATE), np.random.default_rng(0)
+    step = dk.jit(functools.partial(sasrec.training_step, tables, optimizer))
+    state = optimizer.init(params)
+    for _ in track(range(steps), "Training"):
+        batch = sasrec.training_batch(rng, histories, item_count)
+        params, state, key, _ = step(params, state, key, *batch)
+    return tables, params
+
+
+def best_unseen(score, histories, item_count):
+    """Each user's best items, and -1 where there are too few."""
+
+    @dk.jit
+    def choose(seen, indices, offsets):
+        scores = dk.where(seen, -math.inf, score(indices, offsets))
+        values, best = dk.top_k(scores, min(BEST, item_count))
+        return dk.where(values > -math.inf, best, -1)
+
+    found = []
+    for first in range(0, len(histories), USERS_AT_ONCE):
+        group = histories[first : first + USERS_AT_ONCE]
+        seen = np.zeros((len(group), item_count), bool)
+        for row, history in zip(seen, group):
+            row[history] = True
+        recent = [history[-sasrec.CONTEXT :] for history in group]
+        found.append(dk.asnumpy(choose(seen, *sasrec.jagged(recent, len(group) * sasrec.CONTEXT))))
+    return np.concatenate(found)
+
+
+def quality(best, wanted):
+    """The hit rate and NDCG, for one wanted item a user."""
+    hits = best == np.array(wanted)[:, None]
+    return hits.sum(1).mean(), (hits / np.log2(np.arange(best.shape[1]) + 2)).sum(1).mean()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "ratings", nargs="?", type=Path, default=MOVIELENS, help="with a user, an item and a time"
+    )
+    parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--output", type=Path, default=Path("recommendations.csv"))
+    parser.add_argument("--dates", choices=["day-first", "month-first"])
+    parser.add_argument("--case", choices=["ignore", "keep"], help="of users' and items' names")
+    parser.add_argument("--encoding", default="utf-8-sig")
+    options = parser.parse_args()
+    path, output = options.ratings, options.output
+    if options.steps < 1:
+        parser.error("--steps must be at least 1")
+    if path == MOVIELENS and not path.exists():
+        parser.error("name a ratings file, or fetch MovieLens with `make ratings`")
+    if output.resolve() == path.resolve() or output.is_dir() or not output.parent.is_dir():
+        parser.error(f"--output must be a file of its own in a folder that exists, got {output}")
+    try:
+        users, items, histories = read_ratings(path, options.dates, options.case, options.encoding)
+    except UnicodeError:
+        parser.error(f"{path} is not in {options.encoding}; name its --encoding")
+    except (OSError, ValueError, LookupError, csv.Error) as error:
+        parser.error(f"{path}: {error}")
+    if not (tested := [history for history in histories if len(history) > 2]):
+        parser.error(f"{path}: no user has three items, two to learn from and one to test")
+    known = [history[:-1] for history in tested]
+    print(f"{len(users):,} users, {len(items):,} items, {sum(map(len, histories)):,} ratings")
+    tables, params = train(known + [x for x in histories if len(x) == 2], len(items), options.steps)
+
+    small = tables.quantize(8)
+    counts = dk.asarray(np.bincount(np.concatenate(known), minlength=len(items)), "float32")
+    scorers = {
+        "popularity": lambda *_: counts,
+        "SASRec": functools.partial(sasrec.scores, tables, params, tables.weights[0]),
+        "SASRec, 8 bits": functools.partial(sasrec.scores, small, params, small.dequantize()[0]),
+    }
+    print(f"The held-out last items of {len(tested):,} users, ranked among all unseen items:")
+    for name, score in scorers.items():
+        rate, gain = quality(best_unseen(score, known, len(items)), [x[-1] for x in tested])
+        print(f"{name:>15}: hit rate {rate:.3f}, NDCG {gain:.3f} at {BEST}")
+
+    served = best_unseen(scorers["SASRec, 8 bits"], histories, len(items))
+    with output.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["user", "rank", "item"])
+        for user, best in zip(users, served):
+            writer.writerows([user, rank, items[n]] for rank, n in enumerate(best[best >= 0], 1))
+    print(f"wrote each user's best unseen items to {output}")
+
+
+if __name__ == "__main__":
+    main()
