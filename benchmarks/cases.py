@@ -57,6 +57,7 @@ def _mace(repeats: list[int], *others: tuple) -> Case:
     return _case(name, "mace", parameters, *others, memory=True)
 
 
+_DLRM = _case("jit: a DLRM's step", "dlrm_step", _TRAINING, ("torch", 2))
 _SEVENN = ("peers", "sevennet")
 _OEQ = ("peers", "sevennet_with_oeq")
 _COMPILING = [
@@ -154,7 +155,7 @@ def on_cpu(avx512: bool) -> list[Case]:
             "lookup",
             small,
             ("FBGEMM", 1.3),
-            ("torch", 1, "peers", "bag"),
+            ("torch", 1.2, "peers", "bag"),
             _CURRENT,
         ),
         _case(
@@ -182,6 +183,19 @@ def on_cpu(avx512: bool) -> list[Case]:
             ("sharded, one rank", None, "ours", "sharded_adagrad"),
             _CURRENT,
         ),
+        _case(
+            "lookup and Adam, 26 tables",
+            "table_adam",
+            _TRAINING,
+            ("torch", 3, "peers", "sparse_step", {"rule": "SparseAdam"}),
+        ),
+        _case(
+            "jagged_to_padded_dense",
+            "padding",
+            {"rows": 2048, "most": 200, "width": 128},
+            ("FBGEMM", 5),
+        ),
+        _DLRM,
         _case(
             "mace-large, forward",
             "convolution",
@@ -271,14 +285,15 @@ def on_gpu() -> list[Case]:
             "bag",
             bags,
             ("torch", 2),
-            ("a copy of its bytes", 0.85, "peers", "copy", {"nbytes": moved}),
+            ("a copy of its bytes", 0.92, "peers", "copy", {"nbytes": moved}),
         ),
         _case(
             "lookup and Adagrad, 26 tables",
             "adagrad",
             _TRAINING,
-            ("torch", 3, "peers", "sparse_adagrad"),
+            ("torch", 3, "peers", "sparse_step", {"rule": "Adagrad"}),
         ),
+        _DLRM,
         *(
             _case(
                 f"{problem}, {passes}",

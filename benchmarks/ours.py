@@ -148,6 +148,53 @@ def adagrad(count: int, rows: int, width: int, batch: int) -> Call:
     return training_step(tables, count, rows, width, batch)
 
 
+def table_adam(count: int, rows: int, width: int, batch: int) -> Call:
+    tables = dk.embedding.TableBatchedEmbedding(
+        [(rows, width)] * count, optimizer=dk.embedding.Adam(1e-3)
+    )
+    return training_step(tables, count, rows, width, batch)
+
+
+def padding(rows: int, most: int, width: int) -> Call:
+    offsets = workloads.jagged_offsets(rows, most)
+    (values,), placed = _normal((int(offsets[-1]), width)), [dk.asarray(offsets)]
+    return lambda: dk.ops.fbgemm.jagged_to_padded_dense(values, placed, [most])
+
+
+def dlrm_step(count: int, rows: int, width: int, batch: int) -> Call:
+    """With SGD. Every table starts alike, so that the peer can start from the same."""
+    start = dk.multiply(_normal((rows, width))[0], 0.01)
+    tables = dk.embedding.TableBatchedEmbedding.from_pretrained([start] * count)
+    params, *samples = dk.tree_map(dk.asarray, workloads.dlrm(count, width, batch))
+    bags = [dk.asarray(each) for each in workloads.zipf_bags(count, rows, batch)]
+    pairs = dk.asarray(np.flatnonzero(np.tri(count + 1, k=-1)))
+
+    def layers(params: list, x: dk.Array) -> dk.Array:
+        for w, b in zip(params[::2], params[1::2]):
+            x = dk.relu(dk.matmul(x, w) + b)
+        return x
+
+    def loss(params: list, pooled: dk.Array, dense: dk.Array, clicks: dk.Array) -> dk.Array:
+        bottom = layers(params[:6], dense)
+        vectors = dk.concatenate([bottom, pooled], 1).reshape(batch, -1, width)
+        products = dk.take((vectors @ vectors.mT).reshape(batch, -1), pairs, 1)
+        hidden = layers(params[6:10], dk.concatenate([bottom, products], 1))
+        logits = (hidden @ params[10] + params[11])[:, 0]
+        return dk.mean(dk.softplus(logits) - clicks * logits)
+
+    @dk.jit
+    def update(params: list, bags: list, samples: list) -> list:
+        gradients, d_pooled = dk.grad(loss, (0, 1))(params, tables(*bags), *samples)
+        tables.step(d_pooled, *bags)
+        return [value - 0.01 * slope for value, slope in zip(params, gradients)]
+
+    def step() -> dk.Array:
+        params[:] = update(params, bags, samples)
+        return params[7]
+
+    return step
+
+
 def sharded_adagrad(count: int, rows: int, width: int, batch: int) -> Call:
     from mpi4py import MPI
 

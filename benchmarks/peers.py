@@ -100,36 +100,88 @@ def bag(rows: int, width: int, bags: int) -> Call:
     )
 
 
-def adagrad(count: int, rows: int, width: int, batch: int) -> Call:
+def _fused_tables(count: int, rows: int, width: int, optimizer: str) -> torch.nn.Module:
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as split
     from fbgemm_gpu.split_embedding_configs import EmbOptimType
 
     specs = [(rows, width, split.EmbeddingLocation.HOST, split.ComputeDevice.CPU)] * count
-    tables = split.SplitTableBatchedEmbeddingBagsCodegen(
-        specs, optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD
-    )
+    return split.SplitTableBatchedEmbeddingBagsCodegen(specs, optimizer=EmbOptimType[optimizer])
+
+
+def adagrad(count: int, rows: int, width: int, batch: int) -> Call:
+    tables = _fused_tables(count, rows, width, "EXACT_ROWWISE_ADAGRAD")
     indices, offsets = map(_upload, workloads.zipf_bags(count, rows, batch))
     (grad,) = _normal((batch, count * width))
     return lambda: tables(indices, offsets).backward(grad)
 
 
-def sparse_adagrad(count: int, rows: int, width: int, batch: int) -> Call:
-    """All tables as one, which is torch's fastest form."""
+def _one_table(count: int, rows: int, width: int, batch: int) -> tuple[torch.nn.Module, Call]:
+    """All tables as one, which is torch's fastest form, and its lookup."""
     table = torch.nn.EmbeddingBag(
         count * rows, width, mode="sum", sparse=True, include_last_offset=True, device=DEVICE
     )
-    optimizer = torch.optim.Adagrad(table.parameters())
     indices, offsets = workloads.zipf_bags(count, rows, batch)
-    indices, offsets = (
-        _upload(indices + np.repeat(np.arange(count) * rows, len(indices) // count)),
-        _upload(offsets),
-    )
+    indices = indices + np.repeat(np.arange(count) * rows, len(indices) // count)
+    return table, functools.partial(table, _upload(indices), _upload(offsets))
+
+
+def sparse_step(count: int, rows: int, width: int, batch: int, rule: str) -> Call:
+    table, look_up = _one_table(count, rows, width, batch)
+    optimizer = getattr(torch.optim, rule)(table.parameters())
     (grad,) = _normal((count * batch, width))
 
     def step() -> None:
         optimizer.zero_grad()
-        table(indices, offsets).backward(grad)
+        look_up().backward(grad)
         optimizer.step()
+
+    return step
+
+
+def padding(rows: int, most: int, width: int) -> Call:
+    import fbgemm_gpu  # noqa: F401
+
+    offsets = workloads.jagged_offsets(rows, most)
+    (values,), placed = _normal((int(offsets[-1]), width)), [_upload(offsets)]
+    return lambda: torch.ops.fbgemm.jagged_to_padded_dense(values, placed, [most])
+
+
+def dlrm_step(count: int, rows: int, width: int, batch: int) -> Call:
+    """With FBGEMM's fused tables on the CPU."""
+    start, (weights, *samples) = (
+        _normal((rows, width))[0] * 0.01,
+        workloads.dlrm(count, width, batch),
+    )
+    params, (dense, clicks) = [_upload(x).requires_grad_() for x in weights], map(_upload, samples)
+    pairs = _upload(np.flatnonzero(np.tri(count + 1, k=-1)))
+    if DEVICE == "cpu":
+        tables = _fused_tables(count, rows, width, "EXACT_SGD")
+        look_up = functools.partial(tables, *map(_upload, workloads.zipf_bags(count, rows, batch)))
+        matrices, optimizer = tables.split_embedding_weights(), torch.optim.SGD(params, 0.01)
+    else:
+        tables, look_up = _one_table(count, rows, width, batch)
+        matrices = tables.weight.data.split(rows)
+        optimizer = torch.optim.SGD([{"params": params}, {"params": tables.parameters()}], 0.01)
+    for matrix in matrices:
+        matrix.copy_(start)
+
+    def layers(params: list, x: torch.Tensor) -> torch.Tensor:
+        for w, b in zip(params[::2], params[1::2]):
+            x = torch.addmm(b, x, w).relu_()
+        return x
+
+    def step() -> torch.Tensor:
+        bottom, pooled = layers(params[:6], dense), look_up()
+        if DEVICE == "cuda":
+            pooled = pooled.view(count, batch, width).transpose(0, 1)
+        vectors = torch.cat([bottom[:, None], pooled.view(batch, count, width)], 1)
+        products = torch.bmm(vectors, vectors.mT).flatten(1).index_select(1, pairs)
+        hidden = layers(params[6:10], torch.cat([bottom, products], 1))
+        logits = torch.addmm(params[11], hidden, params[10])[:, 0]
+        optimizer.zero_grad()
+        torch.nn.functional.binary_cross_entropy_with_logits(logits, clicks).backward()
+        optimizer.step()
+        return params[7]
 
     return step
 

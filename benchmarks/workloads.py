@@ -60,6 +60,20 @@ def zipf_bags(
     return np.concatenate(draws), np.arange(tables * batch + 1) * length
 
 
+def jagged_offsets(rows: int, most: int) -> np.ndarray:
+    return np.cumsum([0, *np.random.default_rng(6).integers(most + 1, size=rows)])
+
+
+def dlrm(count: int, width: int, batch: int) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
+    """Weights and biases of networks 13-512-256-width and -512-256-1, dense features and clicks."""
+    rng, params = np.random.default_rng(7), []
+    for sizes in ((13, 512, 256, width), (width + count * (count + 1) // 2, 512, 256, 1)):
+        for shape in itertools.pairwise(sizes):
+            weight = rng.standard_normal(shape, np.float32) / np.float32(shape[0] ** 0.5)
+            params += [weight, np.zeros(shape[1], np.float32)]
+    return params, rng.random((batch, 13), np.float32), rng.random(batch, np.float32).round()
+
+
 def regular_graph(nodes: int, degree: int = 40) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Random, symmetric and sorted, as OpenEquivariance's deterministic mode needs."""
     rng, every = np.random.default_rng(3), np.tile(np.arange(nodes), degree // 2)
