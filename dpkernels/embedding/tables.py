@@ -87,7 +87,7 @@ class TableBatchedEmbedding:
         if options.get("device") is None:
             placed = (arrays.device_of(x) for x in given if not isinstance(x, np.ndarray))
             options["device"] = next(placed, None)
-        tables = cls([matrix.shape for matrix in given], **options)
+        tables = cls([(len(matrix), matrix.shape[1]) for matrix in given], **options)
         for number, (matrix, target) in enumerate(zip(given, tables.weights)):
             host = arrays.asnumpy(matrix)
             with np.errstate(over="ignore"):

@@ -25,7 +25,7 @@ _NAME = "block_bucketize_sparse_features"
 _FIRST_BAG, _BLOCK, _BLOCKS, _KEEPS, _BOUND_COUNT, _BOUNDS = range(6)
 
 
-def _last_within(settings: Memory, row: int, value: int) -> int:
+def _last_within(settings: Memory, row: int, value: np.uint64) -> int:
     low, high = 0, settings[row, _BOUND_COUNT]
     while low < high:
         middle = (low + high) >> 1

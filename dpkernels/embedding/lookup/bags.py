@@ -119,7 +119,7 @@ def check_indices(
     first, rows, bad = blocks[block, FIRST_BAG], dl.uint64(blocks[block, ROWS]), False
     start = min(max(offsets[first], 0), indices.size)
     for at in range(start + member, min(offsets[first + blocks[block, BAGS]], indices.size), team):
-        bad |= dl.uint64(dl.int64(indices[at])) >= rows
+        bad |= not dl.uint64(dl.int64(indices[at])) < rows
     if bad:
         alarm[0] = 1
 

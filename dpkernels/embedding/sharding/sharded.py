@@ -205,7 +205,7 @@ class ShardedEmbedding:
             )
         if last is not None and header[:, 1].all():
             return _Routed(call, out, last, spread)
-        traded = self._trade(out, sent, header[:, 2].any(), header[:, 3:])
+        traded = self._trade(out, sent, bool(header[:, 2].any()), header[:, 3:])
         self._last_lookup = self._last_lookup if stepping else traded
         return _Routed(call, out, traded, spread)
 
