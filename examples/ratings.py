@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,8 @@ COLUMNS = {
     "item": ("item", "itemid", "movie", "movieid", "product", "productid"),
     "time": ("timestamp", "time", "date", "datetime"),
 }
+# What a spreadsheet leaves of a missing value, a failed formula or a long number.
+_LOST = re.compile(r"|nan|#?n/a|null|#[\w/]+[!?]|[\d.,]+e\+\d+", re.IGNORECASE)
 
 
 class Ratings(NamedTuple):
@@ -50,9 +53,10 @@ def _rows(lines):
         line = first + reader.line_num
         if len(cells) <= max(places) or "".join(cells[width:]).strip():
             raise ValueError(f"line {line} has {len(cells)} fields, and the header {width}")
-        rows[line] = [" ".join(cells[n].split()) for n in places]
-        if "" in rows[line]:
-            raise ValueError(f"line {line} has no {list(COLUMNS)[rows[line].index('')]}")
+        rows[line] = [unicodedata.normalize("NFC", " ".join(cells[n].split())) for n in places]
+        for kind, text in zip(COLUMNS, rows[line]):
+            if _LOST.fullmatch(text):
+                raise ValueError(f"line {line}: the {kind} is missing or cut short: {text!r}")
     if not rows:
         raise ValueError("there are no ratings below the header")
     return rows
@@ -61,11 +65,11 @@ def _rows(lines):
 def _moment(text, day_first):
     """Seconds, or None. dateutil would swap day and month to make a date, or fill in a part."""
     numbers = re.match(r"(\d\d?)[-/. ]+(\d\d?)[-/. ]+\d", text)
-    if re.search(r"\d[eE]\+\d", text):
-        return None
     try:
         one, other = (
-            parser.parse(text, datetime(year, part, part), dayfirst=day_first and bool(numbers))
+            parser.parse(
+                text, default=datetime(year, part, part), dayfirst=day_first and bool(numbers)
+            )
             for year, part in ((2000, 1), (2004, 3))
         )
     except (ValueError, OverflowError):

@@ -59,12 +59,13 @@ def test_ratings_as_people_save_them(tmp_path, text, options):
         (CLEAN.partition("\n")[2], "no header names"),
         (CLEAN.partition("\n")[0], "no ratings"),
         (CLEAN.replace("rating", "time"), "'time' and 'date' could each be the time"),
-        (CLEAN.replace("bob", ""), "line 3 has no user"),
+        (CLEAN.replace("bob", ""), "line 3: the user is missing"),
+        (CLEAN.replace("plum", "#N/A"), "line 5: the item is missing"),
         (CLEAN.replace("5,", "4,5,"), "line 3 has 5 fields"),
         (CLEAN.replace("bob,fig", "bob,FIG"), "'FIG' and 'fig' differ only in case"),
         (dated(r"\3/\2/\1").replace("13/", "12/"), "line 2: '01/02/2024' has two readings"),
         (CLEAN.replace("2024-03-04", "March"), "line 6: cannot read the time 'March'"),
-        (dated("8.81E+08"), "line 2: cannot read the time"),
+        (dated("8.81E+08"), "line 2: the time is missing"),
     ],
 )
 def test_a_doubtful_file_is_refused(tmp_path, text, message):
