@@ -1,5 +1,4 @@
-"""Random calls of FBGEMM's jagged operators. Run in an environment with fbgemm-gpu-cpu, this
-stores FBGEMM's results and gradients: `python -m tests.embedding.jagged.cases`."""
+"""Random calls of FBGEMM's jagged operators."""
 
 import numpy as np
 
@@ -55,28 +54,3 @@ def is_real(value):
 
 def cotangent(shape):
     return (np.arange(np.prod(shape), dtype="f4") % 7 - 3).reshape(shape)
-
-
-def store_fbgemms_results():
-    import fbgemm_gpu
-    import torch
-    from torch.utils._pytree import tree_leaves, tree_map_only
-
-    stored = {"source": f"FBGEMM {fbgemm_gpu.__version__}, on the CPU"}
-    for seed in range(6):
-        for number, (name, given) in enumerate(calls(seed)):
-            arguments = tree_map_only(np.ndarray, torch.tensor, given)
-            inputs = [x for x, y in zip(arguments, given) if is_real(y) and "jagged" in name]
-            inputs = [each.requires_grad_() for each in inputs]
-            results = tree_leaves(getattr(torch.ops.fbgemm, name)(*arguments))
-            results = [each for each in results if each is not None]
-            if inputs:
-                weights = torch.tensor(cotangent(results[0].shape))
-                results += torch.autograd.grad(results[0], inputs, weights)
-            for place, each in enumerate(results):
-                stored[f"{seed}.{number}.{place}"] = each.detach().numpy()
-    np.savez_compressed(FIXTURE, **stored)
-
-
-if __name__ == "__main__":
-    store_fbgemms_results()

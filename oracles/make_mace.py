@@ -13,7 +13,7 @@ from e3nn import o3
 from mace import modules
 from mace.calculators import MACECalculator
 
-HERE = Path(__file__).parent
+FOLDER = Path(__file__).parents[1] / "tests" / "data" / "potentials"
 BLOCK = {
     "plain": modules.RealAgnosticInteractionBlock,
     "residual": modules.RealAgnosticResidualInteractionBlock,
@@ -115,7 +115,7 @@ if __name__ == "__main__":
     for name, options in MODELS.items():
         model, saved = build(**options), io.BytesIO()
         torch.save(model, saved)
-        (HERE / f"mace-{name}.model.xz").write_bytes(lzma.compress(saved.getvalue()))
+        (FOLDER / f"mace-{name}.model.xz").write_bytes(lzma.compress(saved.getvalue()))
         if name != "gaussian":
             expected[name] = {head: results(model, head) for head in model.heads}
-    (HERE / "mace.json").write_text(json.dumps(expected))
+    (FOLDER / "mace.json").write_text(json.dumps(expected))

@@ -12,7 +12,7 @@ from sevenn import _const, util
 from sevenn.calculator import SevenNetCalculator
 from sevenn.model_build import build_E3_equivariant_model
 
-HERE = Path(__file__).parent
+FOLDER = Path(__file__).parents[1] / "tests" / "data" / "potentials"
 MODALITY = {
     "use_modality": True,
     "_number_of_modalities": 2,
@@ -87,9 +87,9 @@ if __name__ == "__main__":
     for name, changes in MODELS.items():
         with tempfile.TemporaryDirectory() as folder:
             torch.save(checkpoint(changes), path := Path(folder, "model.pth"))
-            (HERE / f"sevennet-{name}.pth.xz").write_bytes(lzma.compress(path.read_bytes()))
+            (FOLDER / f"sevennet-{name}.pth.xz").write_bytes(lzma.compress(path.read_bytes()))
             modals = changes.get("_modal_map", [""])
             expected[name] = {modal: result(str(path), modal or None) for modal in modals}
     expected["7net-0_22May2024"] = {"": result("7net-0_22May2024", None)}
     expected["7net-mf-0"] = {modal: result("7net-mf-0", modal) for modal in ("PBE", "R2SCAN")}
-    (HERE / "sevennet.json").write_text(json.dumps(expected))
+    (FOLDER / "sevennet.json").write_text(json.dumps(expected))
