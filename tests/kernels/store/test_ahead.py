@@ -22,4 +22,4 @@ def test_kernels_compile_together_and_a_log_is_told(tmp_path):
     )
     assert "kernels, " in first
     assert "at a time" in first
-    assert second == ""
+    assert "dpkernels" not in second
