@@ -75,6 +75,10 @@ class Placement:
         return as_kind_of(self._model, value)
 
 
+def _needs_no_move(x: object) -> bool:
+    return arrays.is_device_array(x) and not arrays.is_usm_ndarray(x)
+
+
 def placed(*names: str) -> Callable[[F], F]:
     """For a function made of ops: it sees these arguments as arrays of one device, and its caller
     gets results of the kind that came in. Python's numbers stay so where more than `Array` fits."""
@@ -83,9 +87,12 @@ def placed(*names: str) -> Callable[[F], F]:
         parameters = inspect.signature(function).parameters
         positions = {name: list(parameters).index(name) for name in names}
         only_arrays = {name for name in names if parameters[name].annotation is Array}
+        sole = positions[names[0]] if len(names) == 1 else None
 
         @functools.wraps(function)
         def call(*given: object, **keywords: object) -> object:
+            if sole is not None and sole < len(given) and _needs_no_move(given[sole]):
+                return function(*given, **keywords)
             found = {name: given[n] for name, n in positions.items() if n < len(given)}
             found |= {name: keywords[name] for name in names if name in keywords}
             found = {

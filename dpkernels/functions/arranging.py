@@ -41,7 +41,7 @@ def ravel(x: Array, /) -> Array:
 def flat_unless(name: str, x: Array, axis: int | None) -> tuple[Array, int]:
     """The array and a checked axis, where None stands for the one axis of the flattened array."""
     if axis is None:
-        return ravel(x), 0
+        return x if x.ndim == 1 else ravel(x), 0
     return x, checked_axes(name, operator.index(axis), x.ndim)[0]
 
 
@@ -58,6 +58,9 @@ def matrix_transpose(x: Array, /) -> Array:
 
 @placed("x")
 def moveaxis(x: Array, source: Axes, destination: Axes, /) -> Array:
+    both_plain = type(source) is type(destination) is int
+    if both_plain and x.ndim and {source, destination} <= {-1, x.ndim - 1}:
+        return x
     old, new = (checked_axes("moveaxis", axes, x.ndim) for axes in (source, destination))
     if len(old) != len(new):
         raise ValueError(
