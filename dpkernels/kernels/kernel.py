@@ -43,7 +43,7 @@ class _Awaited:
 
 
 # A driver never frees what it has built, so equal kernels share one build.
-_built: dict[tuple[object, bytes], Launcher] = {}
+_built: dict[tuple[object, bytes, str], Launcher] = {}
 
 
 def _bytes_of(argument: list) -> int:
@@ -153,7 +153,8 @@ class Kernel(Immutable):
         return Loaded(launcher, capture, facts["cooperative"], facts["written"])
 
     def _build(self, device: Device, code: bytes, facts: dict, pointers: int) -> Launcher:
-        build = device.context, hashlib.sha256(code).digest()
+        # int64 and uint64 may compile to the same code, and yet are passed differently.
+        build = device.context, hashlib.sha256(code).digest(), facts["formats"]
         if build not in _built:
             try:
                 _built[build] = device.load(code, facts["formats"], pointers, self._sums)

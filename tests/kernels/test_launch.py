@@ -156,3 +156,10 @@ def test_a_changed_constant_or_helper_takes_effect(device, monkeypatch):
         change()
         dk.launch(advance, 1, x)
         assert_equal(x, [wanted])
+
+
+def test_equal_binaries_keep_their_own_arguments_signs(device):
+    for number in (np.int64(-2), np.uint64(2**64 - 2)):
+        assert (
+            dk.asnumpy(dk.add(dk.ones(3, number.dtype), number)).tolist() == [int(number) + 1] * 3
+        )
