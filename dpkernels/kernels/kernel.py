@@ -17,7 +17,7 @@ import numpy as np
 from dpkernels.errors import CompileError, KernelUnavailableError, PrecisionWarning
 from dpkernels.kernels import text
 from dpkernels.kernels.capture import Capture, python_function
-from dpkernels.kernels.store import lookup
+from dpkernels.kernels.store import cache, lookup
 from dpkernels.plumbing.pickling import Immutable, reduce_decorated
 from dpkernels.runtime.backend import Device, Launcher, Run
 
@@ -157,7 +157,9 @@ class Kernel(Immutable):
         build = device.context, hashlib.sha256(code).digest(), facts["formats"]
         if build not in _built:
             try:
-                _built[build] = device.load(code, facts["formats"], pointers, self._sums)
+                _built[build] = device.load(
+                    code, facts["formats"], pointers, self._sums, cache.Shelf()
+                )
             except CompileError as error:
                 raise CompileError(
                     f"the driver of {device.filter_string} ({device.driver_version}) cannot build "

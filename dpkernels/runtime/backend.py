@@ -62,6 +62,14 @@ class Launcher(Protocol):
         """The values at the positions `holes` are given anew at each run."""
 
 
+class Shelf(Protocol):
+    """Where a device may keep what its driver built, for later processes."""
+
+    def get(self, key: str) -> bytes | None: ...
+
+    def put(self, key: str, built: bytes) -> None: ...
+
+
 class Factor(NamedTuple):
     """How a stack of matrices is stored, in BLAS's terms for C order."""
 
@@ -112,7 +120,9 @@ class Backend(ABC):
     def read(self, pointer: int, host: np.ndarray) -> None: ...
 
     @abstractmethod
-    def load(self, code: bytes, value_formats: str, pointers: int, sums: int) -> Launcher:
+    def load(
+        self, code: bytes, value_formats: str, pointers: int, sums: int, shelf: Shelf
+    ) -> Launcher:
         """Each work-item keeps about `sums` 32-bit words in registers. Raises CompileError."""
 
     @abstractmethod

@@ -34,7 +34,7 @@ def test_spaces_and_other_letters_in_every_path(tmp_path):
     first = run_python(*bundling, script, cwd=folder, DPKERNELS_CACHE=folder / "é 1")
     places = {"DPKERNELS_CACHE": folder / "é 2", "DPKERNELS_BUNDLE": folder / "büdel"}
     assert first.stdout == run_python(script, cwd=folder, **places).stdout == "2.5 (3, 8)\n"
-    assert list((folder / "é 1").glob("*.kernel")) and not (folder / "é 2").exists()
+    assert list((folder / "é 1").glob("*.kernel")) and not list(folder.glob("é 2/*.kernel"))
 
 
 def test_replacing_a_checkpoint_that_is_open(tmp_path):

@@ -1,5 +1,6 @@
 """The disk cache. A file is one line of JSON, then the binary; anything amiss is a miss."""
 
+import hashlib
 import json
 from pathlib import Path
 
@@ -28,6 +29,24 @@ def write(key: str, name: str, target: str, binary: Binary) -> None:
     _try_to_write(_path(key), json.dumps(header).encode() + b"\n" + binary.code)
 
 
+class Shelf:
+    """Drivers' machine code. A file is a SHA-256 of the key and the code, then the code."""
+
+    def _path(self, key: str) -> Path:
+        return settings.cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.kernel-build"
+
+    def get(self, key: str) -> bytes | None:
+        try:
+            content = self._path(key).read_bytes()
+        except OSError:
+            return None
+        digest, built = content[:32], content[32:]
+        return built if digest == hashlib.sha256(key.encode() + built).digest() else None
+
+    def put(self, key: str, built: bytes) -> None:
+        _try_to_write(self._path(key), hashlib.sha256(key.encode() + built).digest() + built)
+
+
 def keep_source(name: str, source: str) -> None:
     _try_to_write(settings.cache_folder() / f"{name}.source.py", source.encode())
 
@@ -43,5 +62,5 @@ def _try_to_write(path: Path, content: bytes) -> None:
 
 def files() -> list[Path]:
     """Only what we wrote: the folder may hold other things."""
-    patterns = ("*.kernel", "*.source.py", ".*.kernel.*.partial")
+    patterns = ("*.kernel", "*.kernel-build", "*.source.py", ".*.kernel*.partial")
     return [path for pattern in patterns for path in settings.cache_folder().glob(pattern)]

@@ -14,7 +14,7 @@ import numpy as np
 from cupy.cuda import runtime
 
 from dpkernels.errors import CompileError
-from dpkernels.runtime.backend import Device, Launcher, Limits, Product, Replayer, Run
+from dpkernels.runtime.backend import Device, Launcher, Limits, Product, Replayer, Run, Shelf
 from dpkernels.runtime.cuda import blas, graphs, installation, launcher
 from dpkernels.runtime.geometry import Array, Shape, Strided
 
@@ -101,7 +101,9 @@ class CudaDevice(Device):
         direction = runtime.memcpyDeviceToHost
         self._memcpy(host.ctypes.data, pointer, host.nbytes, direction, self.queue.ptr)
 
-    def load(self, code: bytes, value_formats: str, pointers: int, sums: int) -> Launcher:
+    def load(
+        self, code: bytes, value_formats: str, pointers: int, sums: int, shelf: Shelf
+    ) -> Launcher:
         if self._capability < installation.OLDEST_CAPABILITY:
             raise RuntimeError(f"{self.name} is older than sm_70, the oldest that dpkernels runs")
         try:

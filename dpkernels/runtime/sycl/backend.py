@@ -21,9 +21,9 @@ import numpy as np
 
 from dpkernels.plumbing.interrupts import uninterrupted
 from dpkernels.runtime import pool
-from dpkernels.runtime.backend import Device, Launcher, Limits, Product, Replayer, Run
+from dpkernels.runtime.backend import Device, Launcher, Limits, Product, Replayer, Run, Shelf
 from dpkernels.runtime.geometry import Array, Shape
-from dpkernels.runtime.sycl import blas, commands, intel_gpu, lapack
+from dpkernels.runtime.sycl import blas, commands, intel_gpu, lapack, machine_code
 
 # usm_ndarray moved from dpctl to dpnp, and dpnp became asynchronous, after the pinned versions.
 usm_ndarray: Any = (dpnp if "dpnp.tensor" in sys.modules else dpctl).tensor.usm_ndarray
@@ -191,12 +191,17 @@ class SyclDevice(Device):
     def read(self, pointer: int, host: np.ndarray) -> None:
         self.copy(host.nbytes, host.ctypes.data, pointer)
 
-    def load(self, code: bytes, value_formats: str, pointers: int, sums: int) -> Launcher:
+    def load(
+        self, code: bytes, value_formats: str, pointers: int, sums: int, shelf: Shelf
+    ) -> Launcher:
         options, hardware = "", self.queue.sycl_device
         if self._is_intel_gpu:
             narrowest = min(hardware.sub_group_sizes)
             code, options = intel_gpu.prepared(code, sums, hardware.backend.name, narrowest)
-        kernel = commands.built(self.queue, code, options)
+        if self.kind == "cpu" and hardware.backend.name == "opencl" and sys.platform == "linux":
+            kernel = machine_code.built(self.queue, code, shelf)
+        else:
+            kernel = commands.built(self.queue, code, options)
         # On a GPU, a kernel that needs many registers runs in smaller groups.
         largest = self.limits.group_size if self.kind == "cpu" else commands.largest_group(kernel)
         return commands.Launcher(kernel, value_formats, pointers, largest)

@@ -13,7 +13,14 @@ import pytest
 import dpkernels as dk
 from dpkernels import o3
 from dpkernels.kernels.store import cache, lookup
-from tests.support import assert_equal, environment, host_only, run_python, write_script
+from tests.support import (
+    assert_equal,
+    environment,
+    host_only,
+    not_on_windows,
+    run_python,
+    write_script,
+)
 
 pytestmark = host_only
 
@@ -51,14 +58,36 @@ def test_four_processes_compile_at_once_and_a_later_one_needs_no_numba(tmp_path)
         for _ in range(4)
     ]
     assert [process.communicate()[0][:4] for process in running] == [b"21.0"] * 4
-    assert len(list((tmp_path / "cache").iterdir())) == 1
+    assert len([x for x in (tmp_path / "cache").iterdir() if x.suffix != ".kernel-build"]) == 1
     assert run_python(script, **variables).stdout == "21.0 False\n"
+
+
+@not_on_windows("kept machine code")
+def test_the_driver_builds_a_kernel_once_for_each_processor(tmp_path, monkeypatch):
+    from dpkernels.runtime.sycl import commands, machine_code
+
+    builds, built = [], commands.built
+    monkeypatch.setenv("DPKERNELS_CACHE", str(tmp_path))
+    monkeypatch.setattr(commands, "built", lambda *given: builds.append(1) or built(*given))
+
+    def builds_so_far():
+        monkeypatch.setattr(sys.modules["dpkernels.kernels.kernel"], "_built", {})
+        run_fresh_kernel()
+        return len(builds)
+
+    assert (builds_so_far(), builds_so_far()) == (1, 1)
+    (path,) = tmp_path.glob("*.kernel-build")
+    path.write_bytes(path.read_bytes()[:-1])
+    assert (builds_so_far(), builds_so_far()) == (2, 2)
+    assert machine_code._loaded(dk.device().queue, b"what no driver wrote") is None
+    monkeypatch.setattr(machine_code, "_machine", lambda driver: "another")
+    assert builds_so_far() == 3
 
 
 def test_damaged_or_unwritable_caches_cost_a_recompile(tmp_path, monkeypatch):
     monkeypatch.setenv("DPKERNELS_CACHE", str(tmp_path))
     run_fresh_kernel()
-    (path,) = cache.files()
+    (path,) = tmp_path.glob("*.kernel")
     whole = path.read_bytes()
     for damaged in (
         b"",
