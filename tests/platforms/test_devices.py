@@ -95,6 +95,7 @@ def unbuildable(item, out):
 
 @host_only
 def test_a_failed_build_and_a_failed_command_are_reported(monkeypatch):
+    monkeypatch.setattr("dpkernels.kernels.store.cache.Shelf.get", lambda *given: None)
     out = dk.zeros(1, device="opencl:cpu")
     commands = sys.modules["dpkernels.runtime.sycl.commands"]
     with monkeypatch.context() as patch:
