@@ -76,7 +76,7 @@ def _buckets(
 ) -> tuple[Array, Array]:
     """Each index's rank * bag_count + bag, and its row on that rank."""
     keys, renamed = arrays.empty_like(bags), arrays.empty_like(indices)
-    placed = arrays.constant(np.array(settings, np.int64), arrays.device_of(indices))
+    placed = arrays.upload(np.array(settings, np.int64), arrays.device_of(indices))
     given = (flat(indices), flat(bags), placed, bag_count, ranks)
     launch(find_buckets, indices.size, *given, flat(keys), flat(renamed))
     return keys, renamed
