@@ -18,7 +18,7 @@ from dpkernels.atomistic.potential import Params, Potential, atomic_virials, for
 from dpkernels.atomistic.pretrained import Pretrained
 from dpkernels.atomistic.sevennet.model import SevenNet
 from dpkernels.atomistic.splines import Knots
-from dpkernels.atomistic.structure import species_of
+from dpkernels.atomistic.structure import capacity_for, species_of
 from dpkernels.kernels.store.ahead import with_parallel_compiles
 from dpkernels.runtime.devices import DeviceLike
 from dpkernels.runtime.geometry import Array
@@ -65,6 +65,14 @@ def _batches(structures: Sequence[Atoms]) -> Iterator[Sequence[Atoms]]:
         size += len(atoms)
     if structures:
         yield structures[first:]
+
+
+def _filled_up(structures: Sequence[Atoms], cutoff: float) -> list[Atoms]:
+    """With a last structure of lone atoms, so that batches come in few sizes and meet calls that
+    are already prepared."""
+    size = sum(map(len, structures))
+    positions = np.outer(np.arange(capacity_for(size + 1) - size), [2 * cutoff, 0, 0])
+    return [*structures, Atoms(np.resize(structures[0].numbers[:1], len(positions)), positions)]
 
 
 class _Elements(NamedTuple):
@@ -186,9 +194,12 @@ class PotentialCalculator(Calculator):
         listed = [structures] if isinstance(structures, Atoms) else list(structures)
         if wrong := [each for each in listed if not isinstance(each, Atoms)]:
             raise TypeError(f"evaluate: expected ASE atoms, got {type(wrong[0]).__name__}")
+        found: list[Results] = []
         with self.model._naming_the_fault(listed):
-            found = [self._compute(x, _Memory(self.model, 0), False) for x in _batches(listed)]
-        return [results for batch in found for results in batch]
+            for batch in _batches(listed):
+                filled = _filled_up(batch, self.model.cutoff)
+                found += self._compute(filled, _Memory(self.model, 0), False)[:-1]
+        return found
 
     def get_hessian(self, atoms: Atoms | None = None) -> np.ndarray:
         """(3N, 3N), in eV per square angstrom, from the exact networks."""

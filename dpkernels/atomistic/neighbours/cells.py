@@ -25,7 +25,8 @@ def _boxes(structures: Sequence[Atoms], pbc: np.ndarray) -> np.ndarray:
     finite = np.isfinite(boxes).all((1, 2))
     boxes[~pbc.any(1) | ~finite] = np.eye(3)
     sides = np.linalg.svd(boxes, compute_uv=False)
-    plain = (sides[:, 0] <= SKEWED * sides[:, 2]) & (sides[:, 2] >= THINNEST_CELL)
+    upright = np.linalg.norm(boxes, axis=2).prod(1) <= SKEWED * sides.prod(1)  # however long
+    plain = upright & (sides[:, 2] >= THINNEST_CELL)
     for number in np.flatnonzero(~(plain & finite & (pbc.all(1) | ~pbc.any(1)))):
         boxes[number] = box_of(structures[number])
     return boxes
