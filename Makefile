@@ -15,6 +15,7 @@ demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/installed $(WEIGHTS) $(RATINGS)
+	$(BIN)/python -m compileall -q dpkernels
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 # The fuzzers of `make test`, for many more seeds. Their kernels stay out of the cache.

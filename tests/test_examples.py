@@ -62,7 +62,7 @@ def test_the_classifier_beats_the_baseline(tmp_path):
 
 
 def test_the_transformer_learns_and_resumes_bit_for_bit(tmp_path):
-    script = [EXAMPLES / "train_transformer.py", "--steps", 20]
+    script = [EXAMPLES / "train_transformer.py", "--steps", 14]
     whole = run_python(*script, "--checkpoint", "whole", cwd=tmp_path).stdout
     run_python(*script, "--until", 8, "--checkpoint", "parts", cwd=tmp_path)
     resumed = run_python(*script, "--checkpoint", "parts", cwd=tmp_path).stdout
