@@ -327,7 +327,13 @@ def first_sevennet_step(repeats: list[int], checkpoint: str) -> Call:
     from dpkernels.atomistic import SevenNet, SevenNetCalculator
 
     atoms, model = workloads.rock_salt(repeats), SevenNet.load(checkpoint)
-    return lambda: SevenNetCalculator(model).get_forces(atoms)
+    step = workloads.stepping(atoms)
+
+    def first_step() -> np.ndarray:
+        atoms.calc = SevenNetCalculator(model)
+        return step()
+
+    return first_step
 
 
 def eager_sevennet(repeats: list[int], checkpoint: str) -> Call:
