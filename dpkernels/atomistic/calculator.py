@@ -19,6 +19,7 @@ from dpkernels.atomistic.pretrained import Pretrained
 from dpkernels.atomistic.sevennet.model import SevenNet
 from dpkernels.atomistic.splines import Knots
 from dpkernels.atomistic.structure import capacity_for, species_of
+from dpkernels.kernels.store import bundle
 from dpkernels.kernels.store.ahead import with_parallel_compiles
 from dpkernels.runtime.devices import DeviceLike
 from dpkernels.runtime.geometry import Array
@@ -27,6 +28,7 @@ from dpkernels.transforms.jit.compiled import Compiled
 Results = dict[str, float | np.ndarray]
 
 _BATCH_ATOMS = 50_000
+_FEWEST_FOR_SPLINES = 24  # atoms, whose edges cost the networks as much as the knots do
 _PREDICTING = ("predict", "atomic_energies", "prepare")
 
 
@@ -108,7 +110,7 @@ class PotentialCalculator(Calculator):
     """Energies, forces and, if the cell has a volume, the stress of any `Potential`.
 
     With `jit`, each size of structure is traced once and then replayed. `splines` stand in for the
-    radial networks, by default in float32 alone. `skin` is in angstroms.
+    radial networks, by default in float32 from 24 atoms on. `skin` is in angstroms.
     """
 
     implemented_properties: ClassVar[list[str]] = [
@@ -161,6 +163,13 @@ class PotentialCalculator(Calculator):
             )
         return {}
 
+    def _spline_settings(self, size: int) -> list[bool]:
+        """The last counts. A bundle also gets the kernels that another size would take."""
+        if self._splines is not None or self.model.dtype != np.float32:
+            return [bool(self._splines)]
+        repaid = size >= _FEWEST_FOR_SPLINES
+        return [not repaid, repaid] if bundle.recording() else [repaid]
+
     def _compute(self, structures: Sequence[Atoms], memory: _Memory, jit: bool) -> list[Results]:
         model = self.model
         if any(getattr(type(model), name) is not getattr(Potential, name) for name in _PREDICTING):
@@ -171,9 +180,9 @@ class PotentialCalculator(Calculator):
             return list(_results(structures, energies, forces, np.array(fields[2])))
         with model._naming_the_fault(structures):
             elements, pairs = memory.elements(structures), memory.neighbours.pairs(structures)
-        splines = model.dtype == np.float32 if self._splines is None else bool(self._splines)
-        arguments = (model, splines, model.params, *elements.on_device, pairs)
-        found = with_parallel_compiles(self._compiled, *arguments) if jit else _step(*arguments)
+        for splines in self._spline_settings(len(elements.numbers)):
+            arguments = (model, splines, model.params, *elements.on_device, pairs)
+            found = with_parallel_compiles(self._compiled, *arguments) if jit else _step(*arguments)
         energies, forces, virials = (dk.asnumpy(each).astype(np.float64) for each in found)
         if model.reference_energies is not None:
             energies += np.asarray(model.reference_energies)[elements.species]

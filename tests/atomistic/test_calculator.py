@@ -52,7 +52,9 @@ def test_dynamics_conserves_energy():
     from ase.md.verlet import VelocityVerlet
 
     atoms = bulk("NaCl", "rocksalt", a=5.64, cubic=True)
-    atoms.calc = atomistic.SevenNetCalculator(sevennet_checkpoint("sevennet-0"), skin=0.2)
+    atoms.calc = atomistic.SevenNetCalculator(
+        sevennet_checkpoint("sevennet-0"), skin=0.2, splines=True
+    )
     spread = np.sqrt(atoms.get_masses() * units.kB * 1500)[:, None]
     atoms.set_momenta(spread * np.random.default_rng(0).standard_normal((8, 3)))
     run = VelocityVerlet(atoms, units.fs).irun(60)
@@ -74,6 +76,14 @@ def test_the_splines_error(device):
         for flag in (True, False)
     )
     assert_results(found, exact, 1e-4)
+
+
+def test_splines_are_the_default_from_24_atoms_on():
+    model = mace("mp", dk.default_device())
+    for size, splines in ((23, False), (24, True)):
+        atoms = crystal((2, 2, 2))[:size]
+        default, named = (atomistic.MACECalculator(model, splines=x) for x in (None, splines))
+        assert_equal(default.get_forces(atoms), named.get_forces(atoms))
 
 
 def test_the_backward_pass_in_several_spans(device, monkeypatch):
@@ -121,7 +131,7 @@ def test_a_batch_for_training(model):
 
 def test_changed_parameters_reach_the_splines():
     model, atoms = copy.deepcopy(mace("mp", dk.default_device())), crystal()
-    calculator = atomistic.MACECalculator(model)
+    calculator = atomistic.MACECalculator(model, splines=True)
     before = results_of(calculator, atoms)["forces"]
     dk.multiply(matrix := model.params["layer0.radial1"], 2, out=matrix)
     after = results_of(calculator, atoms)["forces"]

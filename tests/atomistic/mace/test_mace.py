@@ -28,7 +28,7 @@ def test_agreement_with_mace_torch(name):
 
 
 def test_float32_keeps_the_digits_of_large_reference_energies(device):
-    calculator = atomistic.MACECalculator(mace("mpa", device), head="scan")
+    calculator = atomistic.MACECalculator(mace("mpa", device), head="scan", splines=True)
     for case in expected("mace")["mpa"]["scan"].values():
         assert abs(case["energy"]) > 1000
         assert_results(results_of(calculator, atoms_of(case)), case, 5e-5)

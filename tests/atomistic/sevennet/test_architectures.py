@@ -41,7 +41,7 @@ def wheel(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["7net-0_22May2024", "7net-mf-0"])
 def test_the_wheels_checkpoints_by_name(wheel, name):
     for modal, case in expected("sevennet")[name].items():
-        calculator = atomistic.SevenNetCalculator(name, modal=modal or None)
+        calculator = atomistic.SevenNetCalculator(name, modal=modal or None, splines=True)
         assert_results(results_of(calculator, atoms_of(case)), case, 1e-4)
 
 

@@ -34,7 +34,7 @@ def cases(file):
 
 def atoms_of(case, model):
     atoms = ase.Atoms(**{key: case[key] for key in ("numbers", "positions", "cell", "pbc")})
-    atoms.calc = atomistic.SevenNetCalculator(model)
+    atoms.calc = atomistic.SevenNetCalculator(model, splines=True)
     return atoms
 
 
@@ -62,7 +62,9 @@ def test_a_prediction_is_at_most_180_events(model):
 
 def test_a_changing_edge_count_meets_few_programs(model):
     atoms, counts = bulk("Cu", cubic=True).repeat((2, 1, 1)), set()
-    compiled, eager = (atomistic.SevenNetCalculator(model, jit=jit) for jit in (True, False))
+    compiled, eager = (
+        atomistic.SevenNetCalculator(model, jit=jit, splines=True) for jit in (True, False)
+    )
     for seed in range(12):
         moved = atoms.copy()
         moved.rattle(0.1, seed=seed)
