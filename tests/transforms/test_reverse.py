@@ -78,9 +78,10 @@ def test_indexing(device, rng, index):
 
 
 def test_a_bad_index_into_a_traced_array(device):
-    for index in (3, [0, 3], ([0], [-5]), (0, 0, 0)):
+    for index in (3, [0, 3], ([0], [-5]), (0, 0, 0), (np.array(3), []), ([], dk.asarray(-5))):
         with pytest.raises(IndexError):
             dk.vjp(lambda x, index=index: x[index], np.ones((3, 4), "f4"))
+    assert dk.vjp(lambda x: x[np.array(2), []], np.ones((3, 4), "f4"))[0].shape == (0,)
 
 
 def test_gradients_share_no_memory(device):

@@ -84,10 +84,10 @@ def _flat_positions(x: Array, advanced: dict[int, Any]) -> Array:
         raise IndexError(f"index arrays of the shapes {given} do not broadcast together") from None
     if len(advanced) == 1:
         return next(iter(advanced.values()))
-    if 0 in shape:
-        return np.zeros(shape, np.int64)
-    flat: Any = 0
+    flat: Any = np.zeros(shape, np.int64) if 0 in shape else 0
     for axis, ids in advanced.items():
+        if 0 in shape and ids.ndim:  # NumPy checks only single integers when nothing is selected
+            continue
         ids, size = arrays.asarray(ids, device=arrays.device_of(x)), x.shape[axis]
         records = checked_records(ids, size, True, "indexing", f"index {axis}")
         rows = catalogue.BY_NAME["floor_divide"](
