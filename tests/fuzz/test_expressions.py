@@ -34,6 +34,16 @@ def gelu(x):
     )
 
 
+def muladd(a, b, c):
+    """A product of float16 stays in float32 until the sum is stored."""
+    product = weakly("multiply", a, b)
+    total = weakly("add", product, c)
+    if product.dtype != "f2":
+        return total
+    product = weakly("multiply", *(x.astype("f4") if np.ndim(x) else x for x in (a, b)))
+    return weakly("add", product, c).astype(total.dtype)
+
+
 def whole(name):
     return lambda x: getattr(np, name)(x) if x.dtype.kind == "f" else x
 
@@ -48,7 +58,7 @@ MODELS = {
     "rsqrt": lambda x: np.reciprocal(np.sqrt(x)),
     "relu": lambda x: weakly("where", x <= 0, 0, x),
     "square": lambda x: np.square(weakly("multiply", x, 1)),
-    "muladd": lambda a, b, c: weakly("add", weakly("multiply", a, b), c),
+    "muladd": muladd,
     "clip": lambda x, low, high: weakly("minimum", weakly("maximum", x, low), high),
     "positive": np.copy,
     "reciprocal": lambda x: weakly("divide", 1, x),
