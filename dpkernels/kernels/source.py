@@ -27,7 +27,7 @@ class Source:
         self._lines: list[str] = []
         self._globals: dict[str, Any] = {"dl": dl, "np": np, "math": math}
         self._uses = collections.Counter([*_TAKEN, *keyword.kwlist, *taken])
-        self._constants: dict[tuple[str, object], str] = {}
+        self._constants: dict[tuple[str, type, object], str] = {}
         self._depth = 0
 
     def name(self, wish: str) -> str:
@@ -55,7 +55,8 @@ class Source:
         self._globals[name] = value
 
     def constant(self, wish: str, value: object) -> str:
-        key = (wish, repr(value) if isinstance(value, (tuple, np.generic)) else id(value))
+        spelled = isinstance(value, (tuple, np.generic))
+        key = (wish, type(value), repr(value) if spelled else id(value))
         if key not in self._constants:
             self._constants[key] = self.name(wish)
             self.define(self._constants[key], value)

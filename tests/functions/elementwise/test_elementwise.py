@@ -172,6 +172,16 @@ def test_python_numbers_keep_pythons_arithmetic_when_fused(device, function):
     assert_close(dk.fuse(function)(x, 20), function(x, 20).astype(float), 1e-14)
 
 
+@pytest.mark.parametrize("number", [math.inf, math.nan, -0.0, 1e20])
+def test_a_fused_constant_takes_the_type_of_each_array_beside_it(device, number):
+    def both(single, double):
+        return single * number, double * number
+
+    arrays = np.ones(3, "f4"), np.ones(3, "f8")
+    for got, x in zip(dk.fuse(both)(*arrays), arrays):
+        assert got.tobytes() == np.full(3, number, x.dtype).tobytes()
+
+
 def test_numbers_alone(device):
     assert_close(
         dk.fuse(lambda x, k: x * dk.sigmoid(k))(np.ones(1), 0.3), [0.574442516811659], 1e-14
