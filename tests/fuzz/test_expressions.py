@@ -40,7 +40,7 @@ def muladd(a, b, c):
     total = weakly("add", product, c)
     if product.dtype != "f2":
         return total
-    product = weakly("multiply", *(x.astype("f4") if np.ndim(x) else x for x in (a, b)))
+    product = weakly("multiply", *(np.asarray(x).astype("f2").astype("f4") for x in (a, b)))
     return weakly("add", product, c).astype(total.dtype)
 
 
@@ -157,6 +157,8 @@ def grow(rng, nodes, program, names):
             continue
         kinds = [getattr(each, "dtype", each) for each in operands]
         assert_same(got, wanted, f"{name}{kinds}", operands)
+        if name in ("signbit", "copysign") and np.any(operands[-1] != operands[-1]):
+            continue  # fused, a NaN may be made with the other sign
         nodes.append(got)
         program.append((name, sources))
         return
