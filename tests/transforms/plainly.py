@@ -27,7 +27,7 @@ def vmap(function, in_axes=0, out_axes=0):
     return looped
 
 
-def jvp(function, primals, tangents, step=1e-6):
+def jvp(function, primals, tangents, step=1e-7):
     def at(distance):
         moved = dk.tree_map(lambda x, t: x + distance * t, on_host(primals), on_host(tangents))
         return on_host(function(*dk.tree_map(dk.asarray, moved)))
