@@ -19,10 +19,14 @@ test: $(VENV)/installed $(WEIGHTS) $(RATINGS)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 # The fuzzers of `make test`, for many more seeds. Their kernels stay out of the cache.
+# A process keeps every kernel that it has compiled, so each round has its own.
 fuzz: $(VENV)/installed
 	rm -rf build/fuzz-cache
-	DPKERNELS_CACHE=build/fuzz-cache FUZZ_ROUNDS=$(ROUNDS) FUZZ_SEED=$(SEED) \
-		$(BIN)/python -m pytest -q -n auto --dist worksteal tests/fuzz
+	status=0; for round in $$(seq $(SEED) $$(($(SEED) + $(ROUNDS) - 1))); do \
+		echo "SEED=$$round"; \
+		DPKERNELS_CACHE=build/fuzz-cache FUZZ_SEED=$$round \
+			$(BIN)/python -m pytest -q -n auto --dist worksteal tests/fuzz || status=1; \
+	done; exit $$status
 
 # Intel's GPU drivers and Wine, on Debian, as root. It reads the kernels that the tests cached.
 platforms: test
