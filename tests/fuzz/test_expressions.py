@@ -157,7 +157,8 @@ def grow(rng, nodes, program, names):
             continue
         kinds = [getattr(each, "dtype", each) for each in operands]
         assert_same(got, wanted, f"{name}{kinds}", operands)
-        if name in ("signbit", "copysign") and np.any(operands[-1] != operands[-1]):
+        computed = sources[-1] in range(len(nodes) - len(program), len(nodes))
+        if name in ("signbit", "copysign") and computed and np.isnan(operands[-1]).any():
             continue  # fused, a NaN may be made with the other sign
         nodes.append(got)
         program.append((name, sources))
