@@ -1,4 +1,4 @@
-"""How long the fuzzers run. `make fuzz` raises FUZZ_ROUNDS; FUZZ_SEED is the first round's seed."""
+"""How long the fuzzers run in one process: FUZZ_ROUNDS rounds, from round FUZZ_SEED on."""
 
 import os
 
