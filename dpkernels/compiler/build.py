@@ -136,19 +136,22 @@ def compile_request(request: dict[str, Any]) -> list[tuple[bytes, dict[str, Any]
         _refuse_host_calls(plain, request["places"])
         facts = _facts(plain, sum(argument[0] == "array" for argument in arguments))
         facts.update(cooperative=cooperative, formats=entry.value_formats(rank, arguments))
+        facts["symbol"] = request["symbol"]
         # The driver's vectoriser only takes explicit vectors apart, and sub-groups are its lanes.
         explicit = not request["vectorise"] or re.search(r"<\d+ x ", text) is not None
         vectorise = not explicit or re.search("__spirv_(Group|Subgroup|BuiltIn)", text) is not None
-        checked, results = request["checked"], []
+        symbol, checked, results = request["symbol"], request["checked"], []
         for target in request["targets"]:
             if target == "ptx":
-                code = ptx.translate(linked(ptx.position, checked))
+                code = ptx.translate(linked(ptx.position, checked), symbol)
             else:
                 hints = target == "spirv-host" and re.search(r"dpk\.(stream|prefetch)", text)
                 again = checked or hints
                 final = (
                     spirv.finish(linked(spirv.position, checked), bool(hints)) if again else plain
                 )
-                code = spirv.translate(final, vectorise, cooperative, target == "spirv-host")
+                code = spirv.translate(
+                    final, symbol, vectorise, cooperative, target == "spirv-host"
+                )
             results.append((code, facts))
         return results

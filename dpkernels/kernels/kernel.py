@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import inspect
+import re
 import threading
 import types
 import warnings
@@ -20,6 +21,9 @@ from dpkernels.kernels.capture import Capture, python_function
 from dpkernels.kernels.store import cache, lookup
 from dpkernels.plumbing.pickling import Immutable, reduce_decorated
 from dpkernels.runtime.backend import Device, Launcher, Run
+
+
+_LONGEST_SYMBOL = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +48,11 @@ class _Awaited:
 
 # A driver never frees what it has built, so equal kernels share one build.
 _built: dict[tuple[object, bytes, str], Launcher] = {}
+
+
+def _symbol(name: str) -> str:
+    """What a vendor's profiler shows. The prefix keeps it apart from the driver's own functions."""
+    return "dk_" + re.sub(r"\W+", "_", name.encode("unicode_escape").decode())[:_LONGEST_SYMBOL]
 
 
 def _bytes_of(argument: list) -> int:
@@ -114,6 +123,7 @@ class Kernel(Immutable):
         name, limits = self.__name__, device.limits
         float64 = self._float64 or any(wide in str(arguments) for wide in ("float64", "complex128"))
         request = {
+            "symbol": _symbol(name),
             "program": capture.program,
             "rank": rank,
             "arguments": arguments,
@@ -158,7 +168,7 @@ class Kernel(Immutable):
         if build not in _built:
             try:
                 _built[build] = device.load(
-                    code, facts["formats"], pointers, self._sums, cache.Shelf()
+                    code, facts["symbol"], facts["formats"], pointers, self._sums, cache.Shelf()
                 )
             except CompileError as error:
                 raise CompileError(

@@ -121,7 +121,7 @@ class Backend(ABC):
 
     @abstractmethod
     def load(
-        self, code: bytes, value_formats: str, pointers: int, sums: int, shelf: Shelf
+        self, code: bytes, symbol: str, value_formats: str, pointers: int, sums: int, shelf: Shelf
     ) -> Launcher:
         """Each work-item keeps about `sums` 32-bit words in registers. Raises CompileError."""
 

@@ -27,7 +27,7 @@ def test_results_stay_where_their_inputs_are(gpu):
 
 def test_kernels_are_built_for_exact_division_and_large_arrays(gpu, monkeypatch):
     asked, built = [], commands.built
-    monkeypatch.setattr(commands, "built", lambda *a: asked.append(a[2]) or built(*a))
+    monkeypatch.setattr(commands, "built", lambda *a: asked.append(a[-1]) or built(*a))
     dk.fuse(lambda x: x / 1234.5)(dk.zeros(3, device=gpu))
     assert "correctly-rounded-divide" in asked[0] and "greater-than-4GB" in asked[0]
 

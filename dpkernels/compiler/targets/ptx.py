@@ -98,7 +98,7 @@ def _with_widening_shifts(assembly: str) -> str:
     return re.sub(r"\bmul\.wide\.s(\d+)\s+(%\w+), (%\w+), -(\d+);", shifted, assembly)
 
 
-def translate(module: binding.ModuleRef) -> bytes:
+def translate(module: binding.ModuleRef, symbol: str) -> bytes:
     machine = _machine()
     definitions = [ptx_builtins.definition(function) for function in linking.declarations(module)]
     linking.link_text(module, ptx_builtins.with_support("".join(definitions)))
@@ -113,5 +113,6 @@ def translate(module: binding.ModuleRef) -> bytes:
     for function in linking.declarations(module):
         if function.name != "__nvvm_reflect" and not _SELECTABLE.match(function.name):
             raise CompileError(f"the kernel uses {function.name}, which has no PTX translation")
+    module.get_function("entry").name = symbol
     assembly = machine.emit_assembly(linking.edit(module, linking.with_signed_booleans))
     return _with_widening_shifts(_with_wrapping_negatives(assembly)).encode()

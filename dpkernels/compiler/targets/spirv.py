@@ -184,7 +184,7 @@ def _with_vector_conditions(text: str) -> str:
 
 
 def translate(
-    module: binding.ModuleRef, vectorise: bool, cooperative: bool, for_host: bool
+    module: binding.ModuleRef, symbol: str, vectorise: bool, cooperative: bool, for_host: bool
 ) -> bytes:
     """`vectorise` lets the CPU driver run neighbouring work-items in the lanes of a vector."""
     cures = [linking.with_signed_booleans, _with_wrapping_negatives, _with_hidden_guards]
@@ -199,6 +199,7 @@ def translate(
         module = linking.edit(
             module, lambda text: re.sub(r"(define .*@entry\(.*) \{", rf"\1 {hint} {{", text)
         )
+    module.get_function("entry").name = symbol
     command = [
         dpcpp_llvm_spirv.get_llvm_spirv_path(),
         "--spirv-ext=" + ",".join("+" + name for name in _EXTENSIONS),

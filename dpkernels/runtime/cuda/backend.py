@@ -102,12 +102,12 @@ class CudaDevice(Device):
         self._memcpy(host.ctypes.data, pointer, host.nbytes, direction, self.queue.ptr)
 
     def load(
-        self, code: bytes, value_formats: str, pointers: int, sums: int, shelf: Shelf
+        self, code: bytes, symbol: str, value_formats: str, pointers: int, sums: int, shelf: Shelf
     ) -> Launcher:
         if self._capability < installation.OLDEST_CAPABILITY:
             raise RuntimeError(f"{self.name} is older than sm_70, the oldest that dpkernels runs")
         try:
-            return self.on_own_card(launcher.Launcher)(code, value_formats, pointers)
+            return self.on_own_card(launcher.Launcher)(code, symbol, value_formats, pointers)
         except cupy.cuda.driver.CUDADriverError as error:
             raise CompileError(str(error)) from error
 

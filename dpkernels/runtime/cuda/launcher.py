@@ -30,11 +30,11 @@ class _Block(threading.local):
 class Launcher:
     _block: _Block | None = None
 
-    def __init__(self, code: bytes, value_formats: str, pointers: int) -> None:
+    def __init__(self, code: bytes, symbol: str, value_formats: str, pointers: int) -> None:
         Launcher._block = Launcher._block or _Block()
         self._module = cupy.cuda.Module()
         self._module.load(code + b"\0")
-        self._function = self._module.get_function("entry")
+        self._function = self._module.get_function(symbol)
         attribute = driver.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
         self.largest_group = driver.funcGetAttribute(attribute, self._function.ptr)
         self._formats, self._pointers = value_formats, pointers

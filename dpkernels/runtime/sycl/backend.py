@@ -192,16 +192,16 @@ class SyclDevice(Device):
         self.copy(host.nbytes, host.ctypes.data, pointer)
 
     def load(
-        self, code: bytes, value_formats: str, pointers: int, sums: int, shelf: Shelf
+        self, code: bytes, symbol: str, value_formats: str, pointers: int, sums: int, shelf: Shelf
     ) -> Launcher:
         options, hardware = "", self.queue.sycl_device
         if self._is_intel_gpu:
             narrowest = min(hardware.sub_group_sizes)
             code, options = intel_gpu.prepared(code, sums, hardware.backend.name, narrowest)
         if self.kind == "cpu" and hardware.backend.name == "opencl" and sys.platform == "linux":
-            kernel = machine_code.built(self.queue, code, shelf)
+            kernel = machine_code.built(self.queue, code, symbol, shelf)
         else:
-            kernel = commands.built(self.queue, code, options)
+            kernel = commands.built(self.queue, code, symbol, options)
         # On a GPU, a kernel that needs many registers runs in smaller groups.
         largest = self.limits.group_size if self.kind == "cpu" else commands.largest_group(kernel)
         return commands.Launcher(kernel, value_formats, pointers, largest)

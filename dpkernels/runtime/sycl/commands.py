@@ -54,11 +54,11 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def built(queue: dpctl.SyclQueue, code: bytes, options: str) -> int:
+def built(queue: dpctl.SyclQueue, code: bytes, symbol: str, options: str) -> int:
     """A kernel's handle, which lasts as long as the process."""
     context, hardware = queue.sycl_context.addressof_ref(), queue.sycl_device.addressof_ref()
     bundle = _build(context, hardware, code, len(code), options.encode())
-    if not bundle or not (kernel := _kernel_in(bundle, b"entry")):
+    if not bundle or not (kernel := _kernel_in(bundle, symbol.encode())):
         raise CompileError(_FOR_THE_REASON)
     return kernel
 

@@ -46,7 +46,7 @@ def _extracted(kernel: int) -> bytes:
     return binary.raw if filled else b""
 
 
-def _loaded(queue: dpctl.SyclQueue, binary: bytes) -> int | None:
+def _loaded(queue: dpctl.SyclQueue, binary: bytes, symbol: bytes) -> int | None:
     context = queue.sycl_context.addressof_ref()
     create = _opencl("clCreateProgramWithBinary", c_void_p, c_void_p, c_uint, *[c_void_p] * 5)
     build = _opencl("clBuildProgram", c_int, c_void_p, c_uint, *[c_void_p] * 4)
@@ -54,7 +54,7 @@ def _loaded(queue: dpctl.SyclQueue, binary: bytes) -> int | None:
     device = _handle("device", queue.sycl_device.addressof_ref())
     lists = map(byref, (device, c_size_t(len(binary)), c_char_p(binary)))
     program = create(_handle("context", context), 1, *lists, None, None)
-    if build(program, 0, None, None, None, None) or not (found := find(program, b"entry", None)):
+    if build(program, 0, None, None, None, None) or not (found := find(program, symbol, None)):
         return None
     construct = "_ZN4sycl3_V16kernelC1EP10_cl_kernelRKNS0_7contextE"
     _kernels.append(kernel := ctypes.create_string_buffer(_SYCL_KERNEL_BYTES))
@@ -71,10 +71,10 @@ def _machine(driver: str) -> str:
     return repr((driver, processor, options))
 
 
-def built(queue: dpctl.SyclQueue, code: bytes, shelf: Shelf) -> int:
+def built(queue: dpctl.SyclQueue, code: bytes, symbol: str, shelf: Shelf) -> int:
     key = f"{_machine(queue.sycl_device.driver_version)} {hashlib.sha256(code).hexdigest()}"
-    if (binary := shelf.get(key)) and (kernel := _loaded(queue, binary)):
+    if (binary := shelf.get(key)) and (kernel := _loaded(queue, binary, symbol.encode())):
         return kernel
-    kernel = commands.built(queue, code, "")
+    kernel = commands.built(queue, code, symbol, "")
     shelf.put(key, _extracted(kernel))
     return kernel

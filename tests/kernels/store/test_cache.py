@@ -79,7 +79,7 @@ def test_the_driver_builds_a_kernel_once_for_each_processor(tmp_path, monkeypatc
     (path,) = tmp_path.glob("*.kernel-build")
     path.write_bytes(path.read_bytes()[:-1])
     assert (builds_so_far(), builds_so_far()) == (2, 2)
-    assert machine_code._loaded(dk.device().queue, b"what no driver wrote") is None
+    assert machine_code._loaded(dk.device().queue, b"what no driver wrote", b"dk_any") is None
     monkeypatch.setattr(machine_code, "_machine", lambda driver: "another")
     assert builds_so_far() == 3
 
