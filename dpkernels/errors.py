@@ -1,5 +1,7 @@
 """The exceptions and warnings that are particular to dpkernels."""
 
+import linecache
+
 
 class DeviceNotFoundError(ValueError):
     """A filter string is malformed, or matches no device."""
@@ -11,6 +13,10 @@ class CompileError(TypeError):
 
 class KernelUnavailableError(RuntimeError):
     """A kernel is in no usable bundle or cache, and no compiler can build it."""
+
+
+class UnfitError(ValueError):
+    """A launch's work-groups or local memory do not suit its range or its device."""
 
 
 class OpCheckError(AssertionError):
@@ -27,6 +33,11 @@ class OutOfBoundsError(IndexError):
 
 class PrecisionWarning(UserWarning):
     """float64 arithmetic appears in a kernel that has no float64 argument."""
+
+
+def located_error(cause: str, filename: str, line: int) -> CompileError:
+    source = linecache.getline(filename, line).strip()
+    return CompileError(f'{cause}\n  File "{filename}", line {line}\n    {source}')
 
 
 def unbatched_write(writer: str) -> TypeError:

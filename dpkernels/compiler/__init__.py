@@ -15,6 +15,9 @@ REQUIREMENTS = Path(__file__).with_name("requirements.txt")
 SITES_PER_FUNCTION = 1_000_000
 # Its fault record is (claims, site, index, extent, tripped), then room for diverted accesses.
 FAULT_RECORD_LENGTH = 8 + 16
+# A kernel that prints gets a count of the words claimed, and then this many. Each call writes its
+# number from 1, its work-item's linear id, and a word for each number.
+PRINTED_WORDS = 1 << 16
 
 
 @functools.cache

@@ -10,24 +10,20 @@ from llvmlite import binding
 from numba import types
 from numba.core import cgutils
 from numba.core.compiler_lock import global_compiler_lock
-from numba.core.errors import NumbaError
 from numba.core.registry import cpu_target
 from numba.core.target_extension import target_override
 from numba_dpex.core import config
 from numba_dpex.core.descriptor import dpex_kernel_target
 
-from dpkernels.compiler.frontend import entry, rebuild
+from dpkernels.compiler.frontend import entry, explanations, rebuild
 from dpkernels.compiler.lowering import memory
 from dpkernels.compiler.lowering.cooperation import WORK_GROUP
 from dpkernels.compiler.lowering.kernel_types import Item
 from dpkernels.compiler.targets import linking, ptx, spirv
-from dpkernels.errors import CompileError
+from dpkernels.errors import CompileError, located_error
 
 _COOPERATION = re.compile(
     r"__spirv_(ControlBarrier|Group|Subgroup|BuiltIn\w*Subgroup)|addrspace\(3\)"
-)
-_NOISE = re.compile(
-    r"Failed in|Internal error|During:|File \"|There are \d|With argument|- Of which"
 )
 
 
@@ -50,42 +46,21 @@ def _own_settings() -> Iterator[None]:
         cgutils.get_item_pointer2, cgutils.pointer_add, config.DPEX_OPT = stock
 
 
-def _explain(error: Exception, places: list[list]) -> CompileError:
-    """numba nests the cause deep in its report; put it and the user's line first."""
-    report = re.sub(r"\x1b\[[0-9;]*m", "", str(error))
-    report = re.sub(
-        r"USMNdArray\(dtype=([\w ]+), ndim=(\d+).*?sycl_queue=[^)]*\)", r"\2-D \1 array", report
-    )
-    lines = [line.strip() for line in report.splitlines()]
-    told = [line for line in lines if line and not _NOISE.match(line)]
-    specific = [line for line in told if re.match(r"\w+Error: ", line) and "Failed in" not in line]
-    causes = specific or [line for line in told if not line.startswith("No implementation")] or told
-    cause = causes[0] if causes else type(error).__name__
-    if cause.startswith(">>>"):
-        cause = f"no operation matches {cause.removeprefix('>>> ')}"
-    files = {filename for filename, _ in places}
-    sites = re.findall(r"During: .* at (.+) \((\d+)\)", report)
-    if location := getattr(error, "loc", None):
-        sites.append((location.filename, location.line))
-    filename, line = next((site for site in sites if site[0] in files), places[0])
-    return rebuild.located_error(cause, filename, int(line))
-
-
-def _typed(request: dict[str, Any]) -> Any:
+def _typed(request: dict[str, Any]) -> tuple[rebuild.Rebuilt, Any]:
     default_float = types.float64 if request["float64"] else types.float32
     kinds = (Item(request["rank"]), *map(entry.numba_type, request["arguments"]))
+    program = rebuild.Rebuilt(request["program"], request["places"], default_float)
     try:
-        kernel = rebuild.Rebuilt(request["program"], request["places"], default_float).kernel
-        kernel.compile(kinds)
+        program.kernel.compile(kinds)
     except CompileError:
         raise
-    except (NumbaError, NotImplementedError, TypeError, OverflowError) as error:
-        raise _explain(error, request["places"]) from None
-    compiled = kernel.overloads[kinds]
+    except Exception as error:
+        raise explanations.explained(error, request["places"], program.suspects) from None
+    compiled = program.kernel.overloads[kinds]
     if compiled.signature.return_type != types.none:
         cause = "a kernel cannot return a value; write it to an array"
-        raise rebuild.located_error(cause, *request["places"][0])
-    return compiled
+        raise located_error(cause, *request["places"][0])
+    return program, compiled
 
 
 def _facts(plain: binding.ModuleRef, arrays: int) -> dict[str, Any]:
@@ -106,16 +81,18 @@ def _facts(plain: binding.ModuleRef, arrays: int) -> dict[str, Any]:
     }
 
 
-def _refuse_host_calls(plain: binding.ModuleRef, places: list[list]) -> None:
+def _refuse_host_calls(
+    plain: binding.ModuleRef, places: list[list], suspects: explanations.Suspects
+) -> None:
     for function in linking.declarations(plain):
         if not re.match(r"_Z\d|llvm\.", function.symbol):
             cause = f"the kernel needs {function.name}, which a device does not have"
-            raise rebuild.located_error(cause, *places[0])
+            raise explanations.suspected(suspects, cause, *places[0])
 
 
 def compile_request(request: dict[str, Any]) -> list[tuple[bytes, dict[str, Any]]]:
     with global_compiler_lock, _own_settings():
-        compiled = _typed(request)
+        program, compiled = _typed(request)
         compiled.library.finalize()
         body = compiled.library.final_module
         text = str(body)
@@ -123,9 +100,12 @@ def compile_request(request: dict[str, Any]) -> list[tuple[bytes, dict[str, Any]
         local = any(argument[0] == "local" for argument in arguments)
         cooperative = local or _COOPERATION.search(text) is not None
 
+        printed = ["printed"] * ("dpk.printed" in text)
+
         def linked(position: entry.Position, checked: bool) -> binding.ModuleRef:
+            records = printed + ["faults"] * checked
             start = entry.entry_module(
-                compiled, rank, arguments, position, checked, not cooperative
+                compiled, rank, arguments, position, records, not cooperative
             )
             module = binding.parse_assembly(str(start))
             module.link_in(body, preserve=True)
@@ -133,10 +113,10 @@ def compile_request(request: dict[str, Any]) -> list[tuple[bytes, dict[str, Any]
             return module
 
         plain = spirv.finish(linked(spirv.position, False), for_host=False)
-        _refuse_host_calls(plain, request["places"])
+        _refuse_host_calls(plain, request["places"], program.suspects)
         facts = _facts(plain, sum(argument[0] == "array" for argument in arguments))
         facts.update(cooperative=cooperative, formats=entry.value_formats(rank, arguments))
-        facts["symbol"] = request["symbol"]
+        facts.update(symbol=request["symbol"], prints=program.prints if printed else [])
         # The driver's vectoriser only takes explicit vectors apart, and sub-groups are its lanes.
         explicit = not request["vectorise"] or re.search(r"<\d+ x ", text) is not None
         vectorise = not explicit or re.search("__spirv_(Group|Subgroup|BuiltIn)", text) is not None

@@ -4,24 +4,25 @@ input."""
 import ast
 import copy
 import enum
-import linecache
 import math
 import operator
 import textwrap
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from dpkernels.errors import CompileError
+from dpkernels.errors import CompileError, located_error
+from dpkernels.kernels.parameters import constant_names, defaults_of
 from dpkernels.kernels.text import source_of
-from dpkernels.language import Builtin
+from dpkernels.language import Builtin, advice
 from dpkernels.language.formula import Formula
 from dpkernels.language.source import definition, dotted_name
 
 _STACK_PACKAGES = ("numba", "numba_dpex", "dpnp", "numpy")
+_ARRAY_PACKAGES = ("dpkernels", "numpy", "dpnp", "cupy", "scipy", "torch", "jax")
 _STOCK_EQUIVALENTS = {"group_barrier": "barrier", "PrivateArray": "private_array"}
 _PLAIN_DATA = (bool, int, float, complex, str, tuple, list, np.generic, np.ndarray, np.dtype)
 _MISSING = object()
@@ -59,7 +60,8 @@ class Capture:
     """`program` holds one record per function, the kernel first; `places` says where each
     stands."""
 
-    def __init__(self, kernel: types.FunctionType) -> None:
+    def __init__(self, kernel: types.FunctionType, constants: Mapping[str, object]) -> None:
+        self._kernel, self._constants = kernel, constants
         self.program: list[dict[str, Any]] = []
         self.places: list[tuple[str, int]] = []
         self._numbers: dict[types.FunctionType, int] = {}
@@ -99,10 +101,11 @@ class Capture:
         self._numbers[function] = len(self.program)
         source, first_line = source_of(function), function.__code__.co_firstlineno
         if not is_own(function):  # a notebook's autoreload changes these in place
-            for attribute in ("__code__", "__defaults__"):
+            for attribute in ("__code__", "__defaults__", "__kwdefaults__"):
                 read = partial(getattr, function, attribute)
                 self._watched.append((read, snapshot(read())))
-        record: dict[str, Any] = {"source": source, "names": {}}
+        record: dict[str, Any] = {"source": source, "names": {}, "defaults": {}}
+        record["constants"] = constant_names(function)
         self.program.append(record)
         self.places.append((function.__code__.co_filename, first_line))
         self._open.append(function)
@@ -118,14 +121,17 @@ class Capture:
                     child for child in ast.iter_child_nodes(node) if child is not annotation
                 ]
                 pending += reversed(children)
-        record["defaults"] = [self._encode(value) for value in function.__defaults__ or ()]
+        for name, value in defaults_of(function).items() if function is not self._kernel else ():
+            record["defaults"][name] = self._encoded(f"the default of {name}", value, first_line)
         self._open.pop()
         return self._numbers[function]
 
     def _bind(self, function: types.FunctionType, parts: list[str], names: dict, line: int) -> None:
         code, root = function.__code__, parts[0]
         read: Callable[[], Any]
-        if root in code.co_freevars:
+        if function is self._kernel and root in self._constants:
+            read = partial(self._constants.get, root)
+        elif root in code.co_freevars:
             cell = (function.__closure__ or ())[code.co_freevars.index(root)]
             read = partial(operator.attrgetter("cell_contents"), cell)
         elif root in function.__globals__ and root not in code.co_varnames + code.co_cellvars:
@@ -135,6 +141,10 @@ class Capture:
         value, used = read(), 1
         while used < len(parts) and not isinstance(value, (np.ndarray, enum.EnumMeta)):
             following = getattr(value, parts[used], _MISSING)
+            if following is _MISSING and isinstance(value, types.ModuleType):
+                guess = advice.spelling(parts[used], getattr(value, "__all__", dir(value)))
+                cause = f"{'.'.join(parts[:used])} has no {parts[used]}{guess}"
+                raise located_error(cause, code.co_filename, line)
             if following is _MISSING:
                 break
             read = partial(lambda base, name: getattr(base(), name, None), read, parts[used])
@@ -142,18 +152,19 @@ class Capture:
         name = ".".join(parts[:used])
         if name in names:
             return
-        try:
-            names[name] = self._encode(value)
-        except LookupError as error:
-            raise CompileError(
-                f"a kernel cannot use {'.'.join(parts)}: {error.args[0]}\n"
-                f'  File "{code.co_filename}", line {line}\n'
-                f"    {linecache.getline(code.co_filename, line).strip()}"
-            ) from None
+        names[name] = self._encoded(".".join(parts), value, line)
         if isinstance(value, (Formula, *_PLAIN_DATA)):
             self._shown[name] = value
-        if not is_own(function) and names[name][0] not in ("builtin", "import"):
+        fixed = function is self._kernel and name in self._constants
+        if not is_own(function) and not fixed and names[name][0] not in ("builtin", "import"):
             self._watched.append((read, snapshot(value)))
+
+    def _encoded(self, name: str, value: object, line: int) -> list:
+        try:
+            return self._encode(value)
+        except LookupError as error:
+            cause = f"a kernel cannot use {name}: {error.args[0]}"
+            raise located_error(cause, self._open[-1].__code__.co_filename, line) from None
 
     def _encode(self, value: object) -> list:
         if isinstance(value, (np.generic, np.ndarray)):
@@ -186,11 +197,12 @@ class Capture:
     def _encode_callable(self, value: Any) -> list:
         name, package = getattr(value, "__name__", ""), _package_of(value)
         if isinstance(value, types.ModuleType):
-            raise LookupError(f"the module {name} has no such name")
+            raise LookupError("it is a module; use one of its names")
         if isinstance(value, np.ufunc) or getattr(math, name, None) is value:
             return ["builtin", name]
         function = python_function(value)
-        if function is not None and _package_of(function) not in _STACK_PACKAGES:
+        theirs = package in _ARRAY_PACKAGES and not is_own(self._open[-1])
+        if function is not None and not theirs and _package_of(function) not in _STACK_PACKAGES:
             return ["function", self._add(function)]
         if package == "numba_dpex" and name in _STOCK_EQUIVALENTS:
             return ["builtin", _STOCK_EQUIVALENTS[name]]
@@ -200,11 +212,17 @@ class Capture:
             return ["builtin", value.name_]
         if package == "numba_dpex" and name:
             return ["import", value.__module__, name]
-        if package == "builtins" and name in ("max", "min", "abs", "float", "round"):
+        if package == "builtins" and name in ("max", "min", "abs", "float", "round", "print"):
             return ["builtin", name]
+        if "random" in str(type(getattr(value, "__self__", None))).lower():
+            raise LookupError("it runs on the host; pass in an array from dk.random")
+        if theirs and callable(value):
+            raise LookupError(f"it runs on the host, on whole arrays; {advice.instead_of(name)}")
+        if hasattr(value, "shape"):
+            raise LookupError("it is an array on a device; pass it as an argument")
         raise LookupError(
             "it is not a number, a tuple, a NumPy array, a dtype, a Python function or a name from "
-            f"math or dpkernels.language, but a {type(value).__name__}. Pass arrays as arguments"
+            f"math or dpkernels.language, but a {type(value).__name__}"
         )
 
 

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import inspect
 import re
 import threading
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from dpkernels.errors import CompileError, KernelUnavailableError, PrecisionWarning
+from dpkernels.errors import CompileError, KernelUnavailableError, PrecisionWarning, UnfitError
 from dpkernels.kernels import text
-from dpkernels.kernels.capture import Capture, python_function
+from dpkernels.kernels.arguments import described
+from dpkernels.kernels.capture import Capture, python_function, snapshot
+from dpkernels.kernels.parameters import Parameters, key_of
 from dpkernels.kernels.store import cache, lookup
 from dpkernels.plumbing.pickling import Immutable, reduce_decorated
 from dpkernels.runtime.backend import Device, Launcher, Run
-
 
 _LONGEST_SYMBOL = 100
 
@@ -32,6 +32,7 @@ class Loaded:
     capture: Capture
     cooperative: bool
     written: list[int]
+    prints: Sequence[list] = ()  # a template, and the layout of its values
 
 
 class _Awaited:
@@ -79,10 +80,13 @@ class Kernel(Immutable):
         float64: bool = False,
         name: str = "",
         sums: int = 0,
+        constants: Mapping[str, object] | None = None,
     ) -> None:
         self.py_func = function
         self.__name__, self.__doc__ = name or function.__name__, function.__doc__
-        self._parameters = list(inspect.signature(function).parameters)[1:]
+        self._parameters = Parameters(function, self.__name__)
+        self._constants = constants or {}
+        self._specialised: dict[Hashable, Kernel] = {}
         self._vectorise, self._float64, self._sums = vectorise, float64, sums
         self._capture: Capture | None = None
         self._loaded: dict[tuple, Loaded] = {}
@@ -97,21 +101,54 @@ class Kernel(Immutable):
     def __call__(self, *arguments: object, **keywords: object) -> None:
         raise TypeError(f"run a kernel with dk.launch({self.__name__}, shape, *arguments)")
 
-    def _variant(
-        self, device: Device, rank: int, signature: tuple, checked: bool, describe: Callable
-    ) -> Loaded:
+    def __getitem__(self, grid: object) -> None:
+        self()
+
+    @property
+    def parameters(self) -> Parameters:
+        if self._parameters.code is not self.py_func.__code__:  # a notebook's autoreload
+            self._parameters, self._specialised = Parameters(self.py_func, self.__name__), {}
+        return self._parameters
+
+    def specialised(self, given: Mapping[str, object]) -> Kernel:
+        """The kernel with its constexpr parameters fixed at these values."""
+        if not (names := self._parameters.constants):
+            return self
+        key = tuple([self.key_of(name, given[name]) for name in names])
+        if key not in self._specialised:
+            self._specialised[key] = Kernel(
+                self.py_func,
+                vectorise=self._vectorise,
+                float64=self._float64,
+                name=self.__name__,
+                sums=self._sums,
+                constants={name: snapshot(given[name]) for name in names},
+            )
+        return self._specialised[key]
+
+    def key_of(self, parameter: str, value: object) -> Hashable:
+        try:
+            return key_of(value)
+        except TypeError as error:
+            error.args = (f"{self.__name__}: argument {parameter}: {error}",)
+            raise
+
+    def captured(self) -> Capture:
+        with self._lock:
+            if self._capture is None or not self._capture.is_current():
+                self._loaded = {}
+                self._capture = Capture(self.py_func, self._constants)
+            return self._capture
+
+    def variant(self, device: Device, rank: int, signature: tuple, checked: bool) -> Loaded:
         key = (device.context, device.tuning, rank, signature, checked)
         loaded = self._loaded.get(key)
         if loaded is not None and self._capture is not None and self._capture.is_current():
             return loaded
         with self._lock:
-            if self._capture is None or not self._capture.is_current():
-                self._loaded = {}
-                self._capture = Capture(self.py_func)
+            capture = self.captured()
             if key not in self._loaded:
-                loaded = self._load(
-                    self._capture, device, rank, describe(signature, device), checked
-                )
+                loaded = self._load(capture, device, rank, described(signature, device), checked)
                 if isinstance(loaded.launcher, _Awaited):
                     return loaded
                 self._loaded[key] = loaded
@@ -146,7 +183,7 @@ class Kernel(Immutable):
         exchanged = facts["exchanged_bytes"] * limits.exchange_slots
         if (needed := facts["local_bytes"] + exchanged) > limits.local_bytes:
             share = f" ({exchanged:,} for its group operations)" * bool(exchanged)
-            raise ValueError(
+            raise UnfitError(
                 f"{name} needs {needed:,} bytes of local memory{share}, and "
                 f"{device.filter_string} has {limits.local_bytes:,}"
             )
@@ -159,8 +196,8 @@ class Kernel(Immutable):
                 PrecisionWarning,
                 *capture.places[0],
             )
-        launcher = self._build(device, code, facts, pointers + checked)
-        return Loaded(launcher, capture, facts["cooperative"], facts["written"])
+        launcher = self._build(device, code, facts, pointers + bool(facts["prints"]) + checked)
+        return Loaded(launcher, capture, facts["cooperative"], facts["written"], facts["prints"])
 
     def _build(self, device: Device, code: bytes, facts: dict, pointers: int) -> Launcher:
         # int64 and uint64 may compile to the same code, and yet are passed differently.
@@ -179,14 +216,16 @@ class Kernel(Immutable):
 
 
 def kernel(function: Callable[..., None]) -> Kernel:
-    """Mark `function(item, *arguments)` as a kernel. It is compiled at its first launch."""
+    """Mark `function(item, *arguments)` as a kernel. It is compiled at its first launch.
+
+    A parameter annotated with `dl.constexpr` is a compile-time constant: each value compiles anew.
+    """
     plain = python_function(function)
     if plain is None:
         raise TypeError(f"kernel: expected a Python function, got {type(function).__name__}")
-    if not plain.__code__.co_argcount:
-        raise TypeError(f"kernel: {plain.__name__} must take the work-item as its first argument")
+    made = Kernel(plain)
     text.remember(plain)
-    return Kernel(plain)
+    return made
 
 
 def serial_kernel(function: Any, name: str = "", sums: int = 0) -> Kernel:

@@ -5,7 +5,7 @@ a vector, a scalar counts as that value in every lane. A vector of one lane is a
 """
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 from numpy import (
     bool_,
@@ -34,6 +34,11 @@ class Builtin:
 def _builtin(usage: str, summary: str) -> Builtin:
     return Builtin(usage.partition("(")[0], f"{usage}: {summary}")
 
+
+constexpr = Annotated[Any, "constexpr"]
+"""Annotates a parameter of a kernel or a helper whose value is a compile-time constant."""
+
+static_range = _builtin("static_range(start, stop, step)", "unroll a loop; its index is a constant")
 
 local_array = _builtin("local_array(shape, dtype)", "memory that a work-group shares")
 private_array = _builtin("private_array(shape, dtype)", "memory of one work-item")
@@ -95,7 +100,7 @@ scatter = _builtin(
 __all__ = [
     "bool_", "float32", "float64",
     "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
-    "local_array", "private_array", "barrier",
+    "constexpr", "static_range", "local_array", "private_array", "barrier",
     "atomic_add", "atomic_min", "atomic_max", "atomic_exchange", "atomic_compare_exchange",
     "group_sum", "group_max", "group_min",
     "sub_group_size", "sub_group_id", "sub_group_count", "sub_group_local_id",

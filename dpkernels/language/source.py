@@ -13,6 +13,10 @@ def definition(source: str, first_line: int) -> ast.FunctionDef:
     return ast.increment_lineno(node, first_line - 1)
 
 
+def parameters_of(node: ast.FunctionDef) -> list[str]:
+    return [each.arg for each in node.args.posonlyargs + node.args.args + node.args.kwonlyargs]
+
+
 def dotted_name(node: ast.AST) -> str | None:
     """`a.b.c` for an expression that reads such a name."""
     if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):

@@ -1,8 +1,9 @@
 """The entry point that the runtime submits: it unpacks the arguments and guards the padding.
 
-Its parameters are a pointer for each array (and the fault record, if checked), then the range
-(with the group's size and the number of groups, above one axis), then each argument's values:
-an array's shape, and its strides unless it is contiguous; a scalar; a tuple's members.
+Its parameters are a pointer for each array and each record (what it prints, and a checked build's
+fault), then the range (with the group's size and the number of groups, above one axis), then each
+argument's values: an array's shape, and its strides unless it is contiguous; a scalar; a tuple's
+members.
 """
 
 import functools
@@ -12,7 +13,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from dpkernels.compiler.lowering import kernel_types, scratch
+from dpkernels.compiler.lowering import cooperation, kernel_types, scratch
 from dpkernels.compiler.lowering.emitter import Emitter, Value
 from dpkernels.compiler.lowering.kernel_types import GLOBAL, I64, ITEM, ITEM_FIELDS, LOCAL, Item
 
@@ -81,7 +82,12 @@ def _unpack(e: Emitter, argument: list, pointers: Iterator[Any], values: Iterato
 
 
 def entry_module(
-    compiled: Any, rank: int, arguments: list[list], position: Position, checked: bool, guard: bool
+    compiled: Any,
+    rank: int,
+    arguments: list[list],
+    position: Position,
+    records: list[str],
+    guard: bool,
 ) -> ir.Module:
     context = compiled.target_context
     module = context.create_module("entry")
@@ -89,14 +95,14 @@ def entry_module(
         context.get_data_type(numba_type(argument).dtype).as_pointer(GLOBAL)
         for argument in arguments
         if argument[0] == "array"
-    ] + [I64.as_pointer(GLOBAL)] * checked
+    ] + [I64.as_pointer(GLOBAL)] * len(records)
     value_types = [_FORMATS[code] for code in value_formats(rank, arguments)]
     entry = ir.Function(
         module, ir.FunctionType(ir.VoidType(), pointer_types + value_types), "entry"
     )
     entry.calling_convention = "spir_kernel"
-    if checked:
-        entry.args[len(pointer_types) - 1].name = "faults"
+    for parameter, name in zip(entry.args[len(pointer_types) - len(records) :], records):
+        parameter.name = name
     builder = ir.IRBuilder(entry.append_basic_block())
     e = Emitter(context, builder, None)
     pointers, values = iter(entry.args), iter(entry.args[len(pointer_types) :])
@@ -113,6 +119,8 @@ def entry_module(
         for axis, value in enumerate(fields[name]):
             item = builder.insert_value(item, value, 3 * number + axis)
     unpacked = [Value(Item(rank), item), *(_unpack(e, a, pointers, values) for a in arguments)]
+    if "printed" in records:
+        cooperation.call_method("get_linear_id", e, unpacked[0]).ir.name = "work.item"
     status, _ = context.call_conv.call_function(
         builder,
         context.declare_function(module, compiled.fndesc),

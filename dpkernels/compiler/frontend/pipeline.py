@@ -10,8 +10,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import lowering, typed_passes, untyped_passes
 from numba.core.compiler_machinery import PassManager, register_pass
-from numba.core.errors import TypingError
-from numba.core.ir import Expr, Stmt, Var
+from numba.core.errors import NumbaError, TypingError
+from numba.core.ir import Assign, Expr, SetItem, StaticSetItem, Stmt, Var
 from numba.core.typing import signature
 from numba_dpex.core.descriptor import dpex_kernel_target
 from numba_dpex.core.passes.passes import NoPythonBackend, QualNameDisambiguationLowering
@@ -19,6 +19,7 @@ from numba_dpex.core.pipelines.kernel_compiler import KernelCompiler
 from numba_dpex.kernel_api_impl.spirv.dispatcher import SPIRVKernelDispatcher
 from numba_dpex.kernel_api_impl.spirv.target import CompilationMode
 
+from dpkernels.compiler.frontend import misuses
 from dpkernels.compiler.lowering import arithmetic, cooperation, integers
 from dpkernels.compiler.lowering.emitter import Emitter, Value, element_of
 from dpkernels.compiler.lowering.kernel_types import (
@@ -87,10 +88,6 @@ def _result_type(
 ) -> types.Type:
     """A rule's result type, found by emitting it into a function that is thrown away."""
     context = dpex_kernel_target.target_context
-    try:
-        inspect.signature(rule).bind(None, *kinds, **dict(keywords))
-    except TypeError as error:
-        raise TypingError(f"wrong arguments: {error}") from None
     function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), []), "trial")
     e = Emitter(context, ir.IRBuilder(function.append_basic_block()), default_float)
 
@@ -109,6 +106,29 @@ def _as_index(kind: types.Type) -> types.Type:
     if isinstance(kind, types.BaseAnonymousTuple) and any(isinstance(k, Exact) for k in kind):
         return types.Tuple([_as_index(member) for member in kind])
     return types.int64 if isinstance(kind, Exact) else kind
+
+
+def _expect_arguments(
+    name: str, function: Callable[..., object], skipped: int, kinds: Any, keywords: Any
+) -> None:
+    whole = inspect.signature(function)
+    parameters = list(whole.parameters.values())[skipped:]
+    try:
+        whole.replace(parameters=parameters).bind(*kinds, **dict(keywords))
+    except TypeError as error:
+        listed = ", ".join(each.name for each in parameters)
+        raise TypingError(f"wrong arguments for {name}({listed}): {error}") from None
+
+
+def _or_refused(resolve: Callable[[], Any], cause: Callable[[], str | None]) -> Any:
+    """numba's answer; where it has none, the reason in our words."""
+    try:
+        if (found := resolve()) is not None or (reason := cause()) is None:
+            return found
+    except NumbaError:
+        if (reason := cause()) is None:
+            raise
+    raise TypingError(reason)
 
 
 class _Typing:
@@ -136,21 +156,36 @@ class _Typing:
 
     def resolve_getattr(self, kind: types.Type, name: str) -> Any:
         if not isinstance(kind, Item):
-            return self._stock.resolve_getattr(kind, name)
-        if name in cooperation.METHODS:
-            return Method(kind, name)
-        return {"dimensions": types.int64, "leader": types.boolean}.get(name)
+            found = self._stock.resolve_getattr(kind, name)
+        elif name in cooperation.METHODS:
+            found = Method(kind, name)
+        else:
+            found = {"dimensions": types.int64, "leader": types.boolean}.get(name)
+        return _or_refused(lambda: found, lambda: misuses.attribute(kind, name))
 
     def resolve_function_type(self, function: Any, kinds: Any, keywords: Any) -> Any:
         rule = _rule_for(function, tuple(kinds))
         if rule is None:
-            plain = kinds if isinstance(function, types.Dispatcher) else map(_as_index, kinds)
+            plain = list(map(_as_index, kinds))
+            if isinstance(function, types.Dispatcher):
+                plain, helper = kinds, function.dispatcher.py_func
+                _expect_arguments(helper.__name__, helper, 0, kinds, keywords)
             if function is operator.getitem:  # a tuple's members keep their types
                 plain = [kinds[0], _as_index(kinds[1])]
-            return self._stock.resolve_function_type(function, [*map(_loaded, plain)], keywords)
+            given = [*map(_loaded, plain)]
+            return _or_refused(
+                lambda: self._stock.resolve_function_type(function, given, keywords),
+                lambda: misuses.call(function, kinds),
+            )
         receiver = (function.item,) if isinstance(function, Method) else ()
         named = tuple(dict(keywords).items())
-        return signature(_result_type(rule, (*receiver, *kinds), named, self.default_float), *kinds)
+        try:
+            result = _result_type(rule, (*receiver, *kinds), named, self.default_float)
+        except TypeError:
+            name = function.method if receiver else str(function)
+            _expect_arguments(name, rule, 1 + len(receiver), kinds, keywords)
+            raise
+        return signature(result, *kinds)
 
     def resolve_static_getitem(self, value: types.Type, index: object) -> Any:
         if isinstance(value, Vector):
@@ -158,7 +193,10 @@ class _Typing:
         return self._stock.resolve_static_getitem(value=value, index=index)
 
     def resolve_setitem(self, target: types.Type, index: types.Type, value: types.Type) -> Any:
-        return self._stock.resolve_setitem(target, _as_index(index), value)
+        return _or_refused(
+            lambda: self._stock.resolve_setitem(target, _as_index(index), value),
+            lambda: misuses.writing(target, index, value),
+        )
 
     def unify_pairs(self, first: types.Type, second: types.Type) -> types.Type | None:
         """A variable that holds a float32 at one time and an integer at another is a float32."""
@@ -182,7 +220,30 @@ class _Typing:
 class _Lowering(lowering.Lower):
     def lower_inst(self, inst: Stmt) -> None:
         self.builder.site = self.func_ir.func_id.func.site_base + inst.loc.line
-        super().lower_inst(inst)
+        try:
+            super().lower_inst(inst)
+        except Exception:
+            if (cause := self._misuse(inst)) is None:
+                raise
+            raise TypingError(cause, inst.loc) from None
+
+    def _misuse(self, inst: Stmt) -> str | None:
+        """numba gives types to much work on whole arrays that it then has no device code for."""
+        if isinstance(inst, (SetItem, StaticSetItem)):
+            index = inst.index if isinstance(inst, SetItem) else inst.index_var
+            return misuses.writing(*(self.typeof(x.name) for x in (inst.target, index, inst.value)))
+        if not isinstance(inst, Assign) or not isinstance(expr := inst.value, Expr):
+            return None
+        kinds = [self.typeof(variable.name) for variable in expr.list_vars()]
+        if expr.op == "call":
+            function, kinds = self.typeof(expr.func.name), [self.typeof(x.name) for x in expr.args]
+            return None if isinstance(function, Operation) else misuses.call(function, kinds)
+        if not any(isinstance(kind, types.Array) for kind in kinds):
+            return None
+        if expr.op == "getattr":
+            return misuses.attribute(kinds[0], expr.attr)
+        indexes = expr.op in ("getitem", "static_getitem")
+        return misuses.call(operator.getitem if indexes else getattr(expr, "fn", None), kinds)
 
     def _value(self, variable: Var) -> Value:
         return Value(self.typeof(variable.name), self.loadvar(variable.name))

@@ -1,9 +1,10 @@
-"""From a captured program (see `jit.capture`) back to functions that numba can compile."""
+"""From a captured program (see `kernels.capture`) back to functions that numba can compile."""
 
 import ast
 import builtins
 import functools
 import importlib
+import itertools
 import linecache
 from typing import Any
 
@@ -11,12 +12,14 @@ import numpy as np
 from numba import types
 
 from dpkernels.compiler import SITES_PER_FUNCTION
-from dpkernels.compiler.frontend import pipeline
-from dpkernels.compiler.lowering import formulas, scratch
+from dpkernels.compiler.frontend import mistakes, pipeline, templates
+from dpkernels.compiler.frontend.constants import Folder
+from dpkernels.compiler.lowering import formulas, printing, scratch
 from dpkernels.compiler.lowering.emitter import RULES
 from dpkernels.compiler.lowering.kernel_types import Operation
-from dpkernels.errors import CompileError
-from dpkernels.language.source import definition, dotted_name
+from dpkernels.errors import CompileError, located_error
+from dpkernels.language import advice
+from dpkernels.language.source import definition, dotted_name, parameters_of
 
 _REPLACED_BUILTINS = ("max", "min", "abs", "float", "round")
 _MATH_ALIASES = {
@@ -37,17 +40,25 @@ def _operation(name: str) -> Operation:
 class Rebuilt:
     """The program's functions; `kernel` is the first."""
 
-    def __init__(self, program: list[dict], places: list[list], default_float: types.Type) -> None:
+    def __init__(
+        self,
+        program: list[dict],
+        places: list[list],
+        default_float: types.Type,
+    ) -> None:
         self._program, self._places, self._default_float = program, places, default_float
-        self._functions: dict[int, Any] = {}
-        self.kernel = self._function(0)
+        self._functions: dict[str, Any] = {}
+        self.prints: printing.Table = []
+        self.suspects: dict[tuple[str, int], str] = {}
+        self.kernel = self._function(0, {})
 
-    def _function(self, number: int) -> Any:
-        if number not in self._functions:
-            self._functions[number] = self._build(number)
-        return self._functions[number]
+    def _function(self, number: int, constants: dict[str, list]) -> Any:
+        """With these of its constexpr parameters fixed."""
+        if (key := repr((number, constants))) not in self._functions:
+            self._functions[key] = self._build(number, constants)
+        return self._functions[key]
 
-    def _build(self, number: int) -> Any:
+    def _build(self, number: int, constants: dict[str, list]) -> Any:
         record, (filename, first_line) = self._program[number], self._places[number]
         if not linecache.getlines(filename):
             lines = ["\n"] * (first_line - 1) + record["source"].splitlines(keepends=True)
@@ -55,15 +66,23 @@ class Rebuilt:
         node = definition(record["source"], first_line)
         namespace: dict[str, Any] = {"__name__": "kernel", "__builtins__": builtins}
         namespace.update({name: _operation(name) for name in _REPLACED_BUILTINS})
-        binder = _Binder(self, record["names"], namespace, filename)
+        names = {**record["names"], **constants}
+        fixed = list(constants) if number else record["constants"]
+        parameters = [name for name in parameters_of(node) if name not in fixed]
+        node.body = Folder(node, names, fixed, self._program, filename).body
+        self.suspects.update(mistakes.suspects(node, names, filename))
+        binder = _Binder(self, names, namespace, filename)
         node.body = [binder.visit(statement) for statement in node.body]
-        node.decorator_list, node.returns, node.args.defaults = [], None, []
-        for argument in node.args.args + node.args.posonlyargs:
-            argument.annotation = None
+        node.decorator_list, node.returns = [], None
+        node.args = ast.arguments(
+            [], [*map(ast.arg, parameters)], node.args.vararg, [], [], None, []
+        )
         module = ast.fix_missing_locations(ast.Module([node], []))
         exec(compile(module, filename, "exec"), namespace)
         function = namespace.pop(node.name)
-        function.__defaults__ = tuple(map(self.value, record["defaults"])) or None
+        defaults = record["defaults"]
+        optional = list(itertools.takewhile(defaults.__contains__, reversed(parameters)))[::-1]
+        function.__defaults__ = tuple(self.value(defaults[name]) for name in optional) or None
         function.default_float = self._default_float
         function.site_base = number * SITES_PER_FUNCTION - first_line
         return pipeline.device_function(function)
@@ -90,7 +109,7 @@ class Rebuilt:
             case "formula":
                 return Operation("formula", functools.partial(formulas.unroll, details[0]))
             case "function":
-                return self._function(details[0])
+                return self._function(details[0], details[1] if details[1:] else {})
         return functools.reduce(getattr, details[1:], importlib.import_module(details[0]))
 
 
@@ -120,7 +139,14 @@ class _Binder(ast.NodeTransformer):
         if encoded[0] == "float":
             return ast.copy_location(ast.Constant(float.fromhex(encoded[1])), node)
         if encoded[0] == "builtin" and _MATH_ALIASES.get(encoded[1], encoded[1]) not in RULES:
-            raise self._refuse(node, f"{name} is not available in kernels")
+            cure = (
+                advice.instead_of(encoded[1]).removeprefix("in a kernel, ")
+                if str(name).partition(".")[0] != "math"
+                else ""
+            )
+            if encoded[1] == "static_range":
+                cure = "it stands only at the head of a for loop"
+            raise self._refuse(node, f"{name} is not available in kernels{'; ' * bool(cure)}{cure}")
         value = self._program.value(encoded)
         if encoded[0] == "literal":
             return ast.copy_location(ast.Constant(value), node)
@@ -131,9 +157,29 @@ class _Binder(ast.NodeTransformer):
 
     visit_Attribute = visit_Name
 
+    def _print(self, node: ast.Call) -> ast.AST:
+        template, values = templates.of_print(node)
+        rule = functools.partial(printing.record, self._program.prints, template)
+        function = self._global(Operation("print", rule), node)
+        return ast.copy_location(ast.Call(function, list(map(self.visit, values)), []), node)
+
+    def _parse_text(self, node: ast.Call) -> None:
+        """`float("-inf")`, and its kin."""
+        match node.args:
+            case [ast.Constant(str(text))]:
+                try:
+                    node.args = [ast.copy_location(ast.Constant(float(text)), node)]
+                except ValueError as error:
+                    raise self._refuse(node, str(error)) from None
+
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        """`float64(0.1)` must not pass through float32 on the way."""
-        converts = self._names.get(dotted_name(node.func)) == ["dtype", "float64"]
+        name = dotted_name(node.func)
+        called = self._names.get(name, ["builtin", name])
+        if called == ["builtin", "print"]:
+            return self._print(node)
+        if called[0] in ("builtin", "dtype") and called[1] in ("float", "float32", "float64"):
+            self._parse_text(node)
+        converts = called == ["dtype", "float64"]  # 0.1 must not pass through float32 on the way
         self.generic_visit(node)
         if converts and len(node.args) == 1:
             try:
@@ -141,21 +187,3 @@ class _Binder(ast.NodeTransformer):
             except ValueError:
                 pass
         return node
-
-    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
-        plain = ast.Assign([node.target], node.value) if node.value else ast.Pass()
-        return self.visit(ast.copy_location(plain, node))
-
-    def visit_Raise(self, node: ast.AST) -> ast.AST:
-        raise self._refuse(
-            node,
-            "a kernel cannot raise or assert: the work-item would stop unnoticed. "
-            "Validate before the launch, or set a flag in an array",
-        )
-
-    visit_Assert = visit_Raise
-
-
-def located_error(cause: str, filename: str, line: int, details: str = "") -> CompileError:
-    source = linecache.getline(filename, line).strip()
-    return CompileError(f'{cause}\n  File "{filename}", line {line}\n    {source}{details}')

@@ -279,6 +279,11 @@ def extreme(symbol: str, e: Emitter, *values: Value) -> Value:
         keep = compare(symbol, e, a, b)
         return where(e, binary("or", e, keep, isnan(e, a)) if is_float(a.dtype) else keep, a, b)
 
+    if len(values) == 1 and not isinstance(values[0].type, types.BaseTuple):
+        raise TypingError(
+            f"max and min take several numbers or a tuple, got one {values[0].type}; "
+            "write a loop, or use dl.lane_max or dl.lane_min on a vector"
+        )
     operands = e.members(values[0]) if len(values) == 1 else values
     return functools.reduce(choose, e.promote(*operands))
 

@@ -45,7 +45,8 @@ def call_method(name: str, e: Emitter, item: Value, axis: Value | None = None) -
             linear = builder.add(builder.mul(linear, size), index if what == "id" else I64(0))
         return Value(types.int64, linear)
     if axis is None or not 0 <= getattr(axis.type, "literal_value", 0) < rank:
-        raise TypingError(f"{name} needs an axis from 0 to {rank - 1}: the launch has {rank} axes")
+        axes = f"{rank} axes" if rank > 1 else "one axis"
+        raise TypingError(f"{name} needs an axis from 0 to {rank - 1}: the range has {axes}")
     chosen, *others = _field(e, item, _ITEM_METHODS[name])
     for number, other in enumerate(others, 1):
         chosen = builder.select(
@@ -135,11 +136,15 @@ def _atomic(operation: str, e: Emitter, array: Value, index: Value, *values: Val
     dtype: Any = getattr(array.type, "dtype", None)
     real = isinstance(dtype, (types.Integer, types.Float)) and not isinstance(dtype, Narrow)
     if not isinstance(array.type, types.Array) or not real or dtype.bitwidth < 32:
-        raise TypingError(f"atomics need an array of 32-bit or 64-bit numbers, got {array.type}")
+        raise TypingError(
+            f"atomics take an array of 32-bit or 64-bit numbers and then an index, got {array.type}"
+        )
     indices = e.members(index) if isinstance(index.type, types.BaseTuple) else [index]
     exchanges = operation.endswith("Exchange")
     if len(indices) != array.type.ndim or len(values) != 1 + (operation == "CompareExchange"):
-        raise TypingError(f"expected an index for each of {array.type.ndim} axes, then the value")
+        raise TypingError(
+            f"an atomic on a {array.type} takes (array, index, value), with a tuple of indices"
+        )
     fields = e.context.make_array(array.type)(e.context, e.builder, array.ir)
     where_in = [e.index(member) for member in indices]
     pointer = cgutils.get_item_pointer(e.context, e.builder, array.type, fields, where_in, True)

@@ -67,7 +67,10 @@ def constant_of(value: Value, what: str) -> Any:
     if isinstance(value.type, types.BaseTuple):
         return tuple(constant_of(Value(member, None), what) for member in value.type)
     if not isinstance(value.type, types.Literal):
-        raise TypingError(f"{what} must be a compile-time constant, got a run-time {value.type}")
+        raise TypingError(
+            f"{what} must be a compile-time constant, got a run-time {value.type}; use a "
+            "parameter annotated with dl.constexpr, or the index of a dl.static_range"
+        )
     return value.type.literal_value
 
 

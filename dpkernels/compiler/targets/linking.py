@@ -9,6 +9,12 @@ from llvmlite import binding
 _ANY_SIZE = 100_000_000
 # Each copy of a value lengthens its name, and LLVM's parser takes names cut at 1,024 for one.
 binding.set_option("", f"--non-global-value-max-name-size={_ANY_SIZE}")
+# Any helper may call these, which become values of the entry point once all is inlined.
+_OF_THE_ENTRY = {
+    "dpk.faults": "bitcast i64 addrspace(1)* %faults to i64 addrspace(1)*",
+    "dpk.printed": "bitcast i64 addrspace(1)* %printed to i64 addrspace(1)*",
+    "dpk.work_item": "add i64 %work.item, 0",
+}
 _UNCHECKED = """
 define spir_func i1 @dpk.in_bounds(i64 %index, i64 %extent, i64 %site) { ret i1 true }
 define spir_func i8 addrspace(1)* @dpk.spare() { ret i8 addrspace(1)* undef }
@@ -134,11 +140,15 @@ def inline_everything(module: binding.ModuleRef) -> binding.ModuleRef:
     passes.add_function_inlining_pass(_ANY_SIZE)
     passes.add_global_dce_pass()
     passes.run(module)
-    if any(function.name == "dpk.faults" for function in module.functions):
-        pointer = "i64 addrspace(1)*"
-        record = f"bitcast {pointer} %faults to {pointer}"
-        return edit(module, lambda text: re.sub(r"call .*@dpk\.faults\(\).*", record, text))
+    if any(function.name in _OF_THE_ENTRY for function in module.functions):
+        return edit(module, _with_the_entrys_values)
     return module
+
+
+def _with_the_entrys_values(text: str) -> str:
+    for function, value in _OF_THE_ENTRY.items():
+        text = re.sub(rf"call .*@{re.escape(function)}\(\).*", value, text)
+    return text
 
 
 def edit(module: binding.ModuleRef, change: Callable[[str], str]) -> binding.ModuleRef:

@@ -11,7 +11,8 @@ import numpy as np
 from dpkernels.core.tasks import ElementwiseTask, Named
 from dpkernels.functions.elementwise import generator
 from dpkernels.functions.elementwise.statements import Operand, infer
-from dpkernels.kernels.launch import Integers, launch
+from dpkernels.kernels.arguments import Integers
+from dpkernels.kernels.launch import launch
 from dpkernels.language import promotion
 from dpkernels.language.expression import Expression
 from dpkernels.language.primitives import PYTHON_NUMBERS

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dpkernels import language as dl
+from dpkernels.kernels.arguments import Integers
 from dpkernels.kernels.kernel import Kernel, serial_kernel
-from dpkernels.kernels.launch import Integers, launch
+from dpkernels.kernels.launch import launch
 from dpkernels.language.types import Item, Lanes, Memory
 from dpkernels.runtime import arrays
 from dpkernels.runtime.backend import Device

@@ -12,8 +12,8 @@ from dpkernels.functions import teams
 from dpkernels.functions.elementwise import evaluation
 from dpkernels.functions.elementwise.statements import Conversion, Operand, Statements
 from dpkernels.functions.reducers import kernels
+from dpkernels.kernels.arguments import Integers
 from dpkernels.kernels.kernel import Kernel
-from dpkernels.kernels.launch import Integers
 from dpkernels.kernels.source import Source
 from dpkernels.runtime.geometry import Shape, Strided
 from dpkernels.runtime.programs.numbers import derive

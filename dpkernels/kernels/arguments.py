@@ -1,0 +1,111 @@
+"""A launch's arguments as a signature, which chooses the binary, and the numbers that it takes."""
+
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dpkernels.runtime import arrays, devices
+from dpkernels.runtime.backend import Device
+from dpkernels.runtime.geometry import Strided, Traced
+from dpkernels.runtime.programs.numbers import derive, example
+
+
+class Integers(tuple):
+    """A tuple argument that is known to hold Python integers, so a launch need not look."""
+
+    __slots__ = ()
+
+
+def _int64(value: int) -> int:
+    if not -(2**63) <= value < 2**63:
+        raise OverflowError(f"{value} does not fit in int64")
+    return int(value)
+
+
+_REAL, _IMAGINARY = operator.attrgetter("real"), operator.attrgetter("imag")
+
+
+def _scalar(value: Any, values: list[Any]) -> type | tuple:
+    """Append a by-value argument's numbers, and return its part of the signature."""
+    kind = type(example(value))
+    if kind is Integers:
+        values += value
+        return ("tuple",) + (int,) * len(value)
+    if kind is float or kind is bool:
+        values.append(value)
+        return kind
+    if issubclass(kind, int):
+        values.append(derive(_int64, value))
+        return int
+    if kind is tuple and value:
+        return ("tuple", *[_scalar(member, values) for member in value])
+    if issubclass(kind, (complex, np.complexfloating)):
+        values += [derive(_REAL, value), derive(_IMAGINARY, value)]
+        return kind
+    if issubclass(kind, (np.bool_, np.integer, np.floating)):
+        values.append(derive(bool, value) if kind is np.bool_ else value)
+        return np.float32 if kind is np.float16 else kind
+    if value is None:
+        return ("none",)
+    if kind.__name__ == "LocalAccessor":  # numba-dpex's
+        return ("local", np.dtype(value._dtype).name, tuple(value._shape))
+    cure = "; copy it over with dk.asarray" if isinstance(value, np.ndarray) else ""
+    if isinstance(value, list):
+        cure = "; make it a tuple, or an array with dk.asarray"
+    elif isinstance(value, (str, type, np.dtype)) or callable(value):
+        cure = "; to make it a compile-time constant, annotate the parameter with dl.constexpr"
+    if isinstance(value, Traced):
+        cure = "; under grad, jvp or vmap, launch it from a dk.custom_op"
+    raise TypeError(
+        f"expected a device array, a number or a tuple of numbers, got {kind.__name__}{cure}"
+    )
+
+
+def described(signature: tuple, device: Device) -> list:
+    """The signature as the compiler's data. Python floats are single unless an argument is not."""
+
+    def names(real: str, part: Any) -> list:
+        if isinstance(part, type):
+            python = {
+                int: "int64",
+                float: real,
+                complex: "complex64" if real == "float32" else "complex128",
+            }
+            return ["scalar", python.get(part) or device.narrowed(part).name]
+        if part[0] == "tuple":
+            return ["tuple", *(names(real, member) for member in part[1:])]
+        return ["array", str(part[1]), *part[2:]] if part[0] == "array" else list(part)
+
+    single = [names("float32", part) for part in signature]
+    wide = "float64" in str(single) or "complex128" in str(single)
+    return [names("float64", part) for part in signature] if wide else single
+
+
+class Arguments(NamedTuple):
+    device: Device
+    signature: tuple
+    values: list[Any]
+    arrays: dict[str, Strided]
+
+
+def read(kernel_name: str, names: Iterable[str], given: Mapping[str, object]) -> Arguments:
+    signature, found = [], {}
+    values: list[Any] = []
+    for name in names:
+        if (reader := arrays.readers[type(argument := given[name])]) is None:
+            try:
+                signature.append(_scalar(argument, values))
+            except (TypeError, OverflowError) as error:
+                raise type(error)(f"{kernel_name}: argument {name}: {error}") from None
+            continue
+        array = found[name] = reader.describe(argument)
+        sizes = array.shape or (1,)
+        values += sizes if array.contiguous else sizes + array.strides
+        dtype = "bfloat16" if array.bfloat16 else array.dtype
+        signature.append(("array", dtype, len(sizes), array.contiguous))
+    device = devices.common_device(kernel_name, [(name, x.device) for name, x in found.items()])
+    if device is None:
+        raise TypeError(f"{kernel_name}: a launch needs a device array, which says where it runs")
+    return Arguments(device, tuple(signature), values, found)

@@ -1,0 +1,82 @@
+"""One launch as steps: validated, compiled, and ready to run or to be recorded."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dpkernels import compiler, settings
+from dpkernels.errors import unbatched_write
+from dpkernels.kernels import arguments, reports
+from dpkernels.kernels.groups import extent_of, groups_of
+from dpkernels.kernels.kernel import Kernel
+from dpkernels.runtime import arrays, modes
+from dpkernels.runtime.geometry import Axes, Shape
+from dpkernels.runtime.programs.numbers import Number
+from dpkernels.runtime.programs.steps import Kind, Step, perform
+
+Sizes = Axes | Callable[[dict[str, Any]], Axes]  # or a function of the arguments, by name
+
+
+class Submission(NamedTuple):
+    launch: Step | None = None  # None for an empty range
+    printing: Step | None = None
+    checking: Step | None = None
+
+    def perform(self) -> None:
+        for step in self:
+            if step is not None:
+                perform(step)
+
+
+def is_checked() -> bool:
+    return modes.current().checked or settings.debug()
+
+
+def _with_record(launch: Step, length: int, report: Callable[..., None]) -> Step:
+    """Give the launch an array to write to, and return the step that then reads it."""
+    record = arrays.describe(arrays.zeros(length, np.int64, launch.device))
+    launch.written, launch.key = [*launch.written, len(launch.arrays)], None
+    launch.arrays = [*launch.arrays, record]
+    return Step(launch.name, launch.device, report, [record], (), kind=Kind.OPAQUE)
+
+
+def prepare(
+    kernel: Kernel, shape: Sizes, given: Mapping[str, object], local_size: Sizes | None
+) -> Submission:
+    name, mode, checked = kernel.__name__, modes.current(), is_checked()
+    extent = extent_of(name, shape(dict(given)) if callable(shape) else shape)
+    device, signature, values, found = arguments.read(name, kernel.parameters.at_run_time, given)
+    # An empty range still loads the kernel, so that a bundle made with an empty batch is complete.
+    loaded = kernel.specialised(given).variant(device, len(extent), signature, checked)
+    if mode.mapped and loaded.written:
+        raise unbatched_write(name)
+    placed = list(found.values())
+    for position in loaded.written:
+        if not placed[position].writable:
+            raise ValueError(f"{name} writes to {list(found)[position]}, which is read-only")
+    if 0 in extent:
+        return Submission()
+    wanted = local_size(dict(given)) if callable(local_size) else local_size
+    groups, size = groups_of(name, loaded, device, extent, wanted)
+    values[:0] = extent + size + groups if len(extent) > 1 else extent
+    holes: Shape = ()
+    numbers: list[Number] = []
+    if mode.recording and loaded.capture.can_change:
+        mode.recording.guards[loaded.capture.is_current] = ()
+    if Number in map(type, values):
+        holes = tuple([n for n, value in enumerate(values) if type(value) is Number])
+        numbers = [values[n] for n in holes]
+        values = [0 if type(value) is Number else value for value in values]
+    run, listing = loaded.launcher.bind(device, values, holes, groups, size), loaded.capture.listing
+    key = (loaded.launcher, repr(values), holes, groups, size) if mode.recording else None
+    launch = Step(name, device, run, placed, loaded.written, numbers, key=key, listing=listing)
+    printing = checking = None
+    if loaded.prints:
+        show = functools.partial(reports.show_printed, name, loaded.prints)
+        printing = _with_record(launch, 1 + compiler.PRINTED_WORDS, show)
+    if checked:
+        check = functools.partial(reports.raise_fault, name, loaded.capture)
+        checking = _with_record(launch, compiler.FAULT_RECORD_LENGTH, check)
+    return Submission(launch, printing, checking)
