@@ -174,6 +174,7 @@ from dpkernels.functions.scans import cumprod, cumsum, cumulative_prod, cumulati
 from dpkernels.functions.shapes import broadcast_to, concatenate, reshape, split, stack, transpose
 from dpkernels.functions.shapes import swap_axes as swapaxes
 from dpkernels.functions.statistics import count_nonzero, prod, std, var
+from dpkernels.kernels.autotuning.tuned import autotune
 from dpkernels.kernels.kernel import kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.plumbing.trees import tree_leaves, tree_map
@@ -210,7 +211,7 @@ __all__ = [
     "PrecisionWarning",
     "devices", "device", "default_device", "device_of", "synchronize", "profile",
     "asarray", "asnumpy", "empty", "empty_like", "zeros",
-    "kernel", "launch", "Array", "custom_op", "ops", "opcheck",
+    "kernel", "autotune", "launch", "Array", "custom_op", "ops", "opcheck",
     "jit", "grad", "value_and_grad", "vjp", "jvp", "vmap", "jacfwd", "jacrev", "hessian",
     "checkpoint", "stop_gradient", "tree_map", "tree_leaves",
     "fuse", "muladd", "add", "subtract", "multiply", "divide", "power", "negative", "abs", "sign",

@@ -1,11 +1,12 @@
 """`launch`, the one way to run a kernel."""
 
+from dpkernels.kernels.autotuning.tuned import TunedKernel
 from dpkernels.kernels.kernel import Kernel, adopt
 from dpkernels.kernels.submission import Sizes, prepare
 
 
 def launch(
-    kernel: Kernel,
+    kernel: Kernel | TunedKernel,
     shape: Sizes,
     /,
     *arguments: object,
@@ -20,6 +21,9 @@ def launch(
     It runs where its arrays live. On SYCL it has finished on return; on CUDA it is queued on
     CuPy's current stream.
     """
+    if isinstance(kernel, TunedKernel):
+        kernel.launch(shape, arguments, keywords, local_size)
+        return
     if type(kernel) is not Kernel:
         kernel = adopt(kernel)
     prepare(kernel, shape, kernel.parameters.bind(arguments, keywords), local_size).perform()

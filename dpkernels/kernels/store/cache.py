@@ -47,6 +47,23 @@ class Shelf:
         _try_to_write(self._path(key), hashlib.sha256(key.encode() + built).digest() + built)
 
 
+def _ranking_path(key: str) -> Path:
+    return settings.cache_folder() / f"{key}.kernel-ranking"
+
+
+def read_ranking(key: str, count: int) -> list[int] | None:
+    """An autotuned kernel's configs by number, the fastest first."""
+    try:
+        ranking = json.loads(_ranking_path(key).read_bytes())
+        return list(map(int, ranking)) if sorted(ranking) == list(range(count)) else None
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def write_ranking(key: str, ranking: list[int]) -> None:
+    _try_to_write(_ranking_path(key), json.dumps(ranking).encode())
+
+
 def keep_source(name: str, source: str) -> None:
     _try_to_write(settings.cache_folder() / f"{name}.source.py", source.encode())
 
@@ -62,5 +79,11 @@ def _try_to_write(path: Path, content: bytes) -> None:
 
 def files() -> list[Path]:
     """Only what we wrote: the folder may hold other things."""
-    patterns = ("*.kernel", "*.kernel-build", "*.source.py", ".*.kernel*.partial")
+    patterns = (
+        "*.kernel",
+        "*.kernel-build",
+        "*.kernel-ranking",
+        "*.source.py",
+        ".*.kernel*.partial",
+    )
     return [path for pattern in patterns for path in settings.cache_folder().glob(pattern)]

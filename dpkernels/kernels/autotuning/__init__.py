@@ -1,0 +1,1 @@
+"""Choosing a kernel's constants and work-group shape by timing them."""
