@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 WEIGHTS = build/sevennet/sevennet-0.pth
 MACE = build/mace/mpa.model
 RATINGS = build/movielens/ml-100k.inter
-EXTRAS = examples,atomistic,mpi,test,lint
+EXTRAS = examples,atomistic,mpi,test,lint,docs
 ROUNDS ?= 40
 SEED ?= 1
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import importlib
 import inspect
@@ -25,6 +26,7 @@ from dpkernels.runtime import arrays, modes, writes
 from dpkernels.runtime.programs.numbers import Number, example
 
 registered: dict[str, Op] = {}
+revisions: collections.Counter[str] = collections.Counter()  # how often a name has been redefined
 Place = tuple[int, int | None]  # an argument, and a member if it is a list
 
 
@@ -61,6 +63,7 @@ class Op(Immutable):
         self.reference: Callable[..., Any] | None = None
         self._samples: Callable[..., Any] | None = None
         self._function = function
+        self.built_in = str(getattr(function, "__module__", "")).startswith("dpkernels.")
         self._extension: Callable[..., Any] = function
         self._further: frozenset[str] = frozenset()
         signers = {
@@ -88,6 +91,7 @@ class Op(Immutable):
 
         A rule with a `needs` keyword gets one flag per argument, saying which are wanted.
         """
+        revisions[self.name] += self.rules.vjp is not None
         self.rules.vjp, self.rules.takes_needs = rule, "needs" in inspect.signature(rule).parameters
         return rule
 
@@ -97,6 +101,7 @@ class Op(Immutable):
         `tangents` has one for each argument, and None for static ones. Those that do not move have
         zeros; a rule with a `needs` keyword gets None instead, and one flag per argument.
         """
+        revisions[self.name] += self.rules.jvp is not None
         self.rules.jvp = rule
         self.rules.jvp_takes_needs = "needs" in inspect.signature(rule).parameters
         return rule
@@ -106,6 +111,7 @@ class Op(Immutable):
 
         `batched` has a flag per argument: whether it has the examples along a new first axis.
         """
+        revisions[self.name] += self.rules.batch is not None
         self.rules.batch = rule
         return rule
 
@@ -134,6 +140,8 @@ class Op(Immutable):
             result = self._programs.run(given, keywords)
             if result is not UNPREPARED:
                 return result
+        if not self.built_in and (recording := modes.current().recording) is not None:
+            recording.guards[_unrevised(self.name, revisions[self.name])] = ()
         return self.call_slowly(given, keywords)
 
     def _arrays_among(self, values: list[Any]) -> Iterator[tuple[Place, str, Any]]:
@@ -268,6 +276,12 @@ class OpFamily(Immutable, ABC):
     @abstractmethod
     def specialised(self, given: tuple, keywords: dict[str, Any]) -> tuple[Op, tuple]:
         """The op, and its arguments."""
+
+
+@functools.cache
+def _unrevised(name: str, revision: int) -> Callable[[], bool]:
+    """A program that has recorded an op is stale once a notebook has redefined it, or its rules."""
+    return lambda: revisions[name] == revision
 
 
 def _registered_by(module: str, name: str) -> Op:

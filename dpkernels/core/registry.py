@@ -2,19 +2,39 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from dpkernels.core.op import CompositeOp, Op, registered
+from dpkernels.core.op import CompositeOp, Op, registered, revisions
 from dpkernels.core.schema import read_schema
 from dpkernels.plumbing.pickling import Immutable
 
 
+def _file_of(op: Op) -> str | None:
+    code = getattr(inspect.unwrap(op), "__code__", None)
+    return code and code.co_filename
+
+
+def _redefines(new: Op, old: Op) -> bool:
+    """A cell that is run again, edited or not, or a module that is reloaded. Two functions of one
+    file that claim the same name are a mistake, and so are two modules."""
+    if old.built_in or new.__module__ != old.__module__:
+        return False
+    names = {getattr(each, "__qualname__", None) for each in (new, old)}
+    return len(names) == 1 or _file_of(new) != _file_of(old)
+
+
 def register(op: Op) -> Op:
-    if registered.setdefault(op.name, op) is not op:
-        module = getattr(registered[op.name], "__module__", "another module")
-        raise ValueError(f"an op named {op.name} is already registered, by {module}")
+    if (old := registered.setdefault(op.name, op)) is not op:
+        if not _redefines(op, old):
+            owner = "dpkernels itself" if old.built_in else old.__module__
+            raise ValueError(
+                f"an op named {op.name} is already registered, by {owner}; choose another name"
+            )
+        registered[op.name] = op
+        revisions[op.name] += 1
     return op
 
 
@@ -27,6 +47,8 @@ def custom_op(
     in its arrays. It then runs once for each signature, and later calls repeat its launches.
 
     `composite` is for a function that calls only other ops. It needs no rules, as it has theirs.
+
+    Running the definition again, as in a notebook, replaces the op, which then has no rules yet.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[^\W\d]\w*::[^\W\d]\w*", name):
         raise ValueError(f"custom_op: expected a name like 'namespace::op', got {name!r}")

@@ -39,8 +39,14 @@ def test_bad_registrations():
     def annotated(x: dk.Array) -> dk.Array:
         return x
 
-    with pytest.raises(ValueError, match="already registered"):
+    def namesake(x: dk.Array) -> dk.Array:
+        return x
+
+    with pytest.raises(ValueError, match="already registered, by dpkernels itself"):
         dk.custom_op("dk::muladd")(annotated)
+    dk.custom_op(name := unique())(annotated)
+    with pytest.raises(ValueError, match=f"already registered, by {__name__}"):
+        dk.custom_op(name)(namesake)
     with pytest.raises(ValueError, match="namespace::op"):
         dk.custom_op("plain")
     with pytest.raises(ValueError, match="mutates names"):
