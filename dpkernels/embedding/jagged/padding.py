@@ -3,7 +3,6 @@
 Several jagged axes are converted one at a time: the padded rows of one are the values of the next.
 """
 
-import functools
 import math
 import operator
 from collections.abc import Iterator, Sequence
@@ -23,7 +22,7 @@ from dpkernels.embedding.jagged.offsets import (
 from dpkernels.functions.elementwise.catalogue import add
 from dpkernels.functions.elementwise.evaluation import STREAM_BYTES
 from dpkernels.functions.ordering.keys import flat
-from dpkernels.kernels.kernel import Kernel, serial_kernel
+from dpkernels.kernels.kernel import serial_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language import promotion
 from dpkernels.language.types import Item, Memory
@@ -34,49 +33,45 @@ from dpkernels.runtime.programs.numbers import Number, derive
 _TILES = {"cpu": (16, 256), "gpu": (4, 1)}  # the lanes of a vector, and a work-item's vectors
 
 
-@functools.cache
-def _kernels(lanes: int, turns: int) -> tuple[Kernel, Kernel]:
-    """Both see a row as one run of elements. Each line of offsets has values of its own."""
-
-    @serial_kernel
-    def pad_rows(
-        item: Item, values: Memory, offsets: Memory, rows: int, count: int, width: int, room: int,
-        padding: float, stream: bool, out: Memory,
-    ) -> None:  # fmt: skip
-        number, first = item.get_id(0), item.get_id(1) * turns * lanes
-        line = number // rows
-        start = min(max(offsets[number + line], 0), count)
-        source = (line * count + start) * width
-        length = (min(offsets[number + line + 1], count) - start) * width
-        for at in range(first, min(first + turns * lanes, room), lanes):
-            found = dl.load(values, source + at, lanes, 1, max(length - at, 0), padding)
-            if stream and at + lanes <= room:
-                dl.store(out, number * room + at, found, 1, lanes, True)
-            else:
-                dl.store(out, number * room + at, found, 1, room - at)
-
-    @serial_kernel
-    def unpad_rows(
-        item: Item, dense: Memory, offsets: Memory, rows: int, count: int, width: int, most: int,
-        out: Memory,
-    ) -> None:  # fmt: skip
-        number, first = item.get_id(0), item.get_id(1) * turns * lanes
-        line, position = number // count, number % count
-        row = row_holding(offsets, line * (rows + 1), rows + 1, position)
-        place = position - offsets[line * (rows + 1) + max(row, 0)]
-        held = width * (0 <= row < rows and 0 <= place < most)
-        source = ((line * rows + row) * most + place) * width
-        for at in range(first, min(first + turns * lanes, width), lanes):
-            found = dl.load(dense, source + at, lanes, 1, max(held - at, 0))
-            dl.store(out, number * width + at, found, 1, width - at)
-
-    return pad_rows, unpad_rows
+@serial_kernel
+def pad_rows(
+    item: Item, values: Memory, offsets: Memory, rows: int, count: int, width: int, room: int,
+    padding: float, stream: bool, out: Memory, lanes: dl.constexpr, turns: dl.constexpr,
+) -> None:  # fmt: skip
+    """A row is one run of elements. Each line of offsets has values of its own."""
+    number, first = item.get_id(0), item.get_id(1) * turns * lanes
+    line = number // rows
+    start = min(max(offsets[number + line], 0), count)
+    source = (line * count + start) * width
+    length = (min(offsets[number + line + 1], count) - start) * width
+    for at in range(first, min(first + turns * lanes, room), lanes):
+        found = dl.load(values, source + at, lanes, 1, max(length - at, 0), padding)
+        if stream and at + lanes <= room:
+            dl.store(out, number * room + at, found, 1, lanes, True)
+        else:
+            dl.store(out, number * room + at, found, 1, room - at)
 
 
-def _tiled(x: Array, run: int) -> tuple[tuple[Kernel, Kernel], int]:
-    """The kernels, and the work-items for a run of elements."""
+@serial_kernel
+def unpad_rows(
+    item: Item, dense: Memory, offsets: Memory, rows: int, count: int, width: int, most: int,
+    out: Memory, lanes: dl.constexpr, turns: dl.constexpr,
+) -> None:  # fmt: skip
+    number, first = item.get_id(0), item.get_id(1) * turns * lanes
+    line, position = number // count, number % count
+    row = row_holding(offsets, line * (rows + 1), rows + 1, position)
+    place = position - offsets[line * (rows + 1) + max(row, 0)]
+    held = width * (0 <= row < rows and 0 <= place < most)
+    source = ((line * rows + row) * most + place) * width
+    for at in range(first, min(first + turns * lanes, width), lanes):
+        found = dl.load(dense, source + at, lanes, 1, max(held - at, 0))
+        dl.store(out, number * width + at, found, 1, width - at)
+
+
+def _tiled(x: Array, run: int) -> tuple[int, int, int]:
+    """The lanes, the turns, and the work-items for a run of elements."""
     lanes, turns = _TILES[arrays.device_of(x).tuning]
-    return _kernels(lanes, turns), -(-run // (lanes * turns))
+    return lanes, turns, -(-run // (lanes * turns))
 
 
 @custom_op("dk::_pad_rows", prepared=True)
@@ -86,11 +81,11 @@ def _padded(values: Array, offsets: Array, most: int, padding: float | Number) -
     count, *inner = values.shape[len(lines) :]
     width, device = math.prod(inner), arrays.device_of(values)
     out = arrays.empty((*lines, rows, most, *inner), values.dtype, device)
-    (kernel, _), parts = _tiled(values, most * width)
+    *tile, parts = _tiled(values, most * width)
     filling = derive(promotion.working(values.dtype).type, padding)
     stream = device.tuning == "cpu" and arrays.describe(out).nbytes >= STREAM_BYTES
     given = (flat(values), flat(offsets), rows, count, width, most * width, filling, stream)
-    launch(kernel, (math.prod(lines) * rows, parts), *given, flat(out))
+    launch(pad_rows, (math.prod(lines) * rows, parts), *given, flat(out), *tile)
     return out
 
 
@@ -101,9 +96,9 @@ def _unpadded(dense: Array, offsets: Array, count: int) -> Array:
     if offsets.shape[-1] != rows + 1:
         raise ValueError(f"{rows} padded rows need {rows + 1} offsets, got {offsets.shape[-1]}")
     out = arrays.empty((*lines, count, *inner), dense.dtype, arrays.device_of(dense))
-    (_, kernel), parts = _tiled(dense, width := math.prod(inner))
+    *tile, parts = _tiled(dense, width := math.prod(inner))
     given = (flat(dense), flat(offsets), rows, count, width, most)
-    launch(kernel, (math.prod(lines) * count, parts), *given, flat(out))
+    launch(unpad_rows, (math.prod(lines) * count, parts), *given, flat(out), *tile)
     return out
 
 

@@ -56,35 +56,31 @@ def _bag_factor(
     return dl.cast(1, dtype) / (max(length, 1) if mean else 1)
 
 
-@functools.cache
-def _listing_kernel(weighted: bool, team: int) -> Kernel:
-    @serial_kernel
-    def list_lookups(
-        item: Item, indices: Memory, offsets: Memory, blocks: Memory, pooling: int, padding: int,
-        skipped_key: int, records: Memory, details: Memory, scales: Memory, owners: Memory,
-        alarm: Memory,
-    ) -> None:  # fmt: skip
-        block, bag, member, first, end, source = find_bag(
-            item, team, blocks, offsets, indices.size, pooling
-        )
-        if bag < 0:
-            return
-        rows, first_key = blocks[block, ROWS], blocks[block, FIRST_KEY]
-        if member == 0:
-            scales[bag] = _bag_factor(indices, first, end, pooling, padding, scales.dtype)
-            details[bag, _SOURCE] = source
-            details[bag, _ORIGIN] = blocks[block, START] - first_key * blocks[block, WIDTH]
-            details[bag, _ROW_WIDTH] = blocks[block, WIDTH]
-        for at in range(first + member, end, team):
-            index = dl.load(indices, at, 1)
-            if index < 0 or index >= rows:
-                alarm[0] = 1
-            key = skipped_key if index == padding else first_key + index
-            dl.store(records, at, key << POSITION_BITS | (at if weighted else bag))
-            if weighted:
-                owners[at] = bag
-
-    return list_lookups
+@serial_kernel
+def list_lookups(
+    item: Item, indices: Memory, offsets: Memory, blocks: Memory, pooling: int, padding: int,
+    skipped_key: int, records: Memory, details: Memory, scales: Memory, owners: Memory,
+    alarm: Memory, weighted: dl.constexpr, team: dl.constexpr,
+) -> None:  # fmt: skip
+    block, bag, member, first, end, source = find_bag(
+        item, team, blocks, offsets, indices.size, pooling
+    )
+    if bag < 0:
+        return
+    rows, first_key = blocks[block, ROWS], blocks[block, FIRST_KEY]
+    if member == 0:
+        scales[bag] = _bag_factor(indices, first, end, pooling, padding, scales.dtype)
+        details[bag, _SOURCE] = source
+        details[bag, _ORIGIN] = blocks[block, START] - first_key * blocks[block, WIDTH]
+        details[bag, _ROW_WIDTH] = blocks[block, WIDTH]
+    for at in range(first + member, end, team):
+        index = dl.load(indices, at, 1)
+        if index < 0 or index >= rows:
+            alarm[0] = 1
+        key = skipped_key if index == padding else first_key + index
+        dl.store(records, at, key << POSITION_BITS | (at if weighted else bag))
+        if weighted:
+            owners[at] = bag
 
 
 @kernel
@@ -242,8 +238,8 @@ def sort_lookups(bags: Bags, factors: Any, dtype: np.dtype) -> SortedLookups:
     alarm, team = Alarm(device), _BAG_TEAM[device.tuning]
     for plan in plans(lookup, device):
         launch(
-            _listing_kernel(weighted, team), plan.range(team), *bags[1:], plan.blocks,
-            lookup.pooling, lookup.padding, lookup.keys, *listed[:-1], alarm.flag,
+            list_lookups, plan.range(team), *bags[1:], plan.blocks,
+            lookup.pooling, lookup.padding, lookup.keys, *listed[:-1], alarm.flag, weighted, team,
         )  # fmt: skip
     if lookup.open_ended:
         owners = listed.owners if weighted else arrays.empty(0, np.int32, device)

@@ -4,7 +4,6 @@ A *route* is one feature on one rank that has rows of its table. Every bag goes 
 its feature, with those of its indices that the rank holds. Buffers are ordered by rank, then route.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ from dpkernels.embedding.lookup.layout import MEAN, Block, Lookup, Table, fixed_
 from dpkernels.embedding.sharding.planner import ShardingPlan
 from dpkernels.embedding.storage import Shard
 from dpkernels.functions.indexing.alarm import Alarm
-from dpkernels.kernels.kernel import Kernel, serial_kernel
+from dpkernels.kernels.kernel import serial_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language.types import Item, Memory
 from dpkernels.runtime import arrays
@@ -84,42 +83,39 @@ def bucket_held(
                 cursor += 1
 
 
-@functools.cache
-def _partial_kernel(collects: bool, lanes: int) -> Kernel:
+@serial_kernel
+def move_partials(
+    item: Item,
+    offsets: Memory,
+    legs: Memory,
+    bounds: Memory,
+    mean: bool,
+    partials: Memory,
+    whole: Memory,
+    collects: dl.constexpr,
+    lanes: dl.constexpr,
+) -> None:
     """Add a block's partial sums into the output, or copy the output's gradient out to each."""
-
-    @serial_kernel
-    def move_partials(
-        item: Item,
-        offsets: Memory,
-        legs: Memory,
-        bounds: Memory,
-        mean: bool,
-        partials: Memory,
-        whole: Memory,
-    ) -> None:
-        block, sample, column = item.get_id(0), item.get_id(1), item.get_id(2) * lanes
-        first = bounds[block]
-        width, bag = legs[first, _WIDTH], legs[first, _FIRST_BAG] + sample
-        if sample >= legs[first, _BAGS] or column >= width:
-            return
-        length = max(offsets[bag + 1] - offsets[bag], 1) if mean else 1
-        place, count = (
-            legs[first, _OUT_START] + sample * legs[first, _OUT_STEP] + column,
-            width - column,
-        )
-        total = dl.full(lanes, 0.0) if collects else dl.load(whole, place, lanes, 1, count) / length
-        for leg in range(first, bounds[block + 1]):
-            if collects:
-                total += dl.load(
-                    partials, legs[leg, _PARTIAL] + sample * width + column, lanes, 1, count
-                )
-            else:
-                dl.store(partials, legs[leg, _PARTIAL] + sample * width + column, total, 1, count)
+    block, sample, column = item.get_id(0), item.get_id(1), item.get_id(2) * lanes
+    first = bounds[block]
+    width, bag = legs[first, _WIDTH], legs[first, _FIRST_BAG] + sample
+    if sample >= legs[first, _BAGS] or column >= width:
+        return
+    length = max(offsets[bag + 1] - offsets[bag], 1) if mean else 1
+    place, count = (
+        legs[first, _OUT_START] + sample * legs[first, _OUT_STEP] + column,
+        width - column,
+    )
+    total = dl.full(lanes, 0.0) if collects else dl.load(whole, place, lanes, 1, count) / length
+    for leg in range(first, bounds[block + 1]):
         if collects:
-            dl.store(whole, place, total / length, 1, count)
-
-    return move_partials
+            total += dl.load(
+                partials, legs[leg, _PARTIAL] + sample * width + column, lanes, 1, count
+            )
+        else:
+            dl.store(partials, legs[leg, _PARTIAL] + sample * width + column, total, 1, count)
+    if collects:
+        dl.store(whole, place, total / length, 1, count)
 
 
 @custom_op("dk::_bucket_indices")
@@ -148,7 +144,7 @@ def _move(source: Array, legs: tuple, bags: Bags, partials: int, collects: bool)
     out = arrays.empty(made, np.float32, device)
     ends = map(flat, (source, out) if collects else (out, source))
     launch(
-        _partial_kernel(collects, lanes), extent, bags.offsets, *legs, lookup.pooling == MEAN, *ends
+        move_partials, extent, bags.offsets, *legs, lookup.pooling == MEAN, *ends, collects, lanes
     )
     return out
 

@@ -36,16 +36,12 @@ def _lanes(width: int, tuning: str) -> int:
     return 1 if width < 16 else 16 if width < 64 else 64
 
 
-@functools.cache
-def _take_kernel(lanes: int) -> Kernel:
-    @serial_kernel
-    def take_rows(item: Item, x: Memory, records: Memory, out: Memory) -> None:
-        at, column, width = item.get_id(0), item.get_id(1) * lanes, x.shape[1]
-        row = records[at] >> POSITION_BITS
-        values = dl.load(x, row * width + column, lanes, 1, (width - column) * (row < x.shape[0]))
-        dl.store(out, at * width + column, values, 1, width - column)
-
-    return take_rows
+@serial_kernel
+def copy_rows(item: Item, x: Memory, records: Memory, out: Memory, lanes: dl.constexpr) -> None:
+    at, column, width = item.get_id(0), item.get_id(1) * lanes, x.shape[1]
+    row = records[at] >> POSITION_BITS
+    values = dl.load(x, row * width + column, lanes, 1, (width - column) * (row < x.shape[0]))
+    dl.store(out, at * width + column, values, 1, width - column)
 
 
 @functools.cache
@@ -91,7 +87,7 @@ def take_rows(x: Array, index: RowIndex) -> Array:
     matrix, lanes, vectors = _as_rows("take", x, index.rows)
     out = arrays.allocate((index.size, *x.shape[1:]), x.dtype, arrays.device_of(x))
     target = arrays.view(out, (index.size, matrix.shape[1]))
-    launch(_take_kernel(lanes), (index.size, vectors), matrix, index.records, target)
+    launch(copy_rows, (index.size, vectors), matrix, index.records, target, lanes)
     return out
 
 

@@ -1,12 +1,12 @@
 """Binary search, and what it gives beside a sort or a running count."""
 
-import functools
 import math
 import operator
 from typing import NamedTuple
 
 import numpy as np
 
+from dpkernels import language as dl
 from dpkernels.core.placement import placed
 from dpkernels.core.registry import custom_op
 from dpkernels.core.rules import stacked
@@ -23,7 +23,7 @@ from dpkernels.functions.ordering.keys import compared, flat, keyer, with_ties
 from dpkernels.functions.ordering.sort import argsort, sort
 from dpkernels.functions.scans import cumsum
 from dpkernels.functions.shapes import broadcast_to, concatenate, reshape
-from dpkernels.kernels.kernel import Kernel, serial_kernel
+from dpkernels.kernels.kernel import serial_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language.types import Item, Memory
 from dpkernels.plumbing.choices import choice
@@ -31,26 +31,21 @@ from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array
 
 
-@functools.cache
-def _kernel(dtype: np.dtype) -> Kernel:
-    key_of = keyer(dtype)
-
-    @serial_kernel
-    def search_sorted(
-        item: Item, rows: Memory, length: int, values: Memory, count: int, right: bool, out: Memory
-    ) -> None:
-        first, low, high = item.get_id(0) // count * length, 0, length
-        wanted = key_of(values[item.get_id(0)])
-        while low < high:
-            middle = (low + high) >> 1
-            key = key_of(rows[first + middle])
-            if key < wanted or (right and key == wanted):
-                low = middle + 1
-            else:
-                high = middle
-        out[item.get_id(0)] = low
-
-    return search_sorted
+@serial_kernel
+def search_sorted(
+    item: Item, rows: Memory, length: int, values: Memory, count: int, right: bool, out: Memory,
+    key_of: dl.constexpr,
+) -> None:  # fmt: skip
+    first, low, high = item.get_id(0) // count * length, 0, length
+    wanted = key_of(values[item.get_id(0)])
+    while low < high:
+        middle = (low + high) >> 1
+        key = key_of(rows[first + middle])
+        if key < wanted or (right and key == wanted):
+            low = middle + 1
+        else:
+            high = middle
+    out[item.get_id(0)] = low
 
 
 @custom_op("dk::_searchsorted", prepared=True)
@@ -60,7 +55,7 @@ def _search(rows: Array, values: Array, right: bool) -> Array:
         raise ValueError(f"searchsorted: values {values.shape} do not fit rows {rows.shape}")
     out, count = arrays.empty_like(values, np.int64), math.prod(values.shape[rows.ndim - 1 :])
     given = (flat(rows), rows.shape[-1], flat(values), count, right, flat(out))
-    launch(_kernel(rows.dtype), values.size, *given)
+    launch(search_sorted, values.size, *given, key_of=keyer(rows.dtype))
     return out
 
 

@@ -1,7 +1,5 @@
 """Stable sorts: by the keys' words from the lowest, and at last by the row."""
 
-import functools
-
 import numpy as np
 
 from dpkernels import language as dl
@@ -20,23 +18,19 @@ from dpkernels.functions.indexing.sorting import (
 )
 from dpkernels.functions.ordering.keys import compared, flat, key_type, keyer, with_ties
 from dpkernels.functions.shapes import reshape
-from dpkernels.kernels.kernel import Kernel, kernel
+from dpkernels.kernels.kernel import kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language.types import Item, Memory
 from dpkernels.runtime.geometry import Array
 
 
-@functools.cache
-def _keying_kernel(dtype: np.dtype) -> Kernel:
-    key_of = keyer(dtype)
-
-    @kernel
-    def key_records(item: Item, x: Memory, shift: int, flips: int, records: Memory) -> None:
-        position = records[item.get_id(0)] & POSITION_MASK
-        word = (dl.int64(key_of(x[position])) >> shift ^ flips) & (MAX_KEYS - 1)
-        records[item.get_id(0)] = word << POSITION_BITS | position
-
-    return key_records
+@kernel
+def key_records(
+    item: Item, x: Memory, shift: int, flips: int, records: Memory, key_of: dl.constexpr
+) -> None:
+    position = records[item.get_id(0)] & POSITION_MASK
+    word = (dl.int64(key_of(x[position])) >> shift ^ flips) & (MAX_KEYS - 1)
+    records[item.get_id(0)] = word << POSITION_BITS | position
 
 
 _by_row = fixed(
@@ -56,7 +50,7 @@ def argsort_rows(x: Array, descending: bool) -> Array:
     records, bits = iota(x.size, source.device), np.iinfo(key_type(x.dtype)).bits
     for shift in range(0, bits, 32):
         sign = (shift + 32 == bits) << 31
-        launch(_keying_kernel(x.dtype), x.size, source, shift, sign ^ -descending, records)
+        launch(key_records, x.size, source, shift, sign ^ -descending, records, keyer(x.dtype))
         records = sort_records(records, MAX_KEYS)
     records = sort_records(_by_row(records, length), x.size // length)
     return reshape(_column(records, length), x.shape)

@@ -5,10 +5,8 @@ A row is dealt out into blocks, and its k largest lie in the k blocks with the l
 the first wins.
 """
 
-import functools
 import math
 import operator
-from typing import NamedTuple
 
 import numpy as np
 
@@ -23,7 +21,7 @@ from dpkernels.functions.indexing.gathering import picked, scattered
 from dpkernels.functions.indexing.sorting import POSITION_BITS, POSITION_MASK
 from dpkernels.functions.ordering.keys import flat, key_type, keyer
 from dpkernels.functions.ordering.sort import argsort_rows
-from dpkernels.kernels.kernel import Kernel, kernel, serial_kernel
+from dpkernels.kernels.kernel import kernel, serial_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language.types import Item, Lanes, Memory
 from dpkernels.runtime import arrays
@@ -32,6 +30,7 @@ from dpkernels.runtime.geometry import Array
 _MOST = 1024  # for a larger k, a whole sort is as quick
 _TALLY_BITS = 21  # three counts share an int64; there are about sqrt(k * length) ranks to count
 _TALLY_MASK = (1 << _TALLY_BITS) - 1
+_LANE = np.arange(32, dtype=np.int32)
 
 
 def _rank(key: Lanes, place: Lanes) -> Lanes:
@@ -42,87 +41,82 @@ def _place(rank: int) -> int:
     return POSITION_MASK - (rank & POSITION_MASK)
 
 
-class _Kernels(NamedTuple):
-    maxima: Kernel
-    members: Kernel
-    results: Kernel
+@serial_kernel
+def block_maxima(
+    item: Item, x: Memory, length: int, out: Memory, key_of: dl.constexpr, lanes: dl.constexpr
+) -> None:
+    row, first, blocks = item.get_id(0), item.get_id(1) * lanes, out.shape[1]
+    lane, best = dl.load(_LANE, 0, lanes), dl.full(lanes, -(2**31), dl.int32)
+    found = dl.full(lanes, first, dl.int32)
+    for at in range(first, length, blocks):
+        key = key_of(dl.load(x, row * length + at, lanes, 1, length - at))
+        better = (key > best) & (lane < dl.int32(length - at))
+        best, found = dl.where(better, key, best), dl.where(better, dl.int32(at), found)
+    ranks = _rank(best, dl.cast(found + lane, dl.int64))
+    dl.store(out, row * blocks + first, ranks, 1, blocks - first)
 
 
-@functools.cache
-def _kernels(dtype: np.dtype, lanes: int) -> _Kernels:
-    key_of, numbers, least = keyer(dtype), np.arange(lanes, dtype=np.int32), np.int32(-(2**31))
-
-    @serial_kernel
-    def block_maxima(item: Item, x: Memory, length: int, out: Memory) -> None:
-        row, first, blocks = item.get_id(0), item.get_id(1) * lanes, out.shape[1]
-        lane, best = dl.load(numbers, 0, lanes), dl.full(lanes, least)
-        found = dl.full(lanes, first, dl.int32)
-        for at in range(first, length, blocks):
-            key = key_of(dl.load(x, row * length + at, lanes, 1, length - at))
-            better = (key > best) & (lane < dl.int32(length - at))
-            best, found = dl.where(better, key, best), dl.where(better, dl.int32(at), found)
-        ranks = _rank(best, dl.cast(found + lane, dl.int64))
-        dl.store(out, row * blocks + first, ranks, 1, blocks - first)
-
-    @kernel
-    def block_members(
-        item: Item, x: Memory, length: int, blocks: int, winners: Memory, out: Memory
-    ) -> None:
-        row, (turn, winner) = item.get_id(0), divmod(item.get_id(1), winners.shape[1])
-        at = _place(winners[row, winner]) % blocks + turn * blocks
-        rank = _rank(key_of(x[row * length + min(at, length - 1)]), at)
-        out[row, item.get_id(1)] = rank if at < length else -1
-
-    @kernel
-    def put_in_order(
-        item: Item, x: Memory, length: int, winners: Memory, values: Memory, places: Memory
-    ) -> None:
-        row, k, above = item.get_id(0), winners.shape[1], 0
-        own = winners[row, item.get_id(1)]
-        for other in range(k):
-            above += dl.load(winners, row * k + other, 1) > own
-        values[row * k + above], places[row * k + above] = (
-            x[row * length + _place(own)],
-            _place(own),
-        )
-
-    return _Kernels(block_maxima, block_members, put_in_order)
+@kernel
+def block_members(
+    item: Item,
+    x: Memory,
+    length: int,
+    blocks: int,
+    winners: Memory,
+    out: Memory,
+    key_of: dl.constexpr,
+) -> None:
+    row, (turn, winner) = item.get_id(0), divmod(item.get_id(1), winners.shape[1])
+    at = _place(winners[row, winner]) % blocks + turn * blocks
+    rank = _rank(key_of(x[row * length + min(at, length - 1)]), at)
+    out[row, item.get_id(1)] = rank if at < length else -1
 
 
-@functools.cache
-def _selecting_kernel(tuning: str) -> Kernel:
-    lanes, cooperates = (1, True) if tuning == "gpu" else (16, False)
+@kernel
+def put_in_order(
+    item: Item, x: Memory, length: int, winners: Memory, values: Memory, places: Memory
+) -> None:
+    row, k, above = item.get_id(0), winners.shape[1], 0
+    own = winners[row, item.get_id(1)]
+    for other in range(k):
+        above += dl.load(winners, row * k + other, 1) > own
+    values[row * k + above], places[row * k + above] = (
+        x[row * length + _place(own)],
+        _place(own),
+    )
 
-    @serial_kernel
-    def select_ranks(item: Item, rows: int, team: int, ranks: Memory, out: Memory) -> None:
-        """Finds the bound that just k ranks reach, two bits at a time. Those come in any order."""
-        row, member, length = item.get_id(0) // team, item.get_id(0) % team, ranks.shape[1]
-        first, end, bound, shift, reached = row * length, (row + 1) * length, 0, 61, -1
-        while reached != out.shape[1] and shift >= -1:
-            tallies, step = dl.full(lanes, 0, dl.int64), 1 << max(shift, 0)
-            for at in range(first + member * lanes, end, team * lanes):
-                excess = dl.load(ranks, at, lanes, 1, end - at, -1) - bound
-                tallies += dl.where(excess >= step, dl.int64(1), dl.int64(0))
-                tallies += dl.where(excess >= 2 * step, dl.int64(1 << _TALLY_BITS), dl.int64(0))
-                tallies += dl.where(excess >= 3 * step, dl.int64(1 << 2 * _TALLY_BITS), dl.int64(0))
-            tally = dl.group_sum(item, tallies) if cooperates else dl.lane_sum(tallies)
-            for digit in range(3):
-                if (tally >> digit * _TALLY_BITS & _TALLY_MASK) >= out.shape[1]:
-                    bound, reached = bound + step, tally >> digit * _TALLY_BITS & _TALLY_MASK
-            shift -= 2
-        taken = dl.local_array(1, dl.int32) if cooperates else dl.private_array(1, dl.int32)
-        if member == 0:
-            taken[0] = 0
-        if cooperates:
-            dl.barrier(item)
-        for at in range(member, length, team):
-            if ranks[row, at] >= bound:
-                if cooperates:
-                    out[row, dl.atomic_add(taken, 0, 1)] = ranks[row, at]
-                else:
-                    out[row, taken[0]], taken[0] = ranks[row, at], taken[0] + 1
 
-    return select_ranks
+@serial_kernel
+def select_ranks(
+    item: Item, rows: int, team: int, ranks: Memory, out: Memory, cooperates: dl.constexpr
+) -> None:
+    """Finds the bound that just k ranks reach, two bits at a time. Those come in any order."""
+    lanes = 1 if cooperates else 16
+    row, member, length = item.get_id(0) // team, item.get_id(0) % team, ranks.shape[1]
+    first, end, bound, shift, reached = row * length, (row + 1) * length, 0, 61, -1
+    while reached != out.shape[1] and shift >= -1:
+        tallies, step = dl.full(lanes, 0, dl.int64), 1 << max(shift, 0)
+        for at in range(first + member * lanes, end, team * lanes):
+            excess = dl.load(ranks, at, lanes, 1, end - at, -1) - bound
+            tallies += dl.where(excess >= step, dl.int64(1), dl.int64(0))
+            tallies += dl.where(excess >= 2 * step, dl.int64(1 << _TALLY_BITS), dl.int64(0))
+            tallies += dl.where(excess >= 3 * step, dl.int64(1 << 2 * _TALLY_BITS), dl.int64(0))
+        tally = dl.group_sum(item, tallies) if cooperates else dl.lane_sum(tallies)
+        for digit in range(3):
+            if (tally >> digit * _TALLY_BITS & _TALLY_MASK) >= out.shape[1]:
+                bound, reached = bound + step, tally >> digit * _TALLY_BITS & _TALLY_MASK
+        shift -= 2
+    taken = dl.local_array(1, dl.int32) if cooperates else dl.private_array(1, dl.int32)
+    if member == 0:
+        taken[0] = 0
+    if cooperates:
+        dl.barrier(item)
+    for at in range(member, length, team):
+        if ranks[row, at] >= bound:
+            if cooperates:
+                out[row, dl.atomic_add(taken, 0, 1)] = ranks[row, at]
+            else:
+                out[row, taken[0]], taken[0] = ranks[row, at], taken[0] + 1
 
 
 def _selected(ranks: Array, k: int) -> Array:
@@ -131,7 +125,7 @@ def _selected(ranks: Array, k: int) -> Array:
         arrays.empty((rows, k), np.int64, device),
         1 if device.tuning == "cpu" else teams.LARGEST_TEAM,
     )
-    teams.launch_teams(_selecting_kernel(device.tuning), rows, team, device.tuning, ranks, out)
+    teams.launch_teams(select_ranks, rows, team, device.tuning, ranks, out, team > 1)
     return out
 
 
@@ -143,19 +137,14 @@ def _top_of_rows(x: Array, k: int) -> tuple[Array, Array]:
         return picked(x, places), places
     device, rows, turns = source.device, math.prod(stack), math.isqrt(length // k)
     blocks, lanes = -(-length // turns), 32 if device.tuning == "cpu" else 1
-    kernels = _kernels(x.dtype, lanes)
+    key_of = keyer(x.dtype)
     maxima, members = (arrays.empty((rows, n), np.int64, device) for n in (blocks, turns * k))
-    launch(kernels.maxima, (rows, -(-blocks // lanes)), source, length, maxima)
-    launch(kernels.members, members.shape, source, length, blocks, _selected(maxima, k), members)
+    launch(block_maxima, (rows, -(-blocks // lanes)), source, length, maxima, key_of, lanes)
+    winners = _selected(maxima, k)
+    launch(block_members, members.shape, source, length, blocks, winners, members, key_of)
     values, places = (arrays.empty((*stack, k), kind, device) for kind in (x.dtype, np.int64))
     launch(
-        kernels.results,
-        (rows, k),
-        source,
-        length,
-        _selected(members, k),
-        flat(values),
-        flat(places),
+        put_in_order, (rows, k), source, length, _selected(members, k), flat(values), flat(places)
     )
     return values, places
 

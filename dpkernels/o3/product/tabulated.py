@@ -4,7 +4,6 @@ Edge e has the weights sum_k b[e, k] table[knots[e] + k]. The form is linear in 
 slot of w. The edges must be in the order of their receivers, with any padding last.
 """
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ from dpkernels.core.rules import total
 from dpkernels.functions.elementwise.catalogue import add, clip, contiguous, multiply
 from dpkernels.functions.indexing.segments import segment_sum
 from dpkernels.functions.shapes import split
-from dpkernels.kernels.kernel import Kernel, serial_kernel
+from dpkernels.kernels.kernel import serial_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language.types import Item, Memory
 from dpkernels.o3.product.form import Form, Path, Segment, W, X, Y, Z, form_of
@@ -33,26 +32,24 @@ SCRATCH_BYTES = 1 << 28
 _SUMMED_LANES = {"cpu": 128, "gpu": 4}
 
 
-@functools.cache
-def _sender_sums(lanes: int) -> Kernel:
-    def sum_by_sender(
-        item: Item, per_edge: Memory, links: Memory, starts: Memory, low: int, high: int, dx: Memory
-    ) -> None:
-        width = dx.shape[1]
-        vectors = (width + lanes - 1) // lanes
-        sender, column = item.get_id(0) // vectors, item.get_id(0) % vectors * lanes
-        found, changes = dl.full(lanes, 0, dx.dtype), low == 0
-        for at in range(starts[sender], starts[sender + 1]):
-            edge = links[at, 0]
-            if low <= edge < high:
-                found += dl.load(per_edge, (edge - low) * width + column, lanes, 1, width - column)
-                changes = True
-        if changes:
-            if low > 0:
-                found += dl.load(dx, sender * width + column, lanes, 1, width - column)
-            dl.store(dx, sender * width + column, found, 1, width - column)
-
-    return serial_kernel(sum_by_sender)
+@serial_kernel
+def sum_by_sender(
+    item: Item, per_edge: Memory, links: Memory, starts: Memory, low: int, high: int, dx: Memory,
+    lanes: dl.constexpr,
+) -> None:  # fmt: skip
+    width = dx.shape[1]
+    vectors = (width + lanes - 1) // lanes
+    sender, column = item.get_id(0) // vectors, item.get_id(0) % vectors * lanes
+    found, changes = dl.full(lanes, 0, dx.dtype), low == 0
+    for at in range(starts[sender], starts[sender + 1]):
+        edge = links[at, 0]
+        if low <= edge < high:
+            found += dl.load(per_edge, (edge - low) * width + column, lanes, 1, width - column)
+            changes = True
+    if changes:
+        if low > 0:
+            found += dl.load(dx, sender * width + column, lanes, 1, width - column)
+        dl.store(dx, sender * width + column, found, 1, width - column)
 
 
 @serial_kernel
@@ -141,7 +138,7 @@ def tabulated_partials(
             if X in wanted:
                 extent, starts = len(x) * -(-form.dims[X] // lanes), edges.senders.grouped().starts
                 launch(
-                    _sender_sums(lanes), extent, dx, edges.back_links, starts, low, high, found[X]
+                    sum_by_sender, extent, dx, edges.back_links, starts, low, high, found[X], lanes
                 )
     return tuple(found[slot] for slot in wanted)
 
