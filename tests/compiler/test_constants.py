@@ -91,7 +91,8 @@ def folded(x, start, lanes: dl.constexpr, step: dl.constexpr = 1):
 
 @dk.kernel
 def unrolled(item, x, out, size: dl.constexpr):
-    twice = 2 * size
+    sizes = (2 * size, 1)
+    twice, _ = sizes
     shared = dl.local_array((max(twice, 4) // 2, 1), x.dtype)
     values = folded(x, 0, twice)
     weight = 1

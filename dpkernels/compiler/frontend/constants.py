@@ -9,6 +9,7 @@ import copy
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 from dpkernels.errors import CompileError, located_error
@@ -229,8 +230,13 @@ class Folder(ast.NodeTransformer):
         match node:
             case ast.AugAssign(ast.Name(name) as target, op, value):
                 pairs = [(target, ast.BinOp(ast.Name(name, ast.Load()), op, value))]
-            case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
+            case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if not any(
+                isinstance(each, ast.Starred) for each in targets + values
+            ):
                 pairs = list(zip(targets, values))
+            case ast.Assign([ast.Tuple(targets)], value) if ast.Starred not in map(type, targets):
+                members = (ast.Subscript(value, ast.Constant(n), ast.Load()) for n in count())
+                pairs = list(zip(targets, members))
             case ast.Assign([target], value):
                 pairs = [(target, value)]
         learnt = {
