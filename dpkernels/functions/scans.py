@@ -94,7 +94,7 @@ def _kernel(combine: Callable[..., Lanes], dtype: np.dtype, tuning: str) -> Kern
         if not out.size and member == 0 and unit < units:
             totals[unit] = running
 
-    return serial_kernel(scan_rows, "cumprod" if combine is _times else "cumsum")
+    return serial_kernel(scan_rows, "cumprod" if combine is _times else "cumsum", sums=2 * _SHARE)
 
 
 def _scanned(combine: Callable[..., Lanes], x: Array) -> Array:

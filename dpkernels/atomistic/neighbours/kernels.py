@@ -6,6 +6,7 @@ nor its precision on the size of the cell. A candidate packs a sender and its im
 and each atom's are sorted, so the edges come in one order whichever search found them.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -78,7 +79,7 @@ def _insert(out: Memory, first: int, at: int, candidate: int) -> None:
     out[at] = candidate
 
 
-@serial_kernel
+@functools.partial(serial_kernel, sums=64)
 def find_candidates(
     item: Item,
     places: Memory,

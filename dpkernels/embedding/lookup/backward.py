@@ -151,7 +151,6 @@ def _row_kernels(
                     partials,
                 )
 
-    @serial_kernel
     def update_rows(
         item: Item, grad: Memory, records: Memory, details: Memory, scales: Memory, owners: Memory,
         factors: Memory, partials: Memory, skipped_key: int, weights: Memory, moments: Memory,
@@ -208,7 +207,7 @@ def _row_kernels(
                     total = sum_run(at, end, column, width, lookups, partials)
                 write(total, address + column, lanes if exact else width - column, rate, targets)
 
-    return sum_whole_chunks, update_rows
+    return sum_whole_chunks, serial_kernel(update_rows, sums=32)
 
 
 class SortedLookups(NamedTuple):

@@ -70,7 +70,7 @@ def _generate(
     with outer.block(f"def {name}(item, units, team, {parameters}, length, parts, out)"):
         outer.line(f"reduce_rows(item, units, team, ({parameters},), length, parts, out)")
     return _Generated(
-        outer.kernel(name, body.uses_float64, lanes * body.width),
+        outer.kernel(name, body.uses_float64, lanes * (body.width + 3)),  # and its running sums
         list(read),
         list(body.scalars),
         body.exponents,

@@ -245,4 +245,4 @@ def norm_gradient_kernel(centred: bool, scaled: bool, tuning: str) -> Kernel:
                 g *= dl.load(weight, at - start, lanes, 1, end - at)
             dl.store(out, at, (g - mean - unit * overlap) * scale, 1, end - at)
 
-    return serial_kernel(norm_gradient)
+    return serial_kernel(norm_gradient, sums=8 * lanes)

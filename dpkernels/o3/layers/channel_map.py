@@ -137,7 +137,9 @@ def _kernel(mapping: ChannelMap, widest: int, dtype: np.dtype) -> tuple[Kernel, 
                     else f"u = (member - {first}) * {lanes}"
                 )
                 _write_part(source, mapping, part, lanes, dtype)
-    return source.kernel(mapping.name), members
+    held = (sum(len(s.offsets) for _, s in (*part.reads, *part.writes)) for part in mapping.parts)
+    words = max(held, default=0) * widest * dtype.itemsize // 4
+    return source.kernel(mapping.name, sums=words), members
 
 
 def _row_count(inputs: Sequence[Array], mapping: ChannelMap, species: RowIndex | None) -> int:

@@ -169,7 +169,7 @@ class Writer(Source):
 
     def finished(self, name: str, groups: Iterable[Group]) -> Kernel:
         sums = max((sum(group.lengths) for group in groups), default=0)
-        return self.kernel(name, sums=sums * self._words)
+        return self.kernel(name, sums=(sums + self.summed_width) * self._words)
 
     def describe(self, formula: str, paths: Iterable[Path]) -> None:
         self.line(f"# {formula}, for channels u of")
