@@ -117,6 +117,8 @@ def memory_access(function: Declared, alignment: int | None, hint: str = "") -> 
     loose = access("loose", vector_bytes(kind)[1], "")
     if alignment is None:
         return loose
+    if loads:  # or LLVM merges the two loads into one, with the lesser alignment
+        loose = loose.replace(f"ret {kind} %loose", f"%own = freeze {kind} %loose\nret {kind} %own")
     return f"""%address = ptrtoint {pointer} to i64
         %low = and i64 %address, {alignment - 1}
         %aligned = icmp eq i64 %low, 0
