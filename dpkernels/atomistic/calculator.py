@@ -170,7 +170,7 @@ class PotentialCalculator(Calculator):
         repaid = size >= _FEWEST_FOR_SPLINES
         return [not repaid, repaid] if bundle.recording() else [repaid]
 
-    def _compute(self, structures: Sequence[Atoms], memory: _Memory, jit: bool) -> list[Results]:
+    def _compute(self, structures: Sequence[Atoms], memory: _Memory) -> list[Results]:
         model = self.model
         if any(getattr(type(model), name) is not getattr(Potential, name) for name in _PREDICTING):
             # What a subclass adds there may not be traceable, and must not be bypassed.
@@ -182,7 +182,7 @@ class PotentialCalculator(Calculator):
             elements, pairs = memory.elements(structures), memory.neighbours.pairs(structures)
         for splines in self._spline_settings(len(elements.numbers)):
             arguments = (model, splines, model.params, *elements.on_device, pairs)
-            found = with_parallel_compiles(self._compiled, *arguments) if jit else _step(*arguments)
+            found = with_parallel_compiles(self._compiled, *arguments) if self._jit else _step(*arguments)
         energies, forces, virials = (dk.asnumpy(each).astype(np.float64) for each in found)
         if model.reference_energies is not None:
             energies += np.asarray(model.reference_energies)[elements.species]
@@ -196,7 +196,7 @@ class PotentialCalculator(Calculator):
         super().calculate(atoms, properties, system_changes)
         if self._memory is None or self._memory.model is not self.model:
             self._memory = _Memory(self.model, self._skin)
-        (self.results,) = self._compute([self.atoms], self._memory, self._jit)
+        (self.results,) = self._compute([self.atoms], self._memory)
 
     def evaluate(self, structures: Iterable[Atoms]) -> list[Results]:
         """A dict like `results` for each structure. They are computed together."""
@@ -207,7 +207,7 @@ class PotentialCalculator(Calculator):
         with self.model._naming_the_fault(listed):
             for batch in _batches(listed):
                 filled = _filled_up(batch, self.model.cutoff)
-                found += self._compute(filled, _Memory(self.model, 0), False)[:-1]
+                found += self._compute(filled, _Memory(self.model, 0))[:-1]
         return found
 
     def get_hessian(self, atoms: Atoms | None = None) -> np.ndarray:
