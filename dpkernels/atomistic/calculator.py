@@ -182,7 +182,11 @@ class PotentialCalculator(Calculator):
             elements, pairs = memory.elements(structures), memory.neighbours.pairs(structures)
         for splines in self._spline_settings(len(elements.numbers)):
             arguments = (model, splines, model.params, *elements.on_device, pairs)
-            found = with_parallel_compiles(self._compiled, *arguments) if self._jit else _step(*arguments)
+            found = (
+                with_parallel_compiles(self._compiled, *arguments)
+                if self._jit
+                else _step(*arguments)
+            )
         energies, forces, virials = (dk.asnumpy(each).astype(np.float64) for each in found)
         if model.reference_energies is not None:
             energies += np.asarray(model.reference_energies)[elements.species]
