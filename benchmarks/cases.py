@@ -110,6 +110,17 @@ _TRANSFORMING = [
 ]
 
 
+_ATTENTION = _case(
+    "causal attention, length 2,048",
+    "attention",
+    {"length": 2048},
+    ("torch, unfused", 2),
+    ("torch's fused SDPA", None, "peers", "fused_attention"),
+    ("length 8,192", None, "ours", "attention", {"length": 8192}),
+    memory=True,
+)
+
+
 def _training(step_target: float) -> list[Case]:
     return [
         _case(
@@ -248,6 +259,7 @@ def on_cpu(avx512: bool) -> list[Case]:
         *_COMPILING,
         *_TRANSFORMING,
         *_training(1),
+        _ATTENTION,
         _case("distilgpt2, logits of 128", "gpt2", {"tokens": 0}, ("transformers", None))._replace(
             tolerance=1e-4
         ),
@@ -334,4 +346,5 @@ def on_gpu() -> list[Case]:
         *_COMPILING,
         *_TRANSFORMING,
         *_training(2),
+        _ATTENTION,
     ]

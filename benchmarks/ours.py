@@ -370,6 +370,13 @@ def sevennet_as_many(structures: int, checkpoint: str) -> Call:
     return lambda: step().shape and None
 
 
+def attention(length: int) -> Call:
+    from examples.attention import attention
+
+    q, k, v = _normal(*[(8, length, 64)] * 3)
+    return lambda: attention(q, k, v)
+
+
 def top_k(rows: int, size: int, k: int) -> Call:
     (x,) = _normal((rows, size))
     return lambda: dk.top_k(x, min(k, size))[0]

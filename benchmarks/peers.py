@@ -363,6 +363,18 @@ def symmetrix(repeats: list[int], checkpoint: str) -> Call:
     return workloads.stepping(atoms)
 
 
+def attention(length: int) -> Call:
+    """Unfused, with the mask made once, and no pass over the scores that can be spared."""
+    q, k, v = _normal(*[(8, length, 64)] * 3)
+    mask = torch.full((length, length), -torch.inf, device=DEVICE).triu(1)
+    return lambda: torch.softmax(torch.baddbmm(mask, q, k.mT, alpha=1 / 8), -1) @ v
+
+
+def fused_attention(length: int) -> Call:
+    q, k, v = _normal(*[(1, 8, length, 64)] * 3)
+    return lambda: torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
 def top_k(rows: int, size: int, k: int) -> Call:
     (x,) = _normal((rows, size))
     return lambda: torch.topk(x, k)[0]

@@ -29,6 +29,7 @@ _SMALL = {
     "nodes": 8,
     "repeats": [1, 1, 1],
     "structures": 2,
+    "length": 64,
 }
 
 
