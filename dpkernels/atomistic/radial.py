@@ -6,6 +6,7 @@ from dpkernels.language.expression import Symbol
 
 @dk.fuse
 def bessel(r: Symbol, frequencies: Symbol) -> Symbol:
+    """The radial basis sin(frequencies * r) / r, without a normalising factor."""
     return dk.sin(frequencies * r) / r
 
 

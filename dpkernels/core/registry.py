@@ -48,6 +48,9 @@ def custom_op(
 
     `composite` is for a function that calls only other ops. It needs no rules, as it has theirs.
 
+    The op has `register_reference`, `register_vjp`, `register_jvp`, `register_batch` and
+    `register_samples`, each of which takes a function.
+
     Running the definition again, as in a notebook, replaces the op, which then has no rules yet.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[^\W\d]\w*::[^\W\d]\w*", name):

@@ -35,6 +35,7 @@ def along(x: Array, axis: int, part: slice | int) -> Array:
 
 @placed("x")
 def ravel(x: Array, /) -> Array:
+    """The elements as a vector, in C order."""
     return reshape(x, (x.size,))
 
 
@@ -46,11 +47,13 @@ def flat_unless(name: str, x: Array, axis: int | None) -> tuple[Array, int]:
 
 
 def permute_dims(x: Array, /, axes: Axes) -> Array:
+    """A view with the axes in this order."""
     return transpose(x, axes)
 
 
 @placed("x")
 def matrix_transpose(x: Array, /) -> Array:
+    """A view with the last two axes exchanged."""
     if x.ndim < 2:
         raise ValueError(f"matrix_transpose: expected matrices, got the shape {x.shape}")
     return swap_axes(x, -1, -2)
@@ -58,6 +61,7 @@ def matrix_transpose(x: Array, /) -> Array:
 
 @placed("x")
 def moveaxis(x: Array, source: Axes, destination: Axes, /) -> Array:
+    """A view with some axes in new places, and the others in their order."""
     both_plain = type(source) is type(destination) is int
     if both_plain and x.ndim and {source, destination} <= {-1, x.ndim - 1}:
         return x
@@ -74,6 +78,7 @@ def moveaxis(x: Array, source: Axes, destination: Axes, /) -> Array:
 
 @placed("x")
 def expand_dims(x: Array, /, axis: Axes = 0) -> Array:
+    """A view with new axes of length 1."""
     ndim, sizes = x.ndim + len(integers(axis)), iter(x.shape)
     new = checked_axes("expand_dims", axis, ndim)
     return reshape(x, [1 if n in new else next(sizes) for n in range(ndim)])
@@ -81,6 +86,7 @@ def expand_dims(x: Array, /, axis: Axes = 0) -> Array:
 
 @placed("x")
 def squeeze(x: Array, /, axis: Axes | None = None) -> Array:
+    """A view without the given axes of length 1."""
     single = [n for n, size in enumerate(x.shape) if size == 1]
     axes = single if axis is None else checked_axes("squeeze", axis, x.ndim)
     if not set(axes) <= set(single):
@@ -90,21 +96,25 @@ def squeeze(x: Array, /, axis: Axes | None = None) -> Array:
 
 @placed("x")
 def flip(x: Array, /, axis: Axes | None = None) -> Array:
+    """x reversed along the axes; by default, along all."""
     axes = range(x.ndim) if axis is None else checked_axes("flip", axis, x.ndim)
     return basic_index(x, tuple(slice(None, None, -1 if n in axes else 1) for n in range(x.ndim)))
 
 
 @placed("x")
 def unstack(x: Array, /, *, axis: int = 0) -> tuple[Array, ...]:
+    """The slices along an axis."""
     count = x.shape[checked_axes("unstack", axis, x.ndim)[0]]
     return tuple(squeeze(part, axis) for part in split(x, count, axis)) if count else ()
 
 
 def concat(arrays: Sequence[Array], /, axis: int | None = 0) -> Array:
+    """The arrays, joined along an axis; flattened first if it is None."""
     return concatenate(list(map(ravel, arrays))) if axis is None else concatenate(arrays, axis)
 
 
 def broadcast_shapes(*shapes: Axes) -> Shape:
+    """The shape that all of these broadcast to."""
     return broadcast_shape("broadcast_shapes", [(), *map(arrays.checked_shape, shapes)])
 
 
@@ -113,12 +123,14 @@ def together(name: str, given: Sequence[object]) -> Placement:
 
 
 def broadcast_arrays(*arrays: Array) -> tuple[Array, ...]:
+    """Views of the arrays, in their common shape."""
     call = together("broadcast_arrays", arrays)
     shape = broadcast_shape("broadcast_arrays", [(), *(x.shape for x in call.arrays)])
     return tuple(call.result(broadcast_to(x, shape)) for x in call.arrays)
 
 
 def meshgrid(*arrays: Array, indexing: str = "xy") -> tuple[Array, ...]:
+    """Each vector, repeated over the grid that they span."""
     call, axes = together("meshgrid", arrays), list(range(len(arrays)))
     if choice("meshgrid", "indexing", indexing, ("xy", "ij")) == "xy":
         axes[:2] = axes[:2][::-1]
@@ -131,6 +143,7 @@ def meshgrid(*arrays: Array, indexing: str = "xy") -> tuple[Array, ...]:
 
 @placed("x")
 def roll(x: Array, /, shift: Axes, axis: Axes | None = None) -> Array:
+    """x shifted along the axes. What leaves one end enters at the other."""
     if axis is None:
         return reshape(roll(ravel(x), shift, 0), x.shape)
     shifts, axes = np.broadcast_arrays(integers(shift), integers(axis))
@@ -142,6 +155,7 @@ def roll(x: Array, /, shift: Axes, axis: Axes | None = None) -> Array:
 
 @placed("x")
 def tile(x: Array, repetitions: Axes, /) -> Array:
+    """Whole copies of x, side by side along each axis."""
     counts = arrays.checked_shape(repetitions)
     ndim = max(x.ndim, len(counts))
     pairs = list(zip(*((1,) * (ndim - len(each)) + each for each in (counts, x.shape))))
@@ -194,6 +208,7 @@ def diff(
     prepend: Operand | None = None,
     append: Operand | None = None,
 ) -> Array:
+    """The differences of neighbours along an axis, taken `n` times."""
     (axis,) = checked_axes("diff", axis, x.ndim)
     if operator.index(n) < 0:
         raise ValueError(f"diff: n must not be negative, got {n}")

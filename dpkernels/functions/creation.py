@@ -99,6 +99,7 @@ def from_dlpack(x: object, /, *, device: DeviceLike = None, copy: bool | None = 
 def full(
     shape: Axes, fill_value: Operand, dtype: DTypeLike = None, *, device: DeviceLike = None
 ) -> Array:
+    """An array with one value throughout."""
     shape, place = arrays.checked_shape(shape), _place(device, fill_value)
     dtype = place.narrowed(_type_for(None, fill_value)) if dtype is None else dtype
     if is_array(fill_value):
@@ -107,12 +108,14 @@ def full(
 
 
 def ones(shape: Axes, dtype: DTypeLike = None, *, device: DeviceLike = None) -> Array:
+    """An array of ones, in float32 by default."""
     return full(shape, 1.0, dtype, device=device)
 
 
 def full_like(
     x: Array, /, fill_value: Operand, dtype: DTypeLike = None, *, device: DeviceLike = None
 ) -> Array:
+    """`full`, with the shape of x, and by default its type and device."""
     out = arrays.empty_like(x, dtype, device=device)
     if is_array(fill_value):
         return full(out.shape, fill_value, out.dtype, device=arrays.device_of(out))
@@ -120,10 +123,12 @@ def full_like(
 
 
 def zeros_like(x: Array, /, dtype: DTypeLike = None, *, device: DeviceLike = None) -> Array:
+    """Zeros in the shape of x, and by default its type and device."""
     return full_like(x, 0, dtype, device=device)
 
 
 def ones_like(x: Array, /, dtype: DTypeLike = None, *, device: DeviceLike = None) -> Array:
+    """Ones in the shape of x, and by default its type and device."""
     return full_like(x, 1, dtype, device=device)
 
 
@@ -142,6 +147,7 @@ def arange(
     *,
     device: DeviceLike = None,
 ) -> Array:
+    """Numbers from `start` to before `stop`; from 0 to before `start` if there is no `stop`."""
     start, stop = (0, start) if stop is None else (start, stop)
     kind, place = _type_for(None, start, stop, step), devices.device(device)
     if not step:
@@ -173,6 +179,7 @@ def linspace(
     dtype: DTypeLike = None,
     device: DeviceLike = None,
 ) -> Array:
+    """`num` evenly spaced numbers from `start` to `stop`."""
     if operator.index(num) < 0:
         raise ValueError(f"linspace: num must not be negative, got {num}")
     place, axes = _place(device, start, stop), max(np.ndim(example(x)) for x in (start, stop))
@@ -201,6 +208,7 @@ def eye(
     *,
     device: DeviceLike = None,
 ) -> Array:
+    """A matrix with ones on diagonal `k`, and zeros elsewhere."""
     rows, columns = arrays.checked_shape((n_rows, n_rows if n_cols is None else n_cols))
     grid = rows_and_columns(rows, columns, devices.device(device))
     return astype(_on_diagonal(*grid, operator.index(k)), _type_for(dtype, 1.0))
@@ -214,9 +222,11 @@ def _grid_of(name: str, x: Array) -> tuple[Array, Array]:
 
 @placed("x")
 def tril(x: Array, /, k: int = 0) -> Array:
+    """Each matrix, with zeros above diagonal `k`."""
     return _lower(x, *_grid_of("tril", x), operator.index(k))
 
 
 @placed("x")
 def triu(x: Array, /, k: int = 0) -> Array:
+    """Each matrix, with zeros below diagonal `k`."""
     return _upper(x, *_grid_of("triu", x), operator.index(k))

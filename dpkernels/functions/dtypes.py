@@ -34,18 +34,22 @@ def _type_in(x: Typed) -> np.dtype:
 
 
 def can_cast(from_: Typed, to: DTypeLike, /) -> bool:
+    """Whether one type promotes to the other."""
     return np.can_cast(_type_in(from_), np.dtype(to))
 
 
 def finfo(type: Typed, /) -> np.finfo:
+    """The range and precision of a float type, or of an array's."""
     return np.finfo(_type_in(type))
 
 
 def iinfo(type: Typed, /) -> np.iinfo:
+    """The range of an integer type, or of an array's."""
     return np.iinfo(_type_in(type))
 
 
 def isdtype(dtype: DTypeLike, kind: Kinds) -> bool:
+    """Whether a type is of a kind, such as "integral" or "real floating", or of any of several."""
     if isinstance(kind, tuple):
         return any(isdtype(dtype, each) for each in kind)  # type: ignore[arg-type]
     if not isinstance(kind, str):

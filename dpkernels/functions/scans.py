@@ -184,6 +184,7 @@ def _cumulative(name: str, x: Array, axis: int | None, dtype: DTypeLike, initial
 def cumulative_sum(
     x: Array, /, *, axis: int | None = None, dtype: DTypeLike = None, include_initial: bool = False
 ) -> Array:
+    """Running sums, added in a fixed order. `include_initial` puts a 0 first."""
     return _cumulative("cumulative_sum", x, axis, dtype, include_initial)
 
 
@@ -191,6 +192,7 @@ def cumulative_sum(
 def cumulative_prod(
     x: Array, /, *, axis: int | None = None, dtype: DTypeLike = None, include_initial: bool = False
 ) -> Array:
+    """Running products. `include_initial` puts a 1 first."""
     return _cumulative("cumulative_prod", x, axis, dtype, include_initial)
 
 

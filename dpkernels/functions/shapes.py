@@ -127,6 +127,7 @@ transpose.register_samples(lambda rng: [(_sample(rng, 2, 3, 4), (1, 2, 0))])
 
 
 def swap_axes(x: Array, first: int, second: int) -> Array:
+    """A view with two axes exchanged."""
     order = list(range(x.ndim))
     first, second = (checked_axes("swapaxes", axis, x.ndim)[0] for axis in (first, second))
     order[first], order[second] = order[second], order[first]

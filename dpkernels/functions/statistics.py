@@ -25,6 +25,7 @@ from dpkernels.transforms.jit.compiled import Compiled
 def prod(
     x: Array, /, axis: Axes | None = None, dtype: DTypeLike = None, *, keepdims: bool = False
 ) -> Array:
+    """The product over the axes."""
     axes = reduced_axes("prod", x, axis)
     moved = moveaxis(x, axes, range(-len(axes), 0))
     rows = (*reduced_shape(x.shape, axes, False), math.prod(x.shape[n] for n in axes))
@@ -90,6 +91,7 @@ def std(
 
 @placed("x")
 def count_nonzero(x: Array, /, axis: Axes | None = None, *, keepdims: bool = False) -> Array:
+    """How many elements along the axes are not zero."""
     return reductions.sum(x if x.dtype == bool else not_equal(x, 0), axis, keepdims)
 
 

@@ -57,16 +57,19 @@ def solve(x1: Array, x2: Array, /) -> Array:
 
 @placed("x")
 def inv(x: Array, /) -> Array:
+    """Each matrix's inverse. A singular one raises `LinAlgError`."""
     return factorisations.inv(_real("inv", x))
 
 
 @placed("x")
 def det(x: Array, /) -> Array:
+    """Each matrix's determinant."""
     return factorisations.det(_real("det", x))
 
 
 @placed("x")
 def slogdet(x: Array, /) -> SlogdetResult:
+    """Each determinant's sign, and the logarithm of its size."""
     return factorisations.slogdet(_real("slogdet", x))
 
 
@@ -86,17 +89,20 @@ def eigh(x: Array, /, UPLO: str = "L") -> EighResult:
 
 
 def eigvalsh(x: Array, /, UPLO: str = "L") -> Array:
+    """The rising eigenvalues of symmetric matrices, read from one triangle."""
     return eigh(x, UPLO).eigenvalues
 
 
 @placed("x")
 def svdvals(x: Array, /) -> Array:
+    """Each matrix's singular values, largest first."""
     x = _real("svdvals", x, square=False)
     return factorisations.svd(x if x.shape[-2] >= x.shape[-1] else matrix_transpose(x))[1]
 
 
 @placed("x")
 def matrix_power(x: Array, n: int, /) -> Array:
+    """Each matrix to an integer power, which may be negative."""
     _expect_matrices("matrix_power", x)
     if operator.index(n) < 0:
         return matrix_power(inv(x), -n)
@@ -109,6 +115,7 @@ def matrix_power(x: Array, n: int, /) -> Array:
 
 @placed("x")
 def trace(x: Array, /, *, offset: int = 0, dtype: DTypeLike = None) -> Array:
+    """The sum of each matrix's diagonal."""
     return reductions.sum(diagonal(x, offset), -1, dtype=dtype)
 
 
@@ -120,6 +127,7 @@ _crossed = fixed(
 
 @placed("x1", "x2")
 def cross(x1: Array, x2: Array, /, *, axis: int = -1) -> Array:
+    """The cross product along an axis of length 3."""
     a, b = (moveaxis(x, axis, -1) for x in (x1, x2))
     if (a.shape[-1], b.shape[-1]) != (3, 3):
         raise ValueError(f"cross: axis {axis} of {x1.shape} and {x2.shape} must have 3 elements")

@@ -56,6 +56,7 @@ _OF_MAGNITUDES: dict[float, Callable[..., Array]] = {
 def vector_norm(
     x: Array, /, *, axis: Axes | None = None, keepdims: bool = False, ord: float = 2
 ) -> Array:
+    """The norm of order `ord` over the axes; by default, over all."""
     if isinstance(ord, str):
         raise ValueError(f"vector_norm: ord must be a number, got {ord!r}")
     return _vector_norm(x, reduced_axes("vector_norm", x, axis), bool(keepdims), float(ord))
@@ -63,6 +64,7 @@ def vector_norm(
 
 @placed("x")
 def matrix_norm(x: Array, /, *, keepdims: bool = False, ord: float | str = "fro") -> Array:
+    """Each matrix's norm of order "fro", "nuc", 1, 2, inf or their negatives."""
     if x.ndim < 2:
         raise ValueError(f"matrix_norm: expected matrices, got the shape {x.shape}")
     if ord in ("fro", "f"):

@@ -96,6 +96,8 @@ _descent = fixed(lambda direction, rate: -rate * direction, "sgd")
 def sgd(
     learning_rate: Rate, momentum: float | None = None, nesterov: bool = False
 ) -> GradientTransformation:
+    """Gradient descent, with or without momentum, as in Optax."""
+
     def init(params: Tree) -> SGDState:
         return SGDState(_no_steps(params), None if momentum is None else _zeros(params))
 
@@ -139,6 +141,7 @@ def adam(
     eps: float = 1e-8,
     eps_root: float = 0.0,
 ) -> GradientTransformation:
+    """Adam, as in Optax. Moments of float16 parameters are float32."""
     derive(_expect_decay, "b1", b1)
     derive(_expect_decay, "b2", b2)
     b1, b2, eps, eps_root = (derive(float, each) for each in (b1, b2, eps, eps_root))
@@ -202,6 +205,8 @@ _shrinking = fixed(lambda norm, most: where(norm <= most, 1, most / norm), "clip
 
 
 def clip_by_global_norm(max_norm: float) -> GradientTransformation:
+    """Scales all gradients alike, so that their joint norm is at most `max_norm`."""
+
     def update(gradients: Tree, state: tuple, params: Tree = None) -> tuple[Tree, tuple]:
         factor = _shrinking(global_norm(gradients), max_norm)
         return tree_map(lambda g: astype(multiply(g, factor), g.dtype), gradients), state

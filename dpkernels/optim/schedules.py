@@ -24,6 +24,7 @@ def _fused(function: Callable[[Symbol], Symbol]) -> Schedule:
 
 
 def constant_schedule(value: float) -> Schedule:
+    """The same rate at every step."""
     return lambda count: value
 
 
@@ -34,6 +35,7 @@ def _line(count: Symbol, first: float, last: float, steps: int) -> Symbol:
 def linear_schedule(
     init_value: float, end_value: float, transition_steps: int, transition_begin: int = 0
 ) -> Schedule:
+    """A line from one rate to the other, and flat before and after it."""
     if transition_steps <= 0:
         return constant_schedule(init_value)
     begin = max(transition_begin, 0)
@@ -52,6 +54,7 @@ def _cosine(count: Symbol, first: float, last: float, steps: int, exponent: floa
 def cosine_decay_schedule(
     init_value: float, decay_steps: int, alpha: float = 0.0, exponent: float = 1.0
 ) -> Schedule:
+    """Half a cosine, from `init_value` down to `alpha` times that."""
     return _fused(lambda n: _cosine(n, init_value, alpha * init_value, decay_steps, exponent))
 
 
@@ -83,6 +86,7 @@ def exponential_decay(
     staircase: bool = False,
     end_value: float | None = None,
 ) -> Schedule:
+    """Multiplies by `decay_rate` every `transition_steps`, until it reaches `end_value`."""
     if transition_steps <= 0 or not decay_rate:
         return constant_schedule(init_value)
 

@@ -115,6 +115,7 @@ def uniform(
 
 @placed("key")
 def normal(key: Array, shape: Axes = (), dtype: DTypeLike = np.float32) -> Array:
+    """Numbers of mean 0 and variance 1."""
     return _drawn("normal", key, _NUMBERS, "normal", shape, dtype)
 
 
@@ -125,6 +126,7 @@ def _expect_probability(p: float) -> None:
 
 @placed("key", "p")
 def bernoulli(key: Array, p: Operand = 0.5, shape: Axes | None = None) -> Array:
+    """Flags that are true with probability `p`."""
     unit = uniform(key, getattr(p, "shape", ()) if shape is None else shape)
     _expect_within("bernoulli", unit.shape, p)
     if not is_array(p):

@@ -101,9 +101,11 @@ def _place_of(name: str, x: Array, axis: int | None, keepdims: bool) -> Array:
 
 @placed("x")
 def argmax(x: Array, /, axis: int | None = None, *, keepdims: bool = False) -> Array:
+    """The first index of the maximum along an axis, or in the flattened array."""
     return _place_of("argmax", x, axis, keepdims)
 
 
 @placed("x")
 def argmin(x: Array, /, axis: int | None = None, *, keepdims: bool = False) -> Array:
+    """The first index of the minimum along an axis, or in the flattened array."""
     return _place_of("argmin", x, axis, keepdims)

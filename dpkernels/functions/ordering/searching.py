@@ -88,6 +88,7 @@ def _as_arrays(first: Operand, second: Operand) -> list[Array]:
 def searchsorted(
     x1: Array, x2: Operand, /, side: str = "left", sorter: Array | None = None
 ) -> Array:
+    """Where each of x2 would go in the sorted vector x1: on this `side` of its equals."""
     if x1.ndim != 1:
         raise ValueError(f"searchsorted: x1 must have one axis, got the shape {x1.shape}")
     if sorter is not None and sorter.shape != x1.shape:
@@ -101,6 +102,7 @@ def searchsorted(
 
 @placed("x1", "x2")
 def isin(x1: Operand, x2: Operand, /, *, invert: bool = False) -> Array:
+    """Whether each element of x1 is among those of x2."""
     values, members = _as_arrays(x1, x2)
     if not members.size:
         return creation.full_like(values, invert, bool)
@@ -119,6 +121,7 @@ def _owners(counts: Array) -> Array:
 
 @placed("x")
 def nonzero(x: Array, /) -> tuple[Array, ...]:
+    """The indices of the elements that are not zero, as an array for each axis."""
     if not x.ndim:
         raise ValueError("nonzero: expected an array with at least one axis")
     rest, found = _owners(ravel(not_equal(x, 0))), []
@@ -130,6 +133,7 @@ def nonzero(x: Array, /) -> tuple[Array, ...]:
 
 @placed("x", "repeats")
 def repeat(x: Array, repeats: int | Array, /, axis: int | None = None) -> Array:
+    """Each element along an axis, `repeats` times in a row."""
     x, axis = flat_unless("repeat", x, axis)
     if not is_array(repeats):
         if (count := operator.index(repeats)) < 0:  # type: ignore[arg-type]
@@ -175,12 +179,15 @@ def unique_all(x: Array, /) -> UniqueAll:
 
 
 def unique_values(x: Array, /) -> Array:
+    """The distinct values, sorted."""
     return unique_all(x).values
 
 
 def unique_counts(x: Array, /) -> UniqueCounts:
+    """The distinct values, and how often each occurs."""
     return UniqueCounts(*unique_all(x)[::3])
 
 
 def unique_inverse(x: Array, /) -> UniqueInverse:
+    """The distinct values, and each element's place among them."""
     return UniqueInverse(*unique_all(x)[::2])

@@ -145,6 +145,7 @@ def einsum(subscripts: str, /, *operands: Array) -> Array:
 
 @placed("x1", "x2")
 def tensordot(x1: Array, x2: Array, /, axes: int | tuple[Axes, Axes] = 2) -> Array:
+    """Sums products over x1's last `axes` axes and x2's first, or over two lists of axes."""
     if not isinstance(axes, Sequence):
         if axes < 0:
             raise ValueError(f"tensordot: axes must not be negative, got {axes}")
@@ -174,11 +175,13 @@ def dot(a: Operand, b: Operand, /) -> Array:
 
 @placed("x1", "x2")
 def outer(x1: Array, x2: Array, /) -> Array:
+    """The matrix of each element of x1 times each of x2."""
     return multiply(reshape(x1, (x1.size, 1)), ravel(x2))
 
 
 @placed("x1", "x2")
 def vecdot(x1: Array, x2: Array, /, *, axis: int = -1) -> Array:
+    """Dot products along an axis, with x1 conjugated. The other axes broadcast."""
     a, b = (moveaxis(x, axis, -1) for x in (x1, x2))
     if a.shape[-1] != b.shape[-1]:
         raise ValueError(f"vecdot: the shapes {x1.shape} and {x2.shape} differ along axis {axis}")
