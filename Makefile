@@ -9,7 +9,7 @@ EXTRAS = examples,atomistic,mpi,test,lint,docs
 ROUNDS ?= 40
 SEED ?= 1
 
-.PHONY: demo test fuzz platforms lint bench weights ratings packages gpu-bundle
+.PHONY: demo test fuzz platforms lint reference bench weights ratings packages gpu-bundle
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -37,6 +37,9 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+reference: $(VENV)/installed
+	$(BIN)/python -W ignore docs/reference.py build/reference
 
 bench: $(VENV)/installed .venv-peers/installed .venv-current/installed $(WEIGHTS) $(MACE)
 	$(BIN)/python -m benchmarks.start_up
