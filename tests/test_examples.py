@@ -1,5 +1,6 @@
 """The examples and the documentation's code, run as a user would."""
 
+import operator
 import re
 
 import pytest
@@ -37,6 +38,12 @@ def test_every_public_name_is_documented():
     modules = (dk, dk.language, dk.embedding, dk.o3, dk.linalg, dk.nn, dk.optim, dk.random)
     names = [name for module in modules for name in module.__all__]
     assert [name for name in names if not re.search(rf"\b{name}\b", manual)] == []
+
+
+def test_every_name_that_the_manual_calls_exists():
+    manual = " ".join(page.read_text("utf-8") for page in ROOT.glob("docs/*.md"))
+    for path in set(re.findall(r"`dk\.([\w.]*\w)", manual)) - {"ops.namespace.name"}:
+        assert operator.attrgetter(path)(dk) is not None
 
 
 def test_the_conda_recipe_has_this_version():
