@@ -144,3 +144,20 @@ def test_a_traced_number_cannot_be_a_constant(device):
         dk.jit(filled)(dk.zeros(3), 4)
     compiled = dk.jit(filled, static_argnums=1)
     assert_equal([dk.asnumpy(compiled(dk.zeros(3), size))[0] for size in (4, 8)], [6, 14])
+
+
+def test_a_value_that_decides_a_branch_keeps_its_value(device):
+    @dk.kernel
+    def scaled(item, out, gain: dl.constexpr, extra=None):
+        start = gain
+        product = start * 3
+        if product:
+            out[0] = product
+        rest = (7 or item.get_id(0)) % 4
+        out[1] = rest or 9
+        if extra is not None:
+            out[2] = extra[0]
+
+    out = dk.zeros(3)
+    dk.launch(scaled, 1, out, 2.5)
+    assert_equal(out, np.float32([7.5, 3, 0]))

@@ -9,9 +9,11 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import lowering, typed_passes, untyped_passes
+from numba.core.compiler import StateDict
 from numba.core.compiler_machinery import PassManager, register_pass
 from numba.core.errors import NumbaError, TypingError
 from numba.core.ir import Assign, Expr, SetItem, StaticSetItem, Stmt, Var
+from numba.core.ir_utils import build_definitions
 from numba.core.typing import signature
 from numba_dpex.core.descriptor import dpex_kernel_target
 from numba_dpex.core.passes.passes import NoPythonBackend, QualNameDisambiguationLowering
@@ -35,6 +37,7 @@ from dpkernels.compiler.lowering.kernel_types import (
 
 Rule = Callable[..., Value | None]
 _REAL = (*WHOLE_NUMBERS, types.Float, Vector)
+_TESTS = (operator.is_, operator.is_not, operator.eq, operator.ne)  # these may be given None
 _OPERATORS: dict[Callable[..., object], Rule] = {
     **arithmetic.OPERATORS,
     int: integers.to_integer,
@@ -298,6 +301,27 @@ class _LoweringPass(QualNameDisambiguationLowering):
     lowering_class = _Lowering
 
 
+@register_pass(mutates_CFG=True, analysis_only=False)
+class _BranchPruning(untyped_passes.DeadBranchPrune):
+    """numba takes any operator that decides a pruned branch for a comparison, and puts 0 or 1 in
+    its place. After `a = 2.0; b = a * 3; if b:`, b would be 1."""
+
+    _name = "dpkernels_branch_pruning"
+
+    def run_pass(self, state: StateDict) -> bool:
+        operations = [
+            (statement, statement.value)
+            for block in state.func_ir.blocks.values()
+            for statement in block.find_insts(Assign)
+            if getattr(statement.value, "op", None) == "binop" and statement.value.fn not in _TESTS
+        ]
+        super().run_pass(state)
+        for statement, value in operations:
+            statement.value = value
+        state.func_ir._definitions = build_definitions(state.func_ir.blocks)
+        return True
+
+
 class _Compiler(KernelCompiler):
     """Only the passes that kernels need: each pass walks, and re-analyses, the whole function."""
 
@@ -314,7 +338,7 @@ class _Compiler(KernelCompiler):
             untyped_passes.IRProcessing,
             *([untyped_passes.InlineClosureLikes] if has_closures else []),
             untyped_passes.RewriteSemanticConstants,
-            untyped_passes.DeadBranchPrune,
+            _BranchPruning,
             untyped_passes.GenericRewrites,
             untyped_passes.ReconstructSSA,
             typed_passes.NopythonTypeInference,
