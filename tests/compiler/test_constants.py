@@ -153,7 +153,7 @@ def test_a_value_that_decides_a_branch_keeps_its_value(device):
         product = start * 3
         if product:
             out[0] = product
-        rest = (7 or item.get_id(0)) % 4
+        rest = (7 or item.get_id(0)) % 4  # noqa: SIM222
         out[1] = rest or 9
         if extra is not None:
             out[2] = extra[0]
