@@ -1,4 +1,5 @@
 import hashlib
+import types
 
 import numpy as np
 import pytest
@@ -21,7 +22,6 @@ KNOWN = [
 ]
 
 
-@dk.kernel
 def one_block(item, counter, key, out):
     out[0], out[1], out[2], out[3] = philox.philox(
         counter[0], counter[1], counter[2], counter[3], key[0], key[1]
@@ -31,7 +31,10 @@ def one_block(item, counter, key, out):
 @pytest.mark.parametrize("texts", KNOWN)
 def test_known_answers(texts):
     counter, key, wanted = (np.array([int(x, 16) for x in text.split()], "u4") for text in texts)
-    dk.launch(one_block, 1, dk.asarray(counter), dk.asarray(key), out := dk.empty(4, "u4"))
+    # Only the library's own kernels may call its helpers, so this one poses as such.
+    scope = {"__name__": philox.__name__, "philox": philox}
+    kernel = dk.kernel(types.FunctionType(one_block.__code__, scope))
+    dk.launch(kernel, 1, dk.asarray(counter), dk.asarray(key), out := dk.empty(4, "u4"))
     assert_equal(out, wanted)
     assert_equal(philox.on_host(counter[None], key)[0], wanted)
 
