@@ -47,6 +47,9 @@ def _pool_kernel(width: int, weighted: bool, padded: bool, tuning: str) -> Kerne
     ahead, prefetches = rows_ahead(4 * width), tuning == "cpu"
     # Unless rows are whole cache lines, one may reach into a further line.
     reach = lanes if width % 16 == 0 else lanes + 15
+    # A vector read backwards is plain loads. Forwards, a GPU tests its alignment, and with that
+    # branch in the loop it no longer waits for several rows at once.
+    step, lead = (1, 0) if tuning == "cpu" else (-1, lanes - 1)
 
     @serial_kernel
     def pool_bags(
@@ -63,7 +66,7 @@ def _pool_kernel(width: int, weighted: bool, padded: bool, tuning: str) -> Kerne
             bad, end = end > first, first
         cached = weights.size * weights.itemsize <= _CACHED_BYTES
         distance = ahead // 2 if cached else ahead
-        for column in range(member * lanes, width, team * lanes):
+        for column in range(member * lanes + lead, width, team * lanes):
             count = lanes if exact else width - column
             start, length = blocks[block, START] + column, end - first
             total = dl.full(lanes, 0, weights.dtype)
@@ -80,11 +83,12 @@ def _pool_kernel(width: int, weighted: bool, padded: bool, tuning: str) -> Kerne
                     continue
                 inside = dl.uint64(dl.int64(index)) < rows
                 bad |= not inside
-                row = dl.load(weights, start + dl.where(inside, index, 0) * width, lanes, 1, count)
+                place = start + dl.where(inside, index, 0) * width
+                row = dl.load(weights, place, lanes, step, count)
                 total = dl.fma(row, dl.load(factors, at, 1), total) if weighted else total + row
             if pooling == MEAN:
                 total /= max(length, 1)
-            dl.store(out, target + column, total, 1, count)
+            dl.store(out, target + column, total, step, count)
         if bad:
             alarm[0] = 1
 
