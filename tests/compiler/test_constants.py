@@ -161,3 +161,15 @@ def test_a_value_that_decides_a_branch_keeps_its_value(device):
     out = dk.zeros(3)
     dk.launch(scaled, 1, out, 2.5)
     assert_equal(out, np.float32([7.5, 3, 0]))
+
+
+def test_a_tuple_of_constants_takes_a_run_time_index(device):
+    """LLVM would make a table of it, which is not valid SPIR-V. CI validates this kernel."""
+
+    @dk.kernel
+    def choose(item, out, table: dl.constexpr):
+        out[item.get_id(0)] = table[item.get_id(0) % 6]
+
+    out, table = dk.zeros(12, "int64"), (70000, -3, 9, 1 << 40, 12, 12)
+    dk.launch(choose, 12, out, table)
+    assert_equal(out, np.array(table * 2))

@@ -68,7 +68,13 @@ def finish(module: binding.ModuleRef, for_host: bool) -> binding.ModuleRef:
     linking.link_text(module, text)
     # Unless told which integers are native, LLVM narrows to the likes of i7, which crash drivers.
     module.data_layout += "-n8:16:32:64"
-    return linking.edit(linking.optimised(linking.inline_everything(module)), _without_opaque)
+    whole = linking.edit(linking.inline_everything(module), _without_switch_tables)
+    return linking.edit(linking.optimised(whole), _without_opaque)
+
+
+def _without_switch_tables(text: str) -> str:
+    """LLVM would put such a table outside any address space that SPIR-V allows there."""
+    return re.sub(r"^define .*@entry\(.*\)", r'\g<0> "no-jump-tables"="true"', text, flags=re.M)
 
 
 def _without_opaque(text: str) -> str:
@@ -183,6 +189,14 @@ def _with_vector_conditions(text: str) -> str:
     return re.sub(r"(%\S+) = select i1 ([^\s,]+), <(\d+) x ", repeated, text)
 
 
+def _separate_cases(module: binding.ModuleRef) -> None:
+    """Where two cases of a switch lead to one phi, SPIR-V wants their block named once, and the
+    CPU driver crashes unless it is named twice. So each case gets a block of its own."""
+    passes = binding.ModulePassManager()
+    passes.add_break_critical_edges_pass()
+    passes.run(module)
+
+
 def translate(
     module: binding.ModuleRef, symbol: str, vectorise: bool, cooperative: bool, for_host: bool
 ) -> bytes:
@@ -199,6 +213,8 @@ def translate(
         module = linking.edit(
             module, lambda text: re.sub(r"(define .*@entry\(.*) \{", rf"\1 {hint} {{", text)
         )
+    if "  switch " in str(module):
+        _separate_cases(module)
     module.get_function("entry").name = symbol
     command = [
         dpcpp_llvm_spirv.get_llvm_spirv_path(),
