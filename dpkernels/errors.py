@@ -35,9 +35,13 @@ class PrecisionWarning(UserWarning):
     """float64 arithmetic appears in a kernel that has no float64 argument."""
 
 
-def located_error(cause: str, filename: str, line: int) -> CompileError:
+def located(cause: str, filename: str, line: int) -> str:
     source = linecache.getline(filename, line).strip()
-    return CompileError(f'{cause}\n  File "{filename}", line {line}\n    {source}')
+    return f'{cause}\n  File "{filename}", line {line}\n    {source}'
+
+
+def located_error(cause: str, filename: str, line: int) -> CompileError:
+    return CompileError(located(cause, filename, line))
 
 
 def unbatched_write(writer: str) -> TypeError:

@@ -1,6 +1,5 @@
 """What a kernel leaves for the host to read: a checked build's fault, and what it printed."""
 
-import linecache
 import operator
 import struct
 import sys
@@ -9,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from dpkernels import compiler
-from dpkernels.errors import OutOfBoundsError
+from dpkernels.errors import OutOfBoundsError, located
 from dpkernels.kernels.capture import Capture
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array
@@ -24,9 +23,7 @@ def raise_fault(name: str, capture: Capture, faults: Array) -> None:
         problem = f"{name}: a work-item stopped early, at an index outside a tuple or at a None"
     number, offset = divmod(max(site, 0), compiler.SITES_PER_FUNCTION)
     filename, first_line = capture.places[number]
-    line = first_line + offset
-    source = linecache.getline(filename, line).strip()
-    raise OutOfBoundsError(f'{problem}\n  File "{filename}", line {line}\n    {source}')
+    raise OutOfBoundsError(located(problem, filename, first_line + offset))
 
 
 class _Single(float):
