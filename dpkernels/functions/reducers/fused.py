@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dpkernels import language as dl
 from dpkernels.core.tasks import ElementwiseTask, Named
 from dpkernels.functions import teams
 from dpkernels.functions.elementwise import evaluation
@@ -15,10 +16,12 @@ from dpkernels.functions.reducers import kernels
 from dpkernels.kernels.arguments import Integers
 from dpkernels.kernels.kernel import Kernel
 from dpkernels.kernels.source import Source
+from dpkernels.language.types import Lanes, Memory
 from dpkernels.runtime.geometry import Shape, Strided
 from dpkernels.runtime.programs.numbers import derive
 
 _OWN_NAMES = ("term", "operands", "length", "row", "at", "count", "units", "team", "parts", "out")
+_LANE = np.arange(max(teams.LANES.values()), dtype=np.int32)
 
 
 class _Generated(NamedTuple):
@@ -26,6 +29,16 @@ class _Generated(NamedTuple):
     arrays: list[int]
     scalars: list[tuple[int, np.dtype, Conversion]]
     exponents: list[int]
+
+
+def _load_by_lane(x: Memory, start: int, step: int, count: int, lanes: int) -> Lanes:
+    """`dl.load` branches on the step and the alignment, and a GPU then waits for each operand in
+    turn. Lanes from `count` on repeat the first."""
+    values, lane = dl.full(lanes, dl.load(x, start, 1)), dl.load(_LANE, 0, lanes)
+    for n in range(1, lanes):
+        if n < count:
+            values = dl.where(lane == n, dl.load(x, start + n * step, 1), values)
+    return values
 
 
 @functools.lru_cache(maxsize=1024)
@@ -43,7 +56,10 @@ def _generate(
         stem = function.inputs[number]
         read[number] = array, walk = source.name(f"{stem}_array"), source.name(f"{stem}_walk")
         start = f"{walk}[0] + row * {walk}[1] + at * {walk}[2]"
-        return f"dl.load({array}, {start}, LANES, {walk}[2], count)"
+        if tuning == "cpu":
+            return f"dl.load({array}, {start}, LANES, {walk}[2], count)"
+        reader = source.constant("load_by_lane", _load_by_lane)
+        return f"{reader}({array}, {start}, {walk}[2], count, LANES)"
 
     body = Statements(
         source, function.expression, operands, function.inputs, load, "LANES", float64
@@ -60,8 +76,7 @@ def _generate(
     with source.block("def term(operands, length, row, at, count)"):
         for line in [f"{parameters}, = operands", *body.lines]:
             source.line(line)
-        numbers = source.constant("LANE", np.arange(lanes, dtype=np.int32))
-        inside = f"dl.load({numbers}, 0, LANES) < count"
+        inside = f"dl.load({source.constant('LANE', _LANE)}, 0, LANES) < count"
         rest = f"dl.where({inside}, {value}, {source.constant('NEUTRAL', fill)})"
         source.line(f"return {value} if count >= LANES else {rest}")
     outer = Source()

@@ -68,6 +68,16 @@ def test_an_expression_is_reduced_without_being_stored(device, rng, length):
         assert len(events(lambda x: dk.max(-x - 1.0), x)) == 1 + second_pass
 
 
+@pytest.mark.parametrize("dtype", ["?", "i1", "u8", "f2", "c8"])
+def test_a_fused_reduction_reads_any_type_to_the_end_of_a_row(device, rng, dtype):
+    total = dk.jit(lambda x, centre: dk.sum(dk.where(x != centre, 1.0, 0.0).astype("f4"), 1))
+    for length in (2, 3, 4, 5, 38, 39):
+        x, centre = (rng.integers(0, 3, (3, n)).astype(dtype) for n in (length, 1))
+        operands = dk.asarray(x), dk.asarray(centre)
+        assert_equal(total(*operands), np.sum(x != centre, 1))
+    assert len(events(total, *operands)) == 1
+
+
 def test_half_precision_is_rounded_between_fused_ops(device):
     x = dk.asarray(np.array([1, 2048, 3e-4], "f2"))
     assert_equal(dk.jit(lambda x: (x + 1) - x)(x), np.array([1, 0, 0.9995], "f2"))
