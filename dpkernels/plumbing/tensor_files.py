@@ -88,10 +88,12 @@ class TensorFile:
 
     def blocks(self, name: str, first: int, end: int) -> Iterator[tuple[int, np.ndarray]]:
         """Rows first..end of a tensor, a block at a time, each with its number among them."""
-        source, shape = self._file.get_slice(name), self.shape(name)
-        step = _block_rows(shape)
+        step = _block_rows(shape := self.shape(name))
         for start in range(first - first % step, end, step):
-            block = np.ascontiguousarray(source[start : min(start + step, shape[0])])
+            # No variable holds the slice: a traceback would keep the file mapped, and so locked
+            # on Windows.
+            rows = slice(start, min(start + step, shape[0]))
+            block = np.ascontiguousarray(self._file.get_slice(name)[rows])
             self._expect_intact(name, start // step, block)
             yield max(start - first, 0), block[max(first - start, 0) : end - start]
 

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -51,6 +52,19 @@ def test_replacing_a_checkpoint_that_is_open(tmp_path):
         brief.join()
     assert_equal(host_weights(TableBatchedEmbedding.load(path)), host_weights(new))
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_replacing_a_damaged_checkpoint_while_its_error_is_kept(tmp_path):
+    (tables := TableBatchedEmbedding([(3, 8)])).save(path := tmp_path / "tables")
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
+    with pytest.raises(ValueError, match="checksum") as caught:
+        TableBatchedEmbedding.load(path)
+    if sys.platform == "linux":
+        assert str(path) not in Path("/proc/self/maps").read_text()
+    tables.save(path)
+    assert str(path) in str(caught.value)
+    assert_equal(host_weights(TableBatchedEmbedding.load(path)), host_weights(tables))
 
 
 def test_replacing_a_cache_entry_that_is_open(tmp_path, monkeypatch):
