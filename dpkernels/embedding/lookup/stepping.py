@@ -86,7 +86,7 @@ def _samples(rng: np.random.Generator) -> Iterator[Sequence[object]]:
     for size, counters, update in [
         (10, None, Update("rowwise", 0.1, 1e-8, 0.01)),
         (80, None, Update("adagrad", 0.1, 1e-8)),
-        (160, np.array([3, 5]), Update("adam", 0.1, 1e-8, 0.0, 0.01, 0.1, 0.001)),
+        (160, np.array([3, 5], np.int64), Update("adam", 0.1, 1e-8, 0.0, 0.01, 0.1, 0.001)),
     ]:
         weights, factors, grad, bags = pooling.sample_batch(rng)
         yield weights, rng.random(size, np.float32), counters, False, grad, factors, bags, *update
