@@ -79,11 +79,9 @@ def test() -> bool:
     prepare()
     if not (passed := _doctor_names_a_cure_that_works()):
         return False
-    folders = sorted({path.parent for path in Path("tests").glob("*/**/test_*.py")})
-    # A folder at a time, since the driver never frees a kernel.
-    for group in (Path("tests").glob("test_*.py"), *(each.glob("test_*.py") for each in folders)):
-        tests = sorted(group)
-        status, printed = wine(_PYTHON / "python.exe", "-m", "pytest", "-q", "-rfEs", *tests)
-        print(tests[0].parent, printed, sep="\n", flush=True)
+    # A process for each file, since the driver never frees a kernel.
+    for file in sorted(Path("tests").rglob("test_*.py")):
+        status, printed = wine(_PYTHON / "python.exe", "-m", "pytest", "-q", "-rfEs", file)
+        print(file, printed, sep="\n", flush=True)
         passed &= not status
     return passed
