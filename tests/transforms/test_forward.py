@@ -65,7 +65,7 @@ def test_levels_stay_apart():
         ((np.ones(2),), ([1.0, 1.0],), TypeError, "must be an array, got list"),
         ((np.ones(2),), (np.ones(1),), ValueError, r"shape \(1,\), and its primal \(2,\)"),
         ((np.ones(2),), (np.ones(2, "f4"),), TypeError, "float32, and its primal float64"),
-        ((np.ones(2, int),), (np.ones(2),), TypeError, "floating-point arrays, got int64"),
+        ((np.ones(2, "i8"),), (np.ones(2),), TypeError, "floating-point arrays, got int64"),
     ],
 )
 def test_bad_arguments(primals, tangents, error, message):
