@@ -26,7 +26,8 @@ def expected(text, *arrays):
 
 def assert_all_agree(found, wanted):
     for got, each in zip(found, wanted, strict=True):
-        assert got.dtype == each.dtype
+        # Our default integer is int64 everywhere. NumPy 1's is int32 on Windows.
+        assert got.dtype == each.dtype or (got.dtype, each.dtype) == (np.int64, np.int_)
         assert_close(dk.asnumpy(got).astype("f8"), each.astype("f8"), 2e-5)
 
 

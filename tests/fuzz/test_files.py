@@ -1,10 +1,10 @@
 """Truncated and bit-flipped files either open with the right contents, or are refused by name.
 
-They are opened in a process of their own, which has a cap on memory and on each file's time.
+They are opened in a process of their own, with a cap on each file's time and, on Linux, on memory.
 """
 
+import faulthandler
 import shutil
-import signal
 import sys
 import zipfile
 from collections import Counter
@@ -17,7 +17,7 @@ import dpkernels as dk
 from dpkernels.embedding import QuantizedEmbedding, RowwiseAdagrad, TableBatchedEmbedding
 from tests.atomistic.sevennet.archives import write_torch_archive
 from tests.fuzz.budget import seeds
-from tests.support import DATA, host_only, not_on_windows, run_python
+from tests.support import DATA, host_only, run_python
 
 SevenNet = pytest.importorskip("dpkernels.atomistic").SevenNet
 FIXTURES, TRIES = DATA / "checkpoints", 120
@@ -84,12 +84,17 @@ def cases(folder):
     yield tables_of, sharded, min(sharded.glob("part*")), False
 
 
-def main(seed, folder):
+def cap_memory():
     import resource
 
-    rng, listed, outcomes = np.random.default_rng(seed), list(cases(folder)), Counter()
     in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (in_use + 2**30,) * 2)
+
+
+def main(seed, folder):
+    rng, listed, outcomes = np.random.default_rng(seed), list(cases(folder)), Counter()
+    if sys.platform == "linux":
+        cap_memory()
     for read, path, victim, guarded in listed:
         whole, wanted = victim.read_bytes(), contents(read, path)
         for _ in range(TRIES):
@@ -97,20 +102,19 @@ def main(seed, folder):
                 in_its_pickle(rng, victim)
             else:
                 victim.write_bytes(damaged(rng, whole))
-            signal.alarm(10)
+            faulthandler.dump_traceback_later(10, exit=True)
             try:
                 assert contents(read, path) == wanted or not guarded, victim
                 outcomes["opened"] += 1
             except ValueError as error:
                 assert str(path) in str(error), error
                 outcomes["refused"] += 1
-            signal.alarm(0)
+            faulthandler.cancel_dump_traceback_later()
             victim.write_bytes(whole)
     print(outcomes["opened"], outcomes["refused"])
 
 
 @host_only
-@not_on_windows("limit on a process's memory")
 @seeds(1)
 def test_damage_is_refused_or_harmless(seed, tmp_path):
     done = run_python("-m", "tests.fuzz.test_files", seed, tmp_path)
