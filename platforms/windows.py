@@ -56,7 +56,8 @@ def prepare() -> None:
         _install()
     shutil.rmtree(_CHECKOUT, ignore_errors=True)
     shutil.copytree(".", _CHECKOUT, ignore=shutil.ignore_patterns(".*", "build", "dist", "__py*"))
-    shutil.copytree("build/sevennet", _CHECKOUT / "build" / "sevennet")
+    for data in ("build/sevennet", "build/movielens"):
+        shutil.copytree(data, _CHECKOUT / data)
     for name in ("_dpkernels_loader.py", "_dpkernels_loader.pth"):
         shutil.copy(name, _PACKAGES)
 
