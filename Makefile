@@ -29,7 +29,7 @@ fuzz: $(VENV)/installed
 	done; exit $$status
 
 # Intel's GPU drivers and Wine, on Debian, as root. It reads the kernels that the tests cached.
-platforms: test
+platforms: test $(MACE)
 	$(BIN)/python -m platforms
 
 lint: $(VENV)/installed
