@@ -17,6 +17,7 @@ from dpkernels.language.primitives import (
     install_operators,
     on_numbers,
 )
+from dpkernels.plumbing.callers import asked_by_user
 from dpkernels.runtime.programs.numbers import Number, ValueNeededError, derive, example
 
 # ("input", number), ("constant", Constant), ("cast", step, dtype) or (primitive, *steps)
@@ -41,6 +42,7 @@ class Symbol:
     """An array or a number inside a function that `fuse` is tracing."""
 
     __slots__ = ("index", "is_array", "overwritten", "steps")
+    __hash__ = None  # type: ignore[assignment]
 
     def __init__(self, steps: dict[Step, int], step: Step, is_array: bool) -> None:
         self.steps, self.is_array, self.overwritten = steps, is_array, False
@@ -53,6 +55,22 @@ class Symbol:
             return functools.reduce(functools.partial(apply, "multiply"), [self] * operands[1], 1)
         step = (name, *[index_of(self.steps, operand) for operand in operands])
         return Symbol(self.steps, step, any(type(x) is Symbol and x.is_array for x in operands))
+
+    def _unless_array(self, asked: bool) -> None:
+        if asked and not self.is_array:
+            raise TypeError(
+                "in a fused function a number is known only when the kernel runs, so it has no "
+                "text and no class; pass a flag or a string, or decide this outside"
+            )
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        self._unless_array(asked_by_user())
+        return type(self)
+
+    def __str__(self) -> str:
+        self._unless_array(True)
+        return repr(self)
 
     def __bool__(self) -> bool:
         raise TypeError(
@@ -157,7 +175,13 @@ class Expression(NamedTuple):
     ) -> Expression:
         """`numbers` are the inputs that are known not to be arrays."""
         steps: dict[Step, int] = {}
-        result = function(*[symbol(steps, ("input", n), n not in numbers) for n in range(inputs)])
+        given = [symbol(steps, ("input", n), n not in numbers) for n in range(inputs)]
+        result = function(*given)
+        if any(each.overwritten for each in given):
+            raise TypeError(
+                "a fused function cannot change an argument in place, as by x += 1; write "
+                "x = x + 1, and to keep the result in x, call the function with out=x"
+            )
         several = isinstance(result, (tuple, list))
         results = tuple([index_of(steps, each) for each in (result if several else [result])])
         return Expression(inputs, tuple(steps), results, several)
@@ -225,6 +249,17 @@ class Expression(NamedTuple):
         places = {number: place for place, number in enumerate(used)}
         results = self.inlined(steps, [places.get(number) for number in range(self.inputs)])
         return Expression(len(used), tuple(steps), tuple(results), self.returns_tuple)
+
+    def with_numbers_as_inputs(self, literals: Collection[Constant]) -> tuple[Expression, tuple]:
+        """And those numbers, which come last. Their values then share one kernel."""
+        lifted = [
+            index
+            for index in self.ancestors(self.results)
+            if (step := self.steps[index])[0] == "constant"
+            and step[1] not in literals
+            and not isinstance(step[1].value, (bool, np.bool_))
+        ]
+        return self.part(lifted, self.results), tuple(self.steps[n][1].value for n in lifted)
 
     def separated(self, weak: Sequence[bool]) -> tuple[Expression, Expression]:
         """What depends on Python numbers alone, which are the `weak` inputs; and the rest, which

@@ -1,5 +1,6 @@
 """Learning rates as functions of the number of earlier steps. The calls are Optax's."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -12,15 +13,20 @@ from dpkernels.functions.elementwise.catalogue import (
     minimum,
     where,
 )
-from dpkernels.functions.elementwise.op import fixed
-from dpkernels.language.expression import Symbol
+from dpkernels.functions.elementwise.op import parametrised
+from dpkernels.language.expression import Expression, Symbol
 from dpkernels.runtime.geometry import Array
 
 Schedule = Callable[[Array], Operand]
 
 
+def _evaluated(op: Callable[..., Operand], numbers: tuple, count: Array) -> Operand:
+    return op(count, *numbers)
+
+
 def _fused(function: Callable[[Symbol], Symbol]) -> Schedule:
-    return fixed(lambda count: function(count.astype("float32")), "schedule")
+    expression = Expression.trace(lambda count: function(count.astype("float32")), 1)
+    return functools.partial(_evaluated, *parametrised("schedule", expression, ["count"]))
 
 
 def constant_schedule(value: float) -> Schedule:

@@ -12,6 +12,8 @@ T = TypeVar("T")
 class Immutable:
     """Its copies are itself."""
 
+    inlined_function: object = None  # the user's Python that a call runs as part of its caller
+
     def __copy__(self: T) -> T:
         return self
 

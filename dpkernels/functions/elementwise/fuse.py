@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from dpkernels.core.op import Op, OpFamily
-from dpkernels.functions.elementwise.op import ElementwiseOp, anonymous
-from dpkernels.functions.elementwise.surroundings import Surroundings
+from dpkernels.functions.elementwise.op import parametrised
 from dpkernels.language.expression import NUMBERS, Expression, Symbol
 from dpkernels.plumbing.pickling import reduce_decorated
+from dpkernels.plumbing.watching.watcher import Watcher
 from dpkernels.runtime.programs.numbers import Number, example
 
 _FLAGS = (bool, str, type(None))
@@ -18,7 +18,11 @@ _MOST_TRACES = 64  # of one function, with different flags
 class _Trace(NamedTuple):
     op: Op
     inputs: list[int]  # the positions of the arguments that are no flags
-    surroundings: Surroundings
+    numbers: tuple  # what it has read from elsewhere, which the op takes last
+    watcher: Watcher
+
+    def holds(self) -> bool:
+        return "type" not in self.watcher.questions and self.watcher.unchanged()
 
 
 class Fused(OpFamily):
@@ -27,16 +31,20 @@ class Fused(OpFamily):
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function)
         self._function, self._name = function, getattr(function, "__name__", "fused").strip("<>")
+        self.inlined_function = function
         self._traces: dict[tuple, _Trace] = {}
 
     def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
         return reduce_decorated(self, self._function, Fused)
 
     def _trace(self, values: tuple, keywords: Sequence[str]) -> _Trace:
-        count, surroundings = len(values) - len(keywords), Surroundings(self._function, _own_code)
+        count, watcher = len(values) - len(keywords), Watcher([self._function])
         # Here a flag must have its value, even under jit.
         values = tuple(bool(each) if type(example(each)) is bool else each for each in values)
-        traced = [n for n, value in enumerate(values) if not isinstance(value, _FLAGS)]
+        # Nothing can stand in for a number whose type is asked for, so each value is traced.
+        kept = (*_FLAGS, *NUMBERS) if "type" in watcher.questions else _FLAGS
+        values = tuple(x.pinned() if type(x) is Number and kept != _FLAGS else x for x in values)
+        traced = [n for n, value in enumerate(values) if not isinstance(value, kept)]
 
         def body(*symbols: Symbol) -> Any:
             merged = list(values)
@@ -50,8 +58,11 @@ class Fused(OpFamily):
         names = [f"{name}_" if name == "out" else name for name in names]
         numbers = [n for n, at in enumerate(traced) if isinstance(example(values[at]), NUMBERS)]
         expression = Expression.trace(body, len(traced), numbers)
-        op = anonymous(self._name, expression, tuple(names[n] for n in traced))
-        return _Trace(op, traced, surroundings)
+        watcher.settle()
+        op, read = parametrised(
+            self._name, expression, [names[n] for n in traced], watcher.literals
+        )
+        return _Trace(op, traced, read, watcher)
 
     def specialised(self, given: tuple, keywords: dict[str, Any]) -> tuple[Op, tuple]:
         out, names = None, []
@@ -60,29 +71,18 @@ class Fused(OpFamily):
             given += tuple(keywords[name] for name in names)
         kinds = [each if isinstance(each, _FLAGS) else type(each) for each in given]
         trace = self._traces.get(key := (*kinds, len(names), *names))
-        if trace is None or Number in kinds or not trace.surroundings.unchanged():
+        if trace is None or Number in kinds or not trace.holds():
             if len(self._traces) >= _MOST_TRACES:
                 self._traces.clear()
             trace = self._traces[key] = self._trace(given, names)
         operands = given if len(trace.inputs) == len(given) else [given[n] for n in trace.inputs]
-        return trace.op, (*operands, out)
+        return trace.op, (*operands, *trace.numbers, out)
 
     def __call__(self, *given: object, **keywords: object) -> Any:
         if Symbol in map(type, (*given, *keywords.values())):
             return self._function(*given, **keywords)
         op, operands = self.specialised(given, keywords)
         return op(*operands)
-
-
-def _own_code(value: object) -> object:
-    """What a call of one of our functions runs: None if that never changes."""
-    return (
-        value._function
-        if type(value) is Fused
-        else None
-        if isinstance(value, ElementwiseOp)
-        else value
-    )
 
 
 def fuse(function: Callable[..., Any]) -> Fused:

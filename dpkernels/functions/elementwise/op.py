@@ -3,20 +3,20 @@
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dpkernels.core.op import Op
 from dpkernels.core.registry import ops, register
-from dpkernels.core.rules import aligned, example_shapes, stacked
+from dpkernels.core.rules import aligned, declare_reads, example_shapes, stacked
 from dpkernels.core.schema import Kind, Parameter
 from dpkernels.core.tasks import Named
 from dpkernels.core.tracer import is_real_array, members_of
 from dpkernels.functions.elementwise import evaluation
 from dpkernels.language import promotion
-from dpkernels.language.expression import Expression, Symbol
+from dpkernels.language.expression import Constant, Expression, Symbol
 from dpkernels.language.primitives import PYTHON_NUMBERS
 from dpkernels.plumbing import trees
 from dpkernels.runtime.arrays import on_host
@@ -65,6 +65,7 @@ class ElementwiseOp(Op):
         self.register_jvp(self._tangents)
         self.register_batch(self._batch)
         self.rules.takes_absent_cotangents = True
+        declare_reads(self, lambda moving: _read_backward(self, frozenset(moving)))
 
     def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
         if "::" in self.name:
@@ -184,6 +185,12 @@ def _backward(op: ElementwiseOp, results: tuple[int, ...], needs: tuple) -> _Der
 
 
 @functools.lru_cache(maxsize=4096)
+def _read_backward(op: ElementwiseOp, moving: frozenset[int]) -> frozenset[int]:
+    gradients = op.expression.pullback(op.expression.results, sorted(moving))
+    return frozenset(n for n in gradients.ancestors(gradients.results) if n < op.expression.inputs)
+
+
+@functools.lru_cache(maxsize=4096)
 def _forward(op: ElementwiseOp, moving: tuple[int, ...], wanted: tuple[int, ...]) -> _Derivatives:
     tangents = op.expression.pushforward(moving)
     return _derivatives(op, "tangent", tangents, {n: tangents.results[n] for n in wanted})
@@ -202,6 +209,16 @@ def fixed(
     op = kind(name or function.__name__, Expression.trace(function, len(inputs)), inputs)
     op.__doc__ = function.__doc__
     return op
+
+
+def parametrised(
+    name: str, expression: Expression, inputs: Sequence[str], literals: Iterable[object] = ()
+) -> tuple[ElementwiseOp, tuple]:
+    """An op that takes the expression's other numbers as further arguments, and those."""
+    kept = {Constant(each) for each in (0, 1, *literals) if isinstance(each, PYTHON_NUMBERS)}
+    general, numbers = expression.with_numbers_as_inputs(kept)
+    unused = (each for n in itertools.count() if (each := f"number{n}") not in inputs)
+    return anonymous(name, general, (*inputs, *itertools.islice(unused, len(numbers)))), numbers
 
 
 def builtin(

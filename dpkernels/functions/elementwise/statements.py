@@ -69,6 +69,10 @@ def _dtype_name(dtype: np.dtype) -> str:
     return "np.bool_" if dtype.kind == "b" else f"np.{promotion.working(dtype).name}"
 
 
+def _as_half(text: str) -> str:
+    return f"dl.from_half_bits(dl.to_half_bits({text}))"
+
+
 class Statements:
     """`lines` compute the steps `results`. `load(n)` is the text of a vector of array input n, and
     `lanes` that of its length. Inputs that are numbers become the parameters in `scalars`."""
@@ -145,8 +149,7 @@ class Statements:
             return self._compare_with_python_integer(index)
         texts = [self.value(*pair) for pair in zip(operands_of(step), dtypes)]
         if name == "cast":
-            narrows = dtypes[0] == np.float16
-            return f"dl.from_half_bits(dl.to_half_bits({texts[0]}))" if narrows else texts[0]
+            return _as_half(texts[0]) if dtypes[0] == np.float16 else texts[0]
         kind, result = dtypes[-1].kind, self._typed.kinds[index]
         self._needs_scalars |= kind in "iu" and name in _SCALAR_ONLY
         if name == "power" and kind in "iu":
@@ -167,6 +170,8 @@ class Statements:
         self._used.add(dtype)
         step = self._steps[index]
         if name := self._variables.get(index):
+            if dtype == np.float16 and self._typed.kinds[index] == np.float64:
+                return _as_half(name)  # through float32 it would be rounded twice
             same = promotion.working(self._typed.kinds[index]) == promotion.working(dtype)
             return name if same else f"dl.cast({name}, {_dtype_name(dtype)})"
         if step[0] == "constant":

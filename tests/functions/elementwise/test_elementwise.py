@@ -260,12 +260,21 @@ def test_writes_inside_a_fused_function(device):
     def alone(x, k):
         twice = k
         twice *= 2
-        x += twice
-        return x * k
+        y = +x
+        y += twice
+        return y * k
+
+    def on_its_argument(x, k):
+        x += k
+        return x
 
     x = np.ones(2, "f4")
     assert_equal(dk.fuse(alone)(x, 2.0), [10, 10])
-    for function, message in ((aliased, "in place"), (lambda x, k: dk.add(x, k, out=x), "out=")):
+    for function, message in (
+        (aliased, "in place"),
+        (on_its_argument, "argument in place"),
+        (lambda x, k: dk.add(x, k, out=x), "out="),
+    ):
         with pytest.raises(TypeError, match=message):
             dk.fuse(function)(x, 2.0)
 
