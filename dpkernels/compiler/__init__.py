@@ -3,6 +3,7 @@
 Importing this module or those of `service` loads none of them.
 """
 
+import enum
 import functools
 import hashlib
 from pathlib import Path
@@ -11,9 +12,15 @@ from dpkernels.version import __version__
 
 REQUIREMENTS = Path(__file__).with_name("requirements.txt")
 
-# A checked build reports an access as SITES_PER_FUNCTION * function number + line within it.
+
+class Fault(enum.IntEnum):
+    INDEX, WRAPPED_INDEX, UNSIGNED_INDEX, TUPLE_INDEX, UNASSIGNED, ZERO_STEP, NONE, OTHER = range(8)
+
+
+# A site is SITES_PER_FUNCTION * function number + line within it.
 SITES_PER_FUNCTION = 1_000_000
-# Its fault record is (claims, site, index, extent, tripped), then room for diverted accesses.
+# A fault record is (tripped, len(Fault) * site + fault, index, extent, claims), then room for
+# diverted accesses.
 FAULT_RECORD_LENGTH = 8 + 16
 # A kernel that prints gets a count of the words claimed, and then this many. Each call writes its
 # number from 1, its work-item's linear id, and a word for each number.

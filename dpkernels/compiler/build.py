@@ -16,8 +16,8 @@ from numba_dpex.core import config
 from numba_dpex.core.descriptor import dpex_kernel_target
 
 from dpkernels.compiler.frontend import entry, explanations, rebuild
-from dpkernels.compiler.lowering import memory
-from dpkernels.compiler.lowering.cooperation import WORK_GROUP
+from dpkernels.compiler.lowering import checks, memory
+from dpkernels.compiler.lowering.cooperation import ASKS_FOR_ITS_GROUP, WORK_GROUP
 from dpkernels.compiler.lowering.kernel_types import Item
 from dpkernels.compiler.targets import linking, ptx, spirv
 from dpkernels.errors import CompileError, located_error
@@ -34,7 +34,7 @@ def _own_settings() -> Iterator[None]:
     cgutils.get_item_pointer2, cgutils.pointer_add = memory.item_pointer, memory.add_bytes
     config.DPEX_OPT = 0
     try:
-        with target_override("spirv"), warnings.catch_warnings():
+        with target_override("spirv"), checks.in_numba(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             cpu_target.target_context.refresh()
             context = dpex_kernel_target.target_context
@@ -47,9 +47,10 @@ def _own_settings() -> Iterator[None]:
 
 
 def _typed(request: dict[str, Any]) -> tuple[rebuild.Rebuilt, Any]:
-    default_float = types.float64 if request["float64"] else types.float32
     kinds = (Item(request["rank"]), *map(entry.numba_type, request["arguments"]))
-    program = rebuild.Rebuilt(request["program"], request["places"], default_float)
+    program = rebuild.Rebuilt(
+        request["program"], request["places"], request["floats"], request["checks_errors"]
+    )
     try:
         program.kernel.compile(kinds)
     except CompileError:
@@ -61,6 +62,11 @@ def _typed(request: dict[str, Any]) -> tuple[rebuild.Rebuilt, Any]:
         cause = "a kernel cannot return a value; write it to an array"
         raise located_error(cause, *request["places"][0])
     return program, compiled
+
+
+def _may_fail(module: binding.ModuleRef) -> bool:
+    (record,) = (each for each in module.get_function("entry").arguments if each.name == "faults")
+    return b"readnone" not in set(record.attributes)
 
 
 def _facts(plain: binding.ModuleRef, arrays: int) -> dict[str, Any]:
@@ -102,34 +108,42 @@ def compile_request(request: dict[str, Any]) -> list[tuple[bytes, dict[str, Any]
 
         printed = ["printed"] * ("dpk.printed" in text)
 
-        def linked(position: entry.Position, checked: bool) -> binding.ModuleRef:
-            records = printed + ["faults"] * checked
+        def linked(position: entry.Position, errors: bool, indices: bool) -> binding.ModuleRef:
+            records = printed + ["faults"] * errors
             start = entry.entry_module(
                 compiled, rank, arguments, position, records, not cooperative
             )
             module = binding.parse_assembly(str(start))
             module.link_in(body, preserve=True)
-            linking.define_checks(module, checked)
+            # NVIDIA's barriers do not wait for threads that have ended.
+            stops = not cooperative or position is ptx.position
+            linking.define_checks(module, errors, indices, stops)
             return module
 
-        plain = spirv.finish(linked(spirv.position, False), for_host=False)
+        indices, errors = request["checks_indices"], request["checks_errors"]
+        if errors and not indices:
+            errors = _may_fail(spirv.finish(linked(spirv.position, True, False), for_host=False))
+        plain = spirv.finish(linked(spirv.position, False, False), for_host=False)
         _refuse_host_calls(plain, request["places"], program.suspects)
         facts = _facts(plain, sum(argument[0] == "array" for argument in arguments))
-        facts.update(cooperative=cooperative, formats=entry.value_formats(rank, arguments))
+        facts.update(
+            may_fail=errors, variables=program.doubted, names_float64=program.names_float64
+        )
+        facts.update(needs_groups=cooperative or ASKS_FOR_ITS_GROUP in text)
+        facts.update(formats=entry.value_formats(rank, arguments))
         facts.update(symbol=request["symbol"], prints=program.prints if printed else [])
         # The driver's vectoriser only takes explicit vectors apart, and sub-groups are its lanes.
         explicit = not request["vectorise"] or re.search(r"<\d+ x ", text) is not None
         vectorise = not explicit or re.search("__spirv_(Group|Subgroup|BuiltIn)", text) is not None
-        symbol, checked, results = request["symbol"], request["checked"], []
+        symbol, results = request["symbol"], []
         for target in request["targets"]:
             if target == "ptx":
-                code = ptx.translate(linked(ptx.position, checked), symbol)
+                code = ptx.translate(linked(ptx.position, errors, indices), symbol)
             else:
                 hints = target == "spirv-host" and re.search(r"dpk\.(stream|prefetch)", text)
-                again = checked or hints
-                final = (
-                    spirv.finish(linked(spirv.position, checked), bool(hints)) if again else plain
-                )
+                final = plain
+                if errors or hints:
+                    final = spirv.finish(linked(spirv.position, errors, indices), bool(hints))
                 code = spirv.translate(
                     final, symbol, vectorise, cooperative, target == "spirv-host"
                 )

@@ -9,7 +9,7 @@ import numpy as np
 
 from dpkernels.core.registry import custom_op
 from dpkernels.core.rules import total
-from dpkernels.core.tracer import is_differentiated, stop_gradient
+from dpkernels.core.tracer import as_constant, is_differentiated
 from dpkernels.embedding.lookup import pooling
 from dpkernels.embedding.lookup.bags import Bags, arrange, even_offsets, sample_weights
 from dpkernels.embedding.lookup.layout import NONE, Block, Lookup, Table
@@ -229,7 +229,7 @@ def _batch(size: int, batched: tuple, *arguments: object) -> Array:
     def look_up(*example: Any) -> Array:
         given, (bags, factors) = list(example), _arranged(*example)
         if is_differentiated(factors):
-            given[_FACTORS] = _where_trained(given[_MASK], bags, factors, stop_gradient(factors))
+            given[_FACTORS] = _where_trained(given[_MASK], bags, factors, as_constant(factors))
         return _op.__wrapped__(*given)  # type: ignore[attr-defined]
 
     return over_first_axis(look_up, size, batched, arguments)

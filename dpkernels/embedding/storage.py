@@ -15,7 +15,7 @@ from dpkernels.embedding.lookup.updates import GOLDEN, MOMENTS, mixed
 from dpkernels.embedding.optimizers import Optimizer
 from dpkernels.embedding.spec import Spec, packed
 from dpkernels.functions.elementwise.catalogue import astype, written_densely
-from dpkernels.kernels.kernel import kernel
+from dpkernels.kernels.kernel import builtin_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language.types import Item, Memory
 from dpkernels.runtime import arrays, modes
@@ -33,7 +33,7 @@ class Shard(NamedTuple):
     rows: int
 
 
-@kernel
+@builtin_kernel
 def fill_uniform(item: Item, stream: int, first: int, bound: float, out: Memory) -> None:
     """SplitMix64 of the element's number, so that a value does not depend on device or shard."""
     state = dl.uint64(stream) + dl.uint64(first + item.get_id(0)) * GOLDEN

@@ -14,7 +14,7 @@ from dpkernels.functions import shapes
 from dpkernels.functions.elementwise import catalogue
 from dpkernels.functions.elementwise.catalogue import Operand, astype, where
 from dpkernels.functions.elementwise.op import fixed
-from dpkernels.kernels.kernel import kernel
+from dpkernels.kernels.kernel import builtin_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language import promotion
 from dpkernels.language.types import Item, Memory
@@ -28,7 +28,7 @@ from dpkernels.runtime.programs.numbers import Number, example
 DEFAULT_TYPES = {"b": np.bool_, "i": np.int64, "f": np.float32, "c": np.complex64}
 
 
-@kernel
+@builtin_kernel
 def count_up(item: Item, out: Memory) -> None:
     out[item.get_id(0)] = item.get_id(0)
 
@@ -72,6 +72,8 @@ def asarray(
         made = shapes.stack([asarray(each, dtype, place) for each in x])  # type: ignore[union-attr]
     else:
         made = arrays.asarray(x, dtype, device)
+    if isinstance(x, Traced) and x.on_host:  # the plain function would move it
+        made, copy = made.twin(False), copy is not False  # type: ignore[attr-defined]
     if copy is None:
         return made
     before, after = innermost(x), innermost(made)

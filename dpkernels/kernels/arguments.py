@@ -1,6 +1,7 @@
 """A launch's arguments as a signature, which chooses the binary, and the numbers that it takes."""
 
 import operator
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -63,24 +64,28 @@ def _scalar(value: Any, values: list[Any]) -> type | tuple:
     )
 
 
-def described(signature: tuple, device: Device) -> list:
-    """The signature as the compiler's data. Python floats are single unless an argument is not."""
+def described(signature: tuple, device: Device, floats: str) -> tuple[list, str]:
+    """The signature as the compiler's data, and what Python's floats are in such a launch: as the
+    kernel asks, unless an argument is float64 or the device has no such type."""
 
-    def names(real: str, part: Any) -> list:
+    def names(part: Any) -> list:
         if isinstance(part, type):
+            wide = floats in ("float64", "numba")
             python = {
                 int: "int64",
-                float: real,
-                complex: "complex64" if real == "float32" else "complex128",
+                float: "float64" if wide else "float" if floats == "python" else "float32",
+                complex: "complex128" if wide else "complex64",
             }
             return ["scalar", python.get(part) or device.narrowed(part).name]
         if part[0] == "tuple":
-            return ["tuple", *(names(real, member) for member in part[1:])]
+            return ["tuple", *map(names, part[1:])]
         return ["array", str(part[1]), *part[2:]] if part[0] == "array" else list(part)
 
-    single = [names("float32", part) for part in signature]
-    wide = "float64" in str(single) or "complex128" in str(single)
-    return [names("float64", part) for part in signature] if wide else single
+    if floats == "python" and not device.limits.float64:
+        floats = "float32"
+    if floats != "numba" and re.search("float64|complex128", str(list(map(names, signature)))):
+        floats = "float64"
+    return list(map(names, signature)), floats
 
 
 class Arguments(NamedTuple):

@@ -2,14 +2,11 @@
 input."""
 
 import ast
-import copy
 import enum
 import math
-import operator
 import textwrap
 import types
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -20,12 +17,13 @@ from dpkernels.kernels.text import source_of
 from dpkernels.language import Builtin, advice
 from dpkernels.language.formula import Formula
 from dpkernels.language.source import definition, dotted_name
+from dpkernels.plumbing.watching.origins import is_users
+from dpkernels.plumbing.watching.snapshot import MISSING, Snapshot
 
 _STACK_PACKAGES = ("numba", "numba_dpex", "dpnp", "numpy")
 _ARRAY_PACKAGES = ("dpkernels", "numpy", "dpnp", "cupy", "scipy", "torch", "jax")
 _STOCK_EQUIVALENTS = {"group_barrier": "barrier", "PrivateArray": "private_array"}
 _PLAIN_DATA = (bool, int, float, complex, str, tuple, list, np.generic, np.ndarray, np.dtype)
-_MISSING = object()
 
 
 def python_function(value: object) -> types.FunctionType | None:
@@ -43,19 +41,6 @@ def is_own(function: types.FunctionType) -> bool:
     return str(function.__globals__.get("__name__")).startswith("dpkernels.")
 
 
-def same(now: Any, then: Any) -> bool:
-    if isinstance(then, np.ndarray):
-        alike = isinstance(now, np.ndarray) and (now.dtype, now.shape) == (then.dtype, then.shape)
-        return alike and now.tobytes() == then.tobytes()
-    if type(then) is dict:
-        return type(now) is dict and same(list(now.items()), list(then.items()))
-    if isinstance(then, (list, tuple)):
-        return type(now) is type(then) and len(now) == len(then) and all(map(same, now, then))
-    return now is then or (
-        type(now) is type(then) and isinstance(then, _PLAIN_DATA) and repr(now) == repr(then)
-    )
-
-
 class Capture:
     """`program` holds one record per function, the kernel first; `places` says where each
     stands."""
@@ -66,13 +51,9 @@ class Capture:
         self.places: list[tuple[str, int]] = []
         self._numbers: dict[types.FunctionType, int] = {}
         self._open: list[types.FunctionType] = []
-        self._watched: list[tuple[Callable[[], Any], Any]] = []
+        self.snapshot = Snapshot()  # of every helper and constant
         self._shown: dict[str, object] = {}
         self._add(kernel)
-
-    @property
-    def can_change(self) -> bool:
-        return bool(self._watched)
 
     def listing(self) -> str:
         """The kernel for a person to read: its constants and formulas, its helpers, and itself."""
@@ -85,14 +66,6 @@ class Capture:
             filter(None, ["\n".join(constants) + "\n" * bool(constants), *functions])
         )
 
-    def is_current(self) -> bool:
-        """Whether every helper and constant still is what it was."""
-        for read, then in self._watched:
-            now = read()
-            if now is not then and not same(now, then):
-                return False
-        return True
-
     def _add(self, function: types.FunctionType) -> int:
         if function in self._open:
             raise CompileError(f"{function.__name__} calls itself, and devices have no recursion")
@@ -102,8 +75,7 @@ class Capture:
         source, first_line = source_of(function), function.__code__.co_firstlineno
         if not is_own(function):  # a notebook's autoreload changes these in place
             for attribute in ("__code__", "__defaults__", "__kwdefaults__"):
-                read = partial(getattr, function, attribute)
-                self._watched.append((read, snapshot(read())))
+                self.snapshot.data(self.snapshot.attribute(function, attribute))
         record: dict[str, Any] = {"source": source, "names": {}, "defaults": {}}
         record["constants"] = constant_names(function)
         self.program.append(record)
@@ -128,26 +100,28 @@ class Capture:
 
     def _bind(self, function: types.FunctionType, parts: list[str], names: dict, line: int) -> None:
         code, root = function.__code__, parts[0]
-        read: Callable[[], Any]
+        # What never changes goes to a snapshot that nobody looks at.
+        watching = Snapshot() if is_own(function) else self.snapshot
         if function is self._kernel and root in self._constants:
-            read = partial(self._constants.get, root)
+            value: Any = self._constants[root]
         elif root in code.co_freevars:
             cell = (function.__closure__ or ())[code.co_freevars.index(root)]
-            read = partial(operator.attrgetter("cell_contents"), cell)
+            value = watching.attribute(cell, "cell_contents")
         elif root in function.__globals__ and root not in code.co_varnames + code.co_cellvars:
-            read = partial(function.__globals__.get, root)
+            value = watching.entry(function.__globals__, root)
         else:
             return
-        value, used = read(), 1
+        used = 1
         while used < len(parts) and not isinstance(value, (np.ndarray, enum.EnumMeta)):
-            following = getattr(value, parts[used], _MISSING)
-            if following is _MISSING and isinstance(value, types.ModuleType):
+            following = getattr(value, parts[used], MISSING)
+            if following is MISSING and isinstance(value, types.ModuleType):
                 guess = advice.spelling(parts[used], getattr(value, "__all__", dir(value)))
                 cause = f"{'.'.join(parts[:used])} has no {parts[used]}{guess}"
                 raise located_error(cause, code.co_filename, line)
-            if following is _MISSING:
+            if following is MISSING:
                 break
-            read = partial(lambda base, name: getattr(base(), name, None), read, parts[used])
+            if is_users(value) or not isinstance(value, types.ModuleType):
+                watching.attribute(value, parts[used])
             value, used = following, used + 1
         name = ".".join(parts[:used])
         if name in names:
@@ -155,9 +129,7 @@ class Capture:
         names[name] = self._encoded(".".join(parts), value, line)
         if isinstance(value, (Formula, *_PLAIN_DATA)):
             self._shown[name] = value
-        fixed = function is self._kernel and name in self._constants
-        if not is_own(function) and not fixed and names[name][0] not in ("builtin", "import"):
-            self._watched.append((read, snapshot(value)))
+        watching.data(value)
 
     def _encoded(self, name: str, value: object, line: int) -> list:
         try:
@@ -224,11 +196,3 @@ class Capture:
             "it is not a number, a tuple, a NumPy array, a dtype, a Python function or a name from "
             f"math or dpkernels.language, but a {type(value).__name__}"
         )
-
-
-def snapshot(value: Any) -> Any:
-    if type(value) is dict:
-        return {key: snapshot(member) for key, member in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(snapshot, value))
-    return copy.copy(value) if isinstance(value, np.ndarray) else value

@@ -66,9 +66,10 @@ def groups_of(
     name: str, loaded: Loaded, device: Device, extent: Shape, local_size: Axes | None
 ) -> tuple[Shape, Shape]:
     if local_size is None:
-        if loaded.cooperative:
+        if loaded.needs_groups:
             raise ValueError(
-                f"{name} uses barriers, local memory or group operations, so it needs local_size="
+                f"{name} uses local or group ids, barriers, local memory or group operations, so "
+                "it needs local_size="
             )
         cores = device.limits.compute_units if device.kind == "cpu" else None
         return _automatic_groups(extent, loaded.launcher.largest_group, cores)

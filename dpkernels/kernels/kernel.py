@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import hashlib
 import re
@@ -10,29 +11,44 @@ import types
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, overload
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from dpkernels.errors import CompileError, KernelUnavailableError, PrecisionWarning, UnfitError
 from dpkernels.kernels import text
 from dpkernels.kernels.arguments import described
-from dpkernels.kernels.capture import Capture, python_function, snapshot
+from dpkernels.kernels.capture import Capture, python_function
 from dpkernels.kernels.parameters import Parameters, key_of
 from dpkernels.kernels.store import cache, lookup
 from dpkernels.plumbing.pickling import Immutable, reduce_decorated
+from dpkernels.plumbing.watching.snapshot import detached
 from dpkernels.runtime.backend import Device, Launcher, Run
 
 _LONGEST_SYMBOL = 100
+_MOST_SPECIALISED = 256
+
+
+class Options(NamedTuple):
+    """The defaults are those of the built-in kernels, whose ops validate their arguments."""
+
+    checks_indices: bool = False
+    checks_errors: bool = False  # such as a variable that has no value
+    floats: str = "float32"  # what Python's are: also "float64", "python" or "numba"
+    vectorise: bool = True
+    sums: int = 0  # the 32-bit words that each work-item keeps in registers
 
 
 @dataclass(frozen=True, slots=True)
 class Loaded:
     launcher: Launcher
     capture: Capture
-    cooperative: bool
+    needs_groups: bool
     written: list[int]
     prints: Sequence[list] = ()  # a template, and the layout of its values
+    may_fail: bool = False  # whether it takes a fault record
+    variables: Sequence[str] = ()  # which a fault names by their number
 
 
 class _Awaited:
@@ -47,8 +63,9 @@ class _Awaited:
         raise KernelUnavailableError("a kernel is yet to be compiled")
 
 
-# A driver never frees what it has built, so equal kernels share one build.
-_built: dict[tuple[object, bytes, str], Launcher] = {}
+# Equal kernels share one build, which the driver frees once nothing can launch it.
+_built: WeakValueDictionary[tuple[object, bytes, str], Launcher] = WeakValueDictionary()
+_recent: collections.deque[Launcher] = collections.deque(maxlen=32)  # may soon be defined again
 
 
 def _symbol(name: str) -> str:
@@ -75,11 +92,8 @@ class Kernel(Immutable):
     def __init__(
         self,
         function: types.FunctionType,
-        *,
-        vectorise: bool = True,
-        float64: bool = False,
+        options: Options,
         name: str = "",
-        sums: int = 0,
         constants: Mapping[str, object] | None = None,
     ) -> None:
         self.py_func = function
@@ -87,7 +101,7 @@ class Kernel(Immutable):
         self._parameters = Parameters(function, self.__name__)
         self._constants = constants or {}
         self._specialised: dict[Hashable, Kernel] = {}
-        self._vectorise, self._float64, self._sums = vectorise, float64, sums
+        self.options = options
         self._capture: Capture | None = None
         self._loaded: dict[tuple, Loaded] = {}
         self._lock = threading.RLock()
@@ -96,7 +110,7 @@ class Kernel(Immutable):
         return f"<kernel {self.__name__}>"
 
     def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
-        return reduce_decorated(self, self.py_func, kernel)
+        return reduce_decorated(self, self.py_func, functools.partial(Kernel, options=self.options))
 
     def __call__(self, *arguments: object, **keywords: object) -> None:
         raise TypeError(f"run a kernel with dk.launch({self.__name__}, shape, *arguments)")
@@ -115,16 +129,13 @@ class Kernel(Immutable):
         if not (names := self._parameters.constants):
             return self
         key = tuple([self.key_of(name, given[name]) for name in names])
-        if key not in self._specialised:
-            self._specialised[key] = Kernel(
-                self.py_func,
-                vectorise=self._vectorise,
-                float64=self._float64,
-                name=self.__name__,
-                sums=self._sums,
-                constants={name: snapshot(given[name]) for name in names},
-            )
-        return self._specialised[key]
+        if (found := self._specialised.get(key)) is None:
+            if len(self._specialised) >= _MOST_SPECIALISED:
+                self._specialised.clear()
+            constants = {name: detached(given[name]) for name in names}
+            found = Kernel(self.py_func, self.options, self.__name__, constants)
+            self._specialised[key] = found
+        return found
 
     def key_of(self, parameter: str, value: object) -> Hashable:
         try:
@@ -135,7 +146,7 @@ class Kernel(Immutable):
 
     def captured(self) -> Capture:
         with self._lock:
-            if self._capture is None or not self._capture.is_current():
+            if self._capture is None or not self._capture.snapshot.unchanged():
                 self._loaded = {}
                 self._capture = Capture(self.py_func, self._constants)
             return self._capture
@@ -143,33 +154,35 @@ class Kernel(Immutable):
     def variant(self, device: Device, rank: int, signature: tuple, checked: bool) -> Loaded:
         key = (device.context, device.tuning, rank, signature, checked)
         loaded = self._loaded.get(key)
-        if loaded is not None and self._capture is not None and self._capture.is_current():
+        if loaded is not None and (not (seen := loaded.capture.snapshot) or seen.unchanged()):
             return loaded
         with self._lock:
             capture = self.captured()
             if key not in self._loaded:
-                loaded = self._load(capture, device, rank, described(signature, device), checked)
+                loaded = self._load(capture, device, rank, signature, checked)
                 if isinstance(loaded.launcher, _Awaited):
                     return loaded
                 self._loaded[key] = loaded
             return self._loaded[key]
 
     def _load(
-        self, capture: Capture, device: Device, rank: int, arguments: list, checked: bool
+        self, capture: Capture, device: Device, rank: int, signature: tuple, checked: bool
     ) -> Loaded:
-        name, limits = self.__name__, device.limits
-        float64 = self._float64 or any(wide in str(arguments) for wide in ("float64", "complex128"))
+        name, limits, options = self.__name__, device.limits, self.options
+        arguments, floats = described(signature, device, options.floats)
+        errors = checked or options.checks_errors
         request = {
             "symbol": _symbol(name),
             "program": capture.program,
             "rank": rank,
             "arguments": arguments,
-            "float64": float64,
-            "checked": checked,
-            "vectorise": self._vectorise,
+            "floats": floats,
+            "checks_indices": checked or options.checks_indices,
+            "checks_errors": errors,
+            "vectorise": options.vectorise,
         }
         # A GPU's compiler would refuse it without a word, and after a long time.
-        if (needed := _argument_bytes(rank, arguments, checked)) > limits.argument_bytes:
+        if (needed := _argument_bytes(rank, arguments, errors)) > limits.argument_bytes:
             raise ValueError(
                 f"{name} has {needed:,} bytes of arguments, and {device.filter_string} takes "
                 f"{limits.argument_bytes:,}; give it fewer arrays, or leave the fusing to dk.jit"
@@ -189,48 +202,69 @@ class Kernel(Immutable):
             )
         if facts["uses_float64"] and not limits.float64:
             raise TypeError(f"{name} computes in float64, which {device.filter_string} lacks")
-        if facts["uses_float64"] and not float64:
+        if facts["uses_float64"] and facts["names_float64"] and floats in ("float32", "python"):
             warnings.warn_explicit(
                 f"{name} has no float64 argument but computes in float64, which is slow or "
                 "missing on GPUs; look for a float64 constant or cast",
                 PrecisionWarning,
                 *capture.places[0],
             )
-        launcher = self._build(device, code, facts, pointers + bool(facts["prints"]) + checked)
-        return Loaded(launcher, capture, facts["cooperative"], facts["written"], facts["prints"])
+        records = bool(facts["prints"]) + facts["may_fail"]
+        known = ("needs_groups", "written", "prints", "may_fail", "variables")
+        launcher = self._build(device, code, facts, pointers + records)
+        return Loaded(launcher, capture, *(facts[each] for each in known))
 
     def _build(self, device: Device, code: bytes, facts: dict, pointers: int) -> Launcher:
         # int64 and uint64 may compile to the same code, and yet are passed differently.
         build = device.context, hashlib.sha256(code).digest(), facts["formats"]
-        if build not in _built:
+        if (launcher := _built.get(build)) is None:
             try:
-                _built[build] = device.load(
-                    code, facts["symbol"], facts["formats"], pointers, self._sums, cache.Shelf()
+                launcher = _built[build] = device.load(
+                    code,
+                    facts["symbol"],
+                    facts["formats"],
+                    pointers,
+                    self.options.sums,
+                    cache.Shelf(),
                 )
             except CompileError as error:
                 raise CompileError(
                     f"the driver of {device.filter_string} ({device.driver_version}) cannot build "
                     f"{self.__name__}: {error}"
                 ) from None
-        return _built[build]
+            _recent.append(launcher)
+        return launcher
 
 
-def kernel(function: Callable[..., None]) -> Kernel:
+@overload
+def kernel(function: Callable[..., None], *, checked: bool = True) -> Kernel: ...
+@overload
+def kernel(*, checked: bool = True) -> Callable[[Callable[..., None]], Kernel]: ...
+def kernel(
+    function: Callable[..., None] | None = None, *, checked: bool = True
+) -> Kernel | Callable[[Callable[..., None]], Kernel]:
     """Mark `function(item, *arguments)` as a kernel. It is compiled at its first launch.
 
+    An index outside its array touches nothing and raises IndexError, unless `checked` is False.
     A parameter annotated with `dl.constexpr` is a compile-time constant: each value compiles anew.
     """
+    if function is None:
+        return functools.partial(kernel, checked=checked)
     plain = python_function(function)
     if plain is None:
         raise TypeError(f"kernel: expected a Python function, got {type(function).__name__}")
-    made = Kernel(plain)
+    made = Kernel(plain, Options(checked, checks_errors=True, floats="python"))
     text.remember(plain)
     return made
 
 
+def builtin_kernel(function: Any) -> Kernel:
+    return Kernel(function, Options())
+
+
 def serial_kernel(function: Any, name: str = "", sums: int = 0) -> Kernel:
     """A built-in kernel whose work-items each do a long job, so the driver need not vectorise."""
-    return Kernel(function, vectorise=False, name=name, sums=sums)
+    return Kernel(function, Options(vectorise=False, sums=sums), name)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -241,4 +275,6 @@ def adopt(foreign: Any) -> Kernel:
             "launch: expected a function decorated with @dk.kernel or @numba_dpex.kernel, "
             f"got {type(foreign).__name__}"
         )
-    return kernel(foreign)
+    made = kernel(foreign)
+    made.options = made.options._replace(floats="numba")
+    return made

@@ -4,26 +4,44 @@ import operator
 import struct
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from dpkernels import compiler
+from dpkernels.compiler import SITES_PER_FUNCTION, Fault
 from dpkernels.errors import OutOfBoundsError, located
-from dpkernels.kernels.capture import Capture
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array
 
+_OUTSIDE = "index {index} is out of bounds for an axis of size {extent}"
+_PROBLEMS: dict[Fault, tuple[type[Exception], str]] = {
+    Fault.TUPLE_INDEX: (OutOfBoundsError, "an index is outside its tuple"),
+    Fault.UNASSIGNED: (UnboundLocalError, "{variable} is read before it has a value"),
+    Fault.ZERO_STEP: (ValueError, "a step must not be 0"),
+    Fault.NONE: (TypeError, "None is used as a value; does a helper lack a return on some path?"),
+    Fault.OTHER: (ArithmeticError, "a work-item has stopped where Python would raise"),
+}
 
-def raise_fault(name: str, capture: Capture, faults: Array) -> None:
-    _, site, index, length, tripped = arrays.asnumpy(faults)[:5].tolist()
-    if not tripped:
-        return
-    problem = f"{name}: index {index} is out of bounds for an axis of size {length}"
-    if site == -2:
-        problem = f"{name}: a work-item stopped early, at an index outside a tuple or at a None"
-    number, offset = divmod(max(site, 0), compiler.SITES_PER_FUNCTION)
-    filename, first_line = capture.places[number]
-    raise OutOfBoundsError(located(problem, filename, first_line + offset))
+
+@dataclass(frozen=True)
+class FaultReport:
+    """Called with a fault record that has tripped, it raises the error."""
+
+    name: str
+    places: tuple[tuple[str, int], ...]
+    variables: tuple[str, ...]
+
+    def __call__(self, record: list[int]) -> None:
+        _, code, index, extent = record[:4]
+        site, fault = code // len(Fault), Fault(code % len(Fault))
+        if index < 0:
+            index += {Fault.WRAPPED_INDEX: -extent, Fault.UNSIGNED_INDEX: 2**64}.get(fault, 0)
+        variable = self.variables[index] if fault is Fault.UNASSIGNED else None
+        error, template = _PROBLEMS.get(fault, (OutOfBoundsError, _OUTSIDE))
+        problem = template.format(index=index, extent=extent, variable=variable)
+        number, offset = divmod(site, SITES_PER_FUNCTION)
+        filename, first_line = self.places[number]
+        raise error(located(f"{self.name}: {problem}", filename, first_line + offset))
 
 
 class _Single(float):

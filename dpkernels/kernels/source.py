@@ -3,11 +3,13 @@
 import collections
 import contextlib
 import hashlib
+import itertools
 import keyword
 import linecache
 import math
 import re
 import types
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,11 +17,12 @@ import numpy as np
 
 from dpkernels import language as dl
 from dpkernels import settings
-from dpkernels.kernels.kernel import Kernel
+from dpkernels.kernels.kernel import Kernel, Options
 from dpkernels.kernels.store import cache
 from dpkernels.language.formula import Formula
 
 _TAKEN = ("dl", "np", "math", "item", "range", "min", "max", "abs", "integer_power")
+_serial_numbers = itertools.count()
 
 
 class Source:
@@ -87,15 +90,18 @@ class Source:
     def kernel(self, name: str, float64: bool = False, sums: int = 0) -> Kernel:
         """`float64` says that it means to compute in that type, and `sums` how many 32-bit words
         each work-item keeps in registers."""
-        return Kernel(self.function(name), vectorise=False, float64=float64, sums=sums)
+        floats = "float64" if float64 else "float32"
+        return Kernel(self.function(name), Options(floats=floats, vectorise=False, sums=sums))
 
     def function(self, name: str) -> types.FunctionType:
         text = "\n".join([*self._lines, ""])
         stem = f"{name}-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
-        filename = f"<{stem}>"
+        filename = f"<{stem}-{next(_serial_numbers)}>"
         linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
         if settings.debug():
             cache.keep_source(stem, text)
         namespace = {**self._globals, "__name__": "dpkernels.generated"}
         exec(compile(text, filename, "exec"), namespace)
-        return namespace[name]
+        function = namespace.pop(name)
+        weakref.finalize(function.__code__, linecache.cache.pop, filename, None)
+        return function

@@ -1,7 +1,7 @@
 """One launch as steps: validated, compiled, and ready to run or to be recorded."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from dpkernels.errors import unbatched_write
 from dpkernels.kernels import arguments, reports
 from dpkernels.kernels.groups import extent_of, groups_of
 from dpkernels.kernels.kernel import Kernel
-from dpkernels.runtime import arrays, modes
+from dpkernels.runtime import arrays, modes, writes
 from dpkernels.runtime.geometry import Axes, Shape
 from dpkernels.runtime.programs.numbers import Number
 from dpkernels.runtime.programs.steps import Kind, Step, perform
@@ -22,7 +22,6 @@ Sizes = Axes | Callable[[dict[str, Any]], Axes]  # or a function of the argument
 class Submission(NamedTuple):
     launch: Step | None = None  # None for an empty range
     printing: Step | None = None
-    checking: Step | None = None
 
     def perform(self) -> None:
         for step in self:
@@ -34,12 +33,13 @@ def is_checked() -> bool:
     return modes.current().checked or settings.debug()
 
 
-def _with_record(launch: Step, length: int, report: Callable[..., None]) -> Step:
+def _printing(launch: Step, prints: Sequence[list]) -> Step:
     """Give the launch an array to write to, and return the step that then reads it."""
-    record = arrays.describe(arrays.zeros(length, np.int64, launch.device))
+    record = arrays.describe(arrays.zeros(1 + compiler.PRINTED_WORDS, np.int64, launch.device))
     launch.written, launch.key = [*launch.written, len(launch.arrays)], None
     launch.arrays = [*launch.arrays, record]
-    return Step(launch.name, launch.device, report, [record], (), kind=Kind.OPAQUE)
+    show = functools.partial(reports.show_printed, launch.name, prints)
+    return Step(launch.name, launch.device, show, [record], (), kind=Kind.OPAQUE)
 
 
 def prepare(
@@ -53,6 +53,8 @@ def prepare(
     if mode.mapped and loaded.written:
         raise unbatched_write(name)
     placed = list(found.values())
+    for array in placed:
+        writes.expect_current(name, array)
     for position in loaded.written:
         if not placed[position].writable:
             raise ValueError(f"{name} writes to {list(found)[position]}, which is read-only")
@@ -63,8 +65,8 @@ def prepare(
     values[:0] = extent + size + groups if len(extent) > 1 else extent
     holes: Shape = ()
     numbers: list[Number] = []
-    if mode.recording and loaded.capture.can_change:
-        mode.recording.guards[loaded.capture.is_current] = ()
+    if mode.recording and loaded.capture.snapshot:
+        mode.recording.guards[loaded.capture.snapshot.unchanged] = ()
     if Number in map(type, values):
         holes = tuple([n for n, value in enumerate(values) if type(value) is Number])
         numbers = [values[n] for n in holes]
@@ -72,11 +74,9 @@ def prepare(
     run, listing = loaded.launcher.bind(device, values, holes, groups, size), loaded.capture.listing
     key = (loaded.launcher, repr(values), holes, groups, size) if mode.recording else None
     launch = Step(name, device, run, placed, loaded.written, numbers, key=key, listing=listing)
-    printing = checking = None
-    if loaded.prints:
-        show = functools.partial(reports.show_printed, name, loaded.prints)
-        printing = _with_record(launch, 1 + compiler.PRINTED_WORDS, show)
-    if checked:
-        check = functools.partial(reports.raise_fault, name, loaded.capture)
-        checking = _with_record(launch, compiler.FAULT_RECORD_LENGTH, check)
-    return Submission(launch, printing, checking)
+    printing = _printing(launch, loaded.prints) if loaded.prints else None
+    if loaded.may_fail:
+        report = reports.FaultReport(name, tuple(loaded.capture.places), tuple(loaded.variables))
+        length = compiler.FAULT_RECORD_LENGTH
+        launch.run = device.reporting(run, len(launch.arrays), length, report, checked)
+    return Submission(launch, printing)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dpkernels.core.placement import placed
-from dpkernels.core.tracer import is_array, stop_gradient
+from dpkernels.core.tracer import as_constant, is_array
 from dpkernels.functions.arranging import moveaxis
 from dpkernels.functions.elementwise import catalogue
 from dpkernels.functions.elementwise.catalogue import Operand, astype, log, maximum, where
@@ -175,7 +175,7 @@ _with_gumbel = fixed(lambda x, u: x - log(-log(maximum(u, 2.0**-25))), "categori
 @placed("key", "logits")
 def categorical(key: Array, logits: Array, axis: int = -1, shape: Axes | None = None) -> Array:
     """Indices along an axis, with the probabilities softmax(logits)."""
-    rows = moveaxis(stop_gradient(logits), axis, -1)
+    rows = moveaxis(as_constant(logits), axis, -1)
     whole = (*arrays.checked_shape(rows.shape[:-1] if shape is None else shape), rows.shape[-1])
     _expect_within("categorical", whole, rows)
     return argmax(_with_gumbel(rows, uniform(key, whole)), -1)

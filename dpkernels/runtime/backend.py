@@ -6,6 +6,7 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -18,6 +19,7 @@ from dpkernels.runtime.geometry import Array, Shape
 
 # Submits prepared work, given the pointer of each of its arrays and then its run-time numbers.
 Run = Callable[..., object]
+Report = Callable[[list[int]], None]  # raises what a list of words tells
 
 
 def single(dtype: np.dtype) -> np.dtype:
@@ -46,7 +48,7 @@ class Limits:
     local_bytes: int
     compute_units: int
     float64: bool
-    product_scratch: int = 0  # the bytes that the vendor's product needs to split a long sum
+    product_scratch: tuple[int, int] = (0, 0)  # the vendor's bytes for a short sum, and a long one
     argument_bytes: float = math.inf  # of one kernel
     exchange_slots: int = 0  # the values of local memory that a sum over a work-group takes
 
@@ -142,8 +144,17 @@ class Backend(ABC):
         """None if the device gains nothing from having several steps at once."""
 
     @abstractmethod
-    def users_of(self, array: Array) -> tuple[int, int]:
-        """An id of the array's allocation, and how many arrays and pools hold that."""
+    def reporting(self, run: Run, pointers: int, length: int, report: Report, at_once: bool) -> Run:
+        """`run` takes one pointer more, to `length` words of zeros. If its kernel sets the first,
+        `report` gets them: `at_once`, or at the latest with the next read or wait."""
+
+    def scratch(self, nbytes: int) -> Callable[[], Array]:
+        """An allocator of a program's temporary memory."""
+        return self.allocator((nbytes,), np.dtype(np.uint8))
+
+    def aside(self) -> AbstractContextManager:
+        """Work that is done now and once, even inside a capture of the user's."""
+        return nullcontext()
 
     def mark(self) -> object:
         """The device's clock, once the work submitted so far is done."""

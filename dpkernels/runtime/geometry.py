@@ -6,15 +6,19 @@ import math
 import types
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
+
+from dpkernels.plumbing.callers import asked_by_user
+from dpkernels.plumbing.trees import attribute_names
 
 if TYPE_CHECKING:
     from dpkernels.runtime.backend import Device
 
 Shape = tuple[int, ...]
 Axes = int | Sequence[int]
+T = TypeVar("T", bound="Traced")
 
 
 class Array(Protocol):
@@ -40,7 +44,22 @@ class Array(Protocol):
 class Traced:
     """Stands for an array under a transformation. `functions.methods` adds NumPy's operators."""
 
-    __slots__ = ()
+    __slots__ = ("__weakref__", "is_number", "on_host")
+    __hash__ = None  # type: ignore[assignment]
+    on_host: bool  # whether the plain function would have NumPy's array here, or a number
+    is_number: bool  # whether it would have a number, which `+=` does not change
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self.dtype.type if self.is_number and asked_by_user() else type(self)
+
+    def twin(self: T, on_host: bool, is_number: bool = False) -> T:
+        """The same array, as another kind."""
+        made = object.__new__(type(self))
+        for name in attribute_names(self):
+            setattr(made, name, getattr(self, name))
+        made.on_host, made.is_number = on_host, is_number
+        return made
 
     @property
     def shape(self) -> Shape:

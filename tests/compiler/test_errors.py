@@ -2,6 +2,7 @@ import math
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 
 import dpkernels as dk
@@ -128,3 +129,20 @@ def test_numba_dpex_kernels_run_on_both_targets(tmp_path, monkeypatch):
     assert_equal(x, [3, 2, 1, 0, 7, 6, 5, 4])
     assert_equal(total, [28])
     assert "atom.global.add.f32" in next(tmp_path.glob("*.ptx")).read_text()
+
+
+@pytest.mark.skipif(not client.in_process(), reason="needs numba-dpex")
+def test_numba_dpex_kernels_give_its_numbers_and_are_checked(tmp_path, monkeypatch, rng):
+    import numba_dpex
+
+    from tests.compiler.stock_kernels import arithmetic, count_at
+
+    monkeypatch.setenv("_DPKERNELS_RECORDING", f"ptx:{tmp_path}")
+    hosts = rng.uniform(0.09, 0.11, 1000).astype("f4"), rng.integers(20, size=1000)
+    given = (*map(dk.asarray, hosts), dk.arange(1000, dtype="u8"), 1e-10)
+    ours, theirs = dk.zeros((1000, 23)), dk.zeros((1000, 23))
+    dk.launch(arithmetic, 1000, *given, ours)
+    numba_dpex.call_kernel(arithmetic, numba_dpex.Range(1000), *given, theirs)
+    np.testing.assert_allclose(dk.asnumpy(ours), dk.asnumpy(theirs), 2e-7)
+    with pytest.raises(IndexError, match=r"(?s)index 3 .*AtomicRef\(total, index=at\)"):
+        dk.launch(count_at, 1, dk.zeros(3), 3)

@@ -83,9 +83,22 @@ def positions(item, out):
         out[i, j, k, 2 + axis] = rebuilt
 
 
+@dk.kernel
+def places(item, out):
+    out[item.get_id(0), item.get_id(1), item.get_id(2)] = item.get_linear_id()
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 7), (70_001, 1, 2), (1, 70_001, 1)])
+def test_without_a_local_size_there_are_only_global_ids(device, shape):
+    dk.launch(places, shape, out := dk.zeros(shape, "i8"))
+    assert_equal(out, np.arange(out.size).reshape(shape))
+    with pytest.raises(ValueError, match=r"local or group ids.* needs local_size"):
+        dk.launch(positions, shape, dk.zeros((*shape, 5), "i8"))
+
+
 @pytest.mark.parametrize(
     ("shape", "local_size"),
-    [((3, 5, 7), None), ((70_001, 1, 2), None), ((1, 70_001, 1), None), ((256, 6, 2), (128, 3, 1))],
+    [((3, 5, 7), (3, 1, 7)), ((70_001, 1, 2), (1, 1, 2)), ((256, 6, 2), (128, 3, 1))],
 )
 def test_ids_and_ranges(device, shape, local_size):
     out = dk.zeros((*shape, 5), "i8")
@@ -335,3 +348,58 @@ def test_vectors_shift_compare_and_count_as_numpy_does(device):
     out = dk.zeros(17, "i1")
     dk.launch(lanes, 1, dk.asarray(x), dk.asarray(counts), 256, out)
     assert_equal(out, [0, 0, 0, 0, -64, 0, -1, 0, *[1] * 8, 4])
+
+
+THIRDS = (1 / 3, 2 / 3)
+
+
+def perhaps_half(value):
+    if value > 0:
+        return 0.5
+    if value < 0:
+        return value
+
+
+@pytest.mark.filterwarnings("error")
+def test_pythons_floats_keep_their_precision_until_they_meet_a_float32(device):
+    @dk.kernel
+    def precise(item, n, x, tiny, whole, reals):
+        i = item.get_id(0)
+        whole[0], whole[1], whole[2] = int(n[0] * 0.5), int(n[0] / 1), math.sqrt(n[0] * n[0])
+        whole[3], whole[4] = round(THIRDS[i] * 3 * n[0]), n[0] + 0.5 > n[0]
+        whole[5], whole[6] = math.isinf(tiny * 1e200), float(n[0]) * perhaps_half(x[0])
+        total = 0.0
+        for _ in range(1000):
+            total += x[0]
+        reals[0], reals[1], reals[2] = (1 + tiny) - 1, total, x[0] == 0.1
+        reals[3], reals[4] = (x[0] + tiny) - x[0], (x[0], 0.25)[i + 1]
+        reals[5] = dl.lane_sum(dl.where(dl.load(x, 0, 2) > 0, 0.1, tiny) + dl.full(2, 0.25))
+
+    whole, reals, tenth = dk.zeros(7, "i8"), dk.zeros(6), np.float32(0.1)
+    dk.launch(
+        precise, 1, dk.asarray([246913578]), dk.asarray([0.1, 0.1], "f4"), 1e-12, whole, reals
+    )
+    assert_equal(whole[:6], [123456789, 246913578, 246913578, 246913578, 1, 0])
+    assert whole[6] == np.float32(246913578) * np.float32(0.5)  # that result may be a float32
+    running = np.cumsum(np.full(1000, tenth))[-1]
+    assert_equal(reals, np.array([(1 + 1e-12) - 1, running, 1, 0, 0.25, 0.7], "f4"))
+
+
+def test_float64_is_rounded_to_float16_once(device, rng):
+    @dk.kernel
+    def narrowed(item, x, by_index, by_vector):
+        at = 4 * item.get_id(0)
+        dl.store(by_vector, at, dl.load(x, at, 4))
+        for n in range(at, at + 4):
+            by_index[n] = x[n]
+
+    halves = rng.integers(0x7BFF, size=1000, dtype="u2")
+    ties = (halves.view("f2").astype("f8") + (halves + 1).view("f2")) / 2
+    x = np.r_[
+        np.outer([1 + 1e-12, 1 - 1e-12, 1, -1 - 1e-12], ties).ravel(), 1e300, 1e-300, np.nan, 0
+    ]
+    outs = dk.empty(x.size, "f2"), dk.empty(x.size, "f2")
+    dk.launch(narrowed, x.size // 4, dk.asarray(x), *outs)
+    with np.errstate(over="ignore"):
+        for found in (*outs, dk.astype(x, "f2"), dk.positive(x, out=dk.empty(x.size, "f2"))):
+            assert_equal(found, x.astype("f2"))

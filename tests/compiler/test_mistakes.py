@@ -46,7 +46,7 @@ MISTAKES = {
     "x[x > 0] = 1": "> does not work on whole arrays",
     "x[i] = matrix[i] @ x": "has no @",
     "x[i] = math.exp(x)": "expected a number or a vector, got 1-D float32 array",
-    "x[i / 2] = 1": "an index must be an integer, got float32; divide with //",
+    "x[i / 2] = 1": "an index must be an integer, got float; divide with //",
     "x[i] = x[0, 0]": "takes one index for each axis, got 2",
     "x[i] = n[0]": "int64 is not an array",
     "x[i] = x(i)": "array is not a function",
@@ -66,9 +66,12 @@ MISTAKES = {
     "t = [j for j in range(3)]": "has no lists",
     "t = {1: 2}": "has no dicts",
     "x[0] = sum(x[j] for j in range(3))": "has no generators",
-    "t = (1.0, 2.0); t[0] = 3.0": "tuple of 2 float32 cannot be changed in place",
+    "t = (1.0, 2.0); t[0] = 3.0": "tuple of 2 float cannot be changed in place",
     "x[0] = (1, 2.0)[i]": "needs a constant index",
     "t = f'{i}'": "makes no strings",
+    "for j in range(n / 2): x[j] = 0": "range takes integers, got float; divide with //",
+    "for j in range(0, n, x[0]): x[j] = 0": "range takes integers, got float32",
+    "for j in range(0, n, 0): x[j] = 0": "step of a range must not be 0",
     "for j in n: x[j] = 0": "cannot run over int64; use range",
     "for j in reversed(range(3)): x[j] = 0": "count down",
     "try: x[0] = 1\n    except Exception: pass": "no exceptions to catch",
@@ -118,7 +121,7 @@ def test_a_mistake_is_told_in_the_users_words_with_its_line(body, message, tmp_p
 
 def test_a_variable_of_two_types(tmp_path):
     cause, *_ = refusal("total = 0.0\n    for j in range(n): total += dl.load(x, 0, 4)", tmp_path)
-    assert "total is a float32 on one path and a vector of 4 float32 on another" in cause
+    assert "total is a float on one path and a vector of 4 float32 on another" in cause
 
 
 @dk.kernel

@@ -41,6 +41,7 @@ def _formats(argument: list) -> str:
     if kind == "array":
         return "q" * details[1] * (1 if details[2] else 2)
     special = {"float32": "f", "float64": "d", "complex64": "ff", "complex128": "dd", "uint64": "Q"}
+    special["float"] = "d"
     return special.get(details[0], "q") if kind == "scalar" else ""
 
 
@@ -121,15 +122,12 @@ def entry_module(
     unpacked = [Value(Item(rank), item), *(_unpack(e, a, pointers, values) for a in arguments)]
     if "printed" in records:
         cooperation.call_method("get_linear_id", e, unpacked[0]).ir.name = "work.item"
-    status, _ = context.call_conv.call_function(
+    context.call_conv.call_function(
         builder,
         context.declare_function(module, compiled.fndesc),
         types.none,
         [value.type for value in unpacked],
         [value.ir for value in unpacked],
     )
-    # numba's own code gives up on, say, an index outside a tuple. A checked build reports that.
-    with builder.if_then(status.is_error):
-        e.call("dpk.in_bounds", ir.IntType(1), [I64(0), I64(0), I64(-2)])
     builder.ret_void()
     return module

@@ -1,12 +1,13 @@
 """Why an operation does not go with its operands, in the kernel's own terms.
 
-These are asked only once numba has failed, so they never refuse what it could compile.
+Most are asked only once numba has failed, so that they never refuse what it could compile.
 """
 
 import operator
 from collections.abc import Sequence
 
 from numba import types
+from numba.core.errors import TypingError
 from numba.core.utils import OPERATORS_TO_BUILTINS
 
 from dpkernels.compiler.lowering import cooperation
@@ -15,6 +16,14 @@ from dpkernels.language import advice
 
 _ONE_AT_A_TIME = "write a loop over the elements, or use dl.load and dl.store"
 _OF_AN_ARRAY = ("shape", "size", "ndim", "dtype", "itemsize")
+
+
+def expect_whole_bounds(kinds: Sequence[types.Type]) -> None:
+    """numba would truncate a float."""
+    for kind in (each for each in kinds if isinstance(each, types.Float)):
+        raise TypingError(
+            f"range takes integers, got {kind}; divide with //, or convert with int()"
+        )
 
 
 def attribute(owner: types.Type, name: str) -> str:

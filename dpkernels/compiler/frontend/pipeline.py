@@ -3,7 +3,7 @@
 import functools
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -21,10 +21,11 @@ from numba_dpex.core.pipelines.kernel_compiler import KernelCompiler
 from numba_dpex.kernel_api_impl.spirv.dispatcher import SPIRVKernelDispatcher
 from numba_dpex.kernel_api_impl.spirv.target import CompilationMode
 
-from dpkernels.compiler.frontend import misuses
+from dpkernels.compiler.frontend import as_numba, misuses
 from dpkernels.compiler.lowering import arithmetic, cooperation, integers
 from dpkernels.compiler.lowering.emitter import Emitter, Value, element_of
 from dpkernels.compiler.lowering.kernel_types import (
+    WEAK,
     WHOLE_NUMBERS,
     Exact,
     Item,
@@ -32,6 +33,7 @@ from dpkernels.compiler.lowering.kernel_types import (
     Narrow,
     Operation,
     Vector,
+    Weak,
     mixed_integers,
 )
 
@@ -57,11 +59,22 @@ def _method_rule(method: Method) -> Rule:
     return functools.partial(cooperation.call_method, method.method)
 
 
-def _rule_for(function: Any, kinds: tuple[Any, ...]) -> Rule | None:
+def _rule_for(function: Any, kinds: Sequence[types.Type], numbas_types: bool) -> Rule | None:
     """The language's own rule for a call or an operator. None leaves it to numba."""
-    rule = _general_rule(function, kinds)
-    whole = all(isinstance(kind, WHOLE_NUMBERS) for kind in kinds)
+    key, plain = getattr(function, "typing_key", function), tuple(map(_present, kinds))
+    if plain != tuple(kinds) and key in (bool, operator.not_, *_TESTS):
+        return None
+    rule = _general_rule(function, plain)
+    if rule and numbas_types and not any(isinstance(kind, Vector) for kind in plain):
+        language = isinstance(function, (Operation, Method, types.NumberClass))
+        return rule if language else as_numba.operator_rule(key, plain, rule)
+    whole = all(isinstance(kind, WHOLE_NUMBERS) for kind in plain)
     return integers.IN_PLACE_OF.get(rule, rule) if rule and whole else rule
+
+
+def _present(kind: types.Type) -> types.Type:
+    """The type of a result that a helper may have left out."""
+    return kind.type if isinstance(kind, types.Optional) else kind
 
 
 def _general_rule(function: Any, kinds: tuple[Any, ...]) -> Rule | None:
@@ -105,6 +118,14 @@ def _loaded(kind: types.Type) -> Any:
     return types.float32 if isinstance(kind, Narrow) else kind
 
 
+def _for_numba(kind: types.Type) -> types.Type:
+    """What is left to numba takes Python's floats as float32, such as complex arithmetic, and
+    a run-time index into a tuple that has both."""
+    if isinstance(kind, types.BaseAnonymousTuple) and set(kind) == {WEAK, types.float32}:
+        return types.UniTuple(types.float32, len(kind))
+    return types.float32 if kind == WEAK else _loaded(kind)
+
+
 def _as_index(kind: types.Type) -> types.Type:
     if isinstance(kind, types.BaseAnonymousTuple) and any(isinstance(k, Exact) for k in kind):
         return types.Tuple([_as_index(member) for member in kind])
@@ -137,8 +158,8 @@ def _or_refused(resolve: Callable[[], Any], cause: Callable[[], str | None]) -> 
 class _Typing:
     """numba-dpex's typing context, seen through the language's rules."""
 
-    def __init__(self, stock: Any, default_float: types.Type) -> None:
-        self._stock, self.default_float = stock, default_float
+    def __init__(self, stock: Any, default_float: types.Type, numbas_types: bool) -> None:
+        self._stock, self.default_float, self._numbas_types = stock, default_float, numbas_types
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stock, name)
@@ -148,7 +169,7 @@ class _Typing:
             return value
         if type(value) is float:
             return self.default_float
-        if type(value) is complex and self.default_float == types.float32:
+        if type(value) is complex and self.default_float != types.float64:
             return types.complex64
         if type(value) is tuple and value:
             literal = (type(member) is int and types.literal(member) for member in value)
@@ -167,23 +188,26 @@ class _Typing:
         return _or_refused(lambda: found, lambda: misuses.attribute(kind, name))
 
     def resolve_function_type(self, function: Any, kinds: Any, keywords: Any) -> Any:
-        rule = _rule_for(function, tuple(kinds))
+        rule = _rule_for(function, kinds, self._numbas_types)
         if rule is None:
-            plain = list(map(_as_index, kinds))
+            given = [_for_numba(_as_index(kind)) for kind in kinds]
             if isinstance(function, types.Dispatcher):
-                plain, helper = kinds, function.dispatcher.py_func
+                given, helper = list(map(_loaded, kinds)), function.dispatcher.py_func
                 _expect_arguments(helper.__name__, helper, 0, kinds, keywords)
             if function is operator.getitem:  # a tuple's members keep their types
-                plain = [kinds[0], _as_index(kinds[1])]
-            given = [*map(_loaded, plain)]
+                given[0] = _for_numba(kinds[0])
+            if getattr(function, "typing_key", None) is range:
+                misuses.expect_whole_bounds(list(map(_present, kinds)))
             return _or_refused(
                 lambda: self._stock.resolve_function_type(function, given, keywords),
                 lambda: misuses.call(function, kinds),
             )
         receiver = (function.item,) if isinstance(function, Method) else ()
-        named = tuple(dict(keywords).items())
+        named = tuple((name, _present(kind)) for name, kind in dict(keywords).items())
         try:
-            result = _result_type(rule, (*receiver, *kinds), named, self.default_float)
+            result = _result_type(
+                rule, (*receiver, *map(_present, kinds)), named, self.default_float
+            )
         except TypeError:
             name = function.method if receiver else str(function)
             _expect_arguments(name, rule, 1 + len(receiver), kinds, keywords)
@@ -206,9 +230,16 @@ class _Typing:
         if first == second:
             return first
         first, second = _loaded(first), _loaded(second)
+        if self._numbas_types:
+            return self._stock.unify_pairs(first, second)
         for one, other in ((first, second), (second, first)):
-            if isinstance(one, types.Float) and isinstance(other, (types.Integer, Exact)):
+            if isinstance(one, types.Float) and isinstance(other, (*WHOLE_NUMBERS, Weak)):
                 return one
+            if isinstance(one, types.Complex) and other == WEAK:
+                return one
+            if isinstance(one, types.Optional) and other != types.none:
+                inner = self.unify_pairs(one.type, _present(other))
+                return inner and types.Optional(inner)
         tuples = all(isinstance(kind, types.BaseAnonymousTuple) for kind in (first, second))
         if tuples and len(first) == len(second):
             members = list(map(self.unify_pairs, first, second))
@@ -249,7 +280,8 @@ class _Lowering(lowering.Lower):
         return misuses.call(operator.getitem if indexes else getattr(expr, "fn", None), kinds)
 
     def _value(self, variable: Var) -> Value:
-        return Value(self.typeof(variable.name), self.loadvar(variable.name))
+        kind, loaded = self.typeof(variable.name), self.loadvar(variable.name)
+        return Value(_present(kind), self.context.cast(self.builder, loaded, kind, _present(kind)))
 
     def _own_result(self, expr: Expr) -> Value | None:
         e = Emitter(self.context, self.builder, self.func_ir.func_id.func.default_float)
@@ -273,7 +305,8 @@ class _Lowering(lowering.Lower):
             return _item_attribute(e, self._value(expr.value), expr.attr)
         else:
             return None
-        rule = _rule_for(function, tuple(self.typeof(variable.name) for variable in variables))
+        kinds = [self.typeof(variable.name) for variable in variables]
+        rule = _rule_for(function, kinds, self.func_ir.func_id.func.as_numba)
         if rule is None:
             return None
         named = {name: self._value(variable) for name, variable in keywords.items()}
@@ -327,7 +360,8 @@ class _Compiler(KernelCompiler):
 
     def define_pipelines(self) -> list[Any]:
         state = self.state
-        state.typingctx = _Typing(state.typingctx, state.func_id.func.default_float)
+        function = state.func_id.func
+        state.typingctx = _Typing(state.typingctx, function.default_float, function.as_numba)
         state.flags.no_cpython_wrapper = state.flags.no_cfunc_wrapper = True
         state.flags.no_compile = True
         has_closures = any(inspect.iscode(c) for c in state.func_id.code.co_consts)

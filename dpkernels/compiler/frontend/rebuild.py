@@ -6,17 +6,18 @@ import functools
 import importlib
 import itertools
 import linecache
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numba import types
 
 from dpkernels.compiler import SITES_PER_FUNCTION
-from dpkernels.compiler.frontend import mistakes, pipeline, templates
+from dpkernels.compiler.frontend import as_numba, assignments, mistakes, pipeline, templates
 from dpkernels.compiler.frontend.constants import Folder
-from dpkernels.compiler.lowering import formulas, printing, scratch
+from dpkernels.compiler.lowering import checks, formulas, printing, scratch
 from dpkernels.compiler.lowering.emitter import RULES
-from dpkernels.compiler.lowering.kernel_types import Operation
+from dpkernels.compiler.lowering.kernel_types import WEAK, Operation
 from dpkernels.errors import CompileError, located_error
 from dpkernels.language import advice
 from dpkernels.language.source import definition, dotted_name, parameters_of
@@ -32,25 +33,26 @@ _MATH_ALIASES = {
 }
 
 
-def _operation(name: str) -> Operation:
-    name = _MATH_ALIASES.get(name, name)
-    return Operation(name, RULES[name])
+_FLOATS = {"float32": types.float32, "python": WEAK}  # by the request's name; else float64
 
 
 class Rebuilt:
     """The program's functions; `kernel` is the first."""
 
-    def __init__(
-        self,
-        program: list[dict],
-        places: list[list],
-        default_float: types.Type,
-    ) -> None:
-        self._program, self._places, self._default_float = program, places, default_float
+    def __init__(self, program: list[dict], places: list[list], floats: str, strict: bool) -> None:
+        """`floats` says what Python's floats are. A `strict` program checks for Python's errors."""
+        self._program, self._places, self.strict = program, places, strict
+        self._default_float, self._as_numba = _FLOATS.get(floats, types.float64), floats == "numba"
+        self.doubted: list[str] = []  # the variables whose reads are checked
+        self.names_float64 = False
         self._functions: dict[str, Any] = {}
         self.prints: printing.Table = []
         self.suspects: dict[tuple[str, int], str] = {}
         self.kernel = self._function(0, {})
+
+    def _operation(self, name: str) -> Operation:
+        name = _MATH_ALIASES.get(name, name)
+        return Operation(name, as_numba.named(name, RULES[name]) if self._as_numba else RULES[name])
 
     def _function(self, number: int, constants: dict[str, list]) -> Any:
         """With these of its constexpr parameters fixed."""
@@ -65,7 +67,7 @@ class Rebuilt:
             linecache.cache[filename] = (0, None, lines, filename)
         node = definition(record["source"], first_line)
         namespace: dict[str, Any] = {"__name__": "kernel", "__builtins__": builtins}
-        namespace.update({name: _operation(name) for name in _REPLACED_BUILTINS})
+        namespace.update({name: self._operation(name) for name in _REPLACED_BUILTINS})
         names = {**record["names"], **constants}
         fixed = list(constants) if number else record["constants"]
         parameters = [name for name in parameters_of(node) if name not in fixed]
@@ -73,6 +75,8 @@ class Rebuilt:
         self.suspects.update(mistakes.suspects(node, names, filename))
         binder = _Binder(self, names, namespace, filename)
         node.body = [binder.visit(statement) for statement in node.body]
+        if self.strict:
+            node.body = assignments.with_checked_reads(node.body, parameters, binder.assigned)
         node.decorator_list, node.returns = [], None
         node.args = ast.arguments(
             [], [*map(ast.arg, parameters)], node.args.vararg, [], [], None, []
@@ -83,19 +87,20 @@ class Rebuilt:
         defaults = record["defaults"]
         optional = list(itertools.takewhile(defaults.__contains__, reversed(parameters)))[::-1]
         function.__defaults__ = tuple(self.value(defaults[name]) for name in optional) or None
-        function.default_float = self._default_float
+        function.default_float, function.as_numba = self._default_float, self._as_numba
         function.site_base = number * SITES_PER_FUNCTION - first_line
         return pipeline.device_function(function)
 
     def value(self, encoded: list) -> Any:
         kind, *details = encoded
+        self.names_float64 |= kind in ("dtype", "numpy") and details[0] in ("float64", "complex128")
         match kind:
             case "literal":
                 return details[0]
             case "float":
-                return np.dtype(self._default_float.name).type(float.fromhex(details[0]))
+                return float.fromhex(details[0])
             case "complex":
-                single = self._default_float == types.float32
+                single = self._default_float != types.float64
                 return (np.complex64 if single else np.complex128)(complex(details[0]))
             case "numpy":
                 dtype, shape, content = details
@@ -105,7 +110,7 @@ class Rebuilt:
             case "tuple":
                 return tuple(map(self.value, details))
             case "builtin":
-                return _operation(details[0])
+                return self._operation(details[0])
             case "formula":
                 return Operation("formula", functools.partial(formulas.unroll, details[0]))
             case "function":
@@ -130,6 +135,15 @@ class _Binder(ast.NodeTransformer):
         name = f"_constant{len(self._namespace)}"
         self._namespace[name] = value
         return ast.copy_location(ast.Name(name, ast.Load()), node)
+
+    def _applied(self, rule: Callable[..., object], node: ast.AST, *given: ast.expr) -> ast.expr:
+        function = self._global(Operation("check", rule), node)
+        return ast.copy_location(ast.Call(function, list(given), []), node)
+
+    def assigned(self, variable: ast.Name, flag: ast.Name) -> ast.expr:
+        rule = functools.partial(checks.expect_assigned, len(self._program.doubted))
+        self._program.doubted.append(variable.id)
+        return self._applied(rule, variable, flag)
 
     def visit_Name(self, node: ast.AST) -> ast.AST:
         name = dotted_name(node)
@@ -163,6 +177,12 @@ class _Binder(ast.NodeTransformer):
         function = self._global(Operation("print", rule), node)
         return ast.copy_location(ast.Call(function, list(map(self.visit, values)), []), node)
 
+    def _check_place(self, node: ast.Call) -> None:
+        for keyword in (each for each in node.keywords if each.arg == "index"):
+            keyword.value = self._applied(checks.checked_index, node, node.args[0], keyword.value)
+        if node.args[1:]:
+            node.args[1] = self._applied(checks.checked_index, node, *node.args[:2])
+
     def _parse_text(self, node: ast.Call) -> None:
         """`float("-inf")`, and its kin."""
         match node.args:
@@ -181,6 +201,11 @@ class _Binder(ast.NodeTransformer):
             self._parse_text(node)
         converts = called == ["dtype", "float64"]  # 0.1 must not pass through float32 on the way
         self.generic_visit(node)
+        plain = not any(isinstance(each, ast.Starred) for each in node.args)
+        if called == ["builtin", "range"] and self._program.strict and plain and node.args[2:]:
+            node.args[2] = self._applied(checks.nonzero_step, node, node.args[2])
+        if called[0] == "import" and called[-1] == "AtomicRef" and plain and node.args:
+            self._check_place(node)
         if converts and len(node.args) == 1:
             try:
                 return self._global(np.float64(ast.literal_eval(node.args[0])), node)

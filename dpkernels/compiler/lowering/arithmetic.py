@@ -159,9 +159,9 @@ RULES.update({name: functools.partial(math_function, name) for name in OPENCL_MA
 @rule
 def where(e: Emitter, condition: Value, a: Value, b: Value) -> Value:
     a, b = e.promote(a, b)
+    if condition.lanes > 1:
+        a, b = e.strong(a), e.strong(b)
     if isinstance(a.dtype, Exact):
-        if condition.lanes > 1:
-            return where(e, condition, e.settled(a), e.settled(b))
         pairs = zip(e.fields(a), e.fields(b))
         return e.exact(a.dtype, *(where(e, condition, *pair).ir for pair in pairs))
     return e.lanewise(e.builder.select, a.dtype, e.cast(condition, types.boolean), a, b)
@@ -264,12 +264,14 @@ def isnan(e: Emitter, x: Value) -> Value:
 
 @rule
 def isinf(e: Emitter, x: Value) -> Value:
-    return compare("==", e, math_function("fabs", e, x), e.constant(float("inf"), types.float32))
+    size = math_function("fabs", e, x)
+    return compare("==", e, size, e.constant(float("inf"), size.dtype))
 
 
 @rule
 def isfinite(e: Emitter, x: Value) -> Value:
-    return compare("<", e, math_function("fabs", e, x), e.constant(float("inf"), types.float32))
+    size = math_function("fabs", e, x)
+    return compare("<", e, size, e.constant(float("inf"), size.dtype))
 
 
 def extreme(symbol: str, e: Emitter, *values: Value) -> Value:
@@ -330,7 +332,8 @@ def reinterpret(e: Emitter, value: Value, dtype: types.Type) -> Value:
 
 @rule
 def bitcast(e: Emitter, value: Value, dtype: Value) -> Value:
-    return reinterpret(e, e.settled(value), dtype_of(dtype))
+    fits = getattr(dtype_of(dtype), "bitwidth", 0) == 64
+    return reinterpret(e, e.settled(value) if fits else e.strong(value), dtype_of(dtype))
 
 
 @rule
@@ -342,7 +345,7 @@ def from_half_bits(e: Emitter, bits: Value) -> Value:
 @rule
 def to_half_bits(e: Emitter, value: Value) -> Value:
     narrow = functools.partial(kernel_types.narrow_half, e.builder)
-    return e.lanewise(narrow, types.uint16, e.cast(value, types.float32))
+    return e.lanewise(narrow, types.uint16, e.before_narrowing(value))
 
 
 def lane_count(lanes: Value) -> int:
@@ -354,7 +357,7 @@ def lane_count(lanes: Value) -> int:
 
 @rule
 def full(e: Emitter, lanes: Value, value: Value, dtype: Value | None = None) -> Value:
-    value = e.cast(value, e.settled(value).dtype if dtype is None else dtype_of(dtype))
+    value = e.cast(value, e.strong(value).dtype if dtype is None else dtype_of(dtype))
     return e.join(e.split(value, lane_count(lanes)), value.dtype, lane_count(lanes))
 
 

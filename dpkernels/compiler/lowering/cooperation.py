@@ -15,6 +15,7 @@ from dpkernels.compiler.lowering.kernel_types import I32, I64, ITEM_FIELDS, LOCA
 DEVICE, WORK_GROUP, SUB_GROUP = 1, 2, 3  # SPIR-V's scopes
 _ORDER_ALL_MEMORY = 0x10 | 0x100 | 0x200
 _RELAXED = 0
+ASKS_FOR_ITS_GROUP = "dpk.grouped"  # marks a module
 
 _ITEM_METHODS = {
     **{f"get_{field}": field for field in ITEM_FIELDS},
@@ -31,6 +32,8 @@ METHODS = {*_ITEM_METHODS, *_LINEAR_METHODS, "get_group"}
 
 def _field(e: Emitter, item: Value, name: str) -> list[ir.Value]:
     first = 3 * ITEM_FIELDS.index(name)
+    if name not in ("id", "range"):
+        e.builder.module.add_named_metadata(ASKS_FOR_ITS_GROUP, [I32(1)])
     return [e.builder.extract_value(item.ir, first + axis) for axis in range(item.type.rank)]
 
 

@@ -12,12 +12,14 @@ from numba.core.errors import TypingError
 from dpkernels.compiler.lowering.kernel_types import (
     I32,
     I64,
+    WEAK,
     Exact,
     Narrow,
     Vector,
     mixed_integers,
     piece_sizes,
     shaped_like,
+    splat_constant,
 )
 
 RULES: dict[str, Callable[..., Any]] = {}
@@ -195,6 +197,26 @@ class Emitter:
         """The value in a type that hardware has."""
         return self.cast(value, types.int64) if isinstance(value.dtype, Exact) else value
 
+    def strong(self, value: Value) -> Value:
+        """Also in a type that a vector or an array can have."""
+        return self.cast(value, types.float32) if value.dtype == WEAK else self.settled(value)
+
+    def before_narrowing(self, value: Value) -> Value:
+        """A float32 that rounds to 16 bits as the value itself would. From 64 bits, that takes
+        rounding to odd: the nearest float32 may be a tie that the value is not."""
+        single, b = self.cast(value, types.float32), self.builder
+        if not is_float(value.dtype) or value.dtype.bitwidth < 64:
+            return single
+
+        def odd(wide: ir.Value, near: ir.Value) -> ir.Value:
+            back, bits = b.fpext(near, wide.type), b.bitcast(near, shaped_like(I32, near.type))
+            negative = b.icmp_signed("<", bits, splat_constant(bits.type, 0))
+            above, below = (b.zext(b.fcmp_ordered(x, back, wide), bits.type) for x in "><")
+            truncated = b.sub(bits, b.select(negative, below, above))
+            return b.bitcast(b.or_(truncated, b.or_(above, below)), near.type)
+
+        return self.lanewise(odd, types.float32, value, single)
+
     def _to_exact(self, value: Value, dtype: Exact) -> Value:
         low, no = self.cast(value, types.int64).ir, cgutils.false_bit
         negative = self.builder.icmp_signed("<", low, I64(0)) if is_signed(value.dtype) else no
@@ -242,7 +264,8 @@ class Emitter:
         return value if source == dtype else self.lanewise(convert, dtype, value)
 
     def promote(self, *values: Value, to_float: bool = False) -> list[Value]:
-        """Cast to one type. An integer never widens a float, nor a scalar a vector."""
+        """Cast to one type. An integer or a Python float never widens a float, nor a scalar a
+        vector."""
         dtypes = [value.dtype for value in values]
         vectors = {value.dtype for value in values if value.lanes > 1}
         floats = [dtype for dtype in dtypes if is_float(dtype)]
@@ -252,7 +275,7 @@ class Emitter:
         if vectors:
             (dtype,) = vectors
         elif floats and not any(isinstance(dtype, types.Complex) for dtype in dtypes):
-            dtype = max(floats, key=lambda dtype: dtype.bitwidth)
+            dtype = max(floats, key=lambda dtype: 0 if dtype == WEAK else dtype.bitwidth)
         elif to_float:
             dtype = self.default_float
         else:
@@ -276,3 +299,14 @@ def _cast_for_numba(
     value: ir.Value,
 ) -> ir.Value:
     return Emitter(context, builder, None).cast(Value(source, value), element_of(target)).ir
+
+
+@CASTS.lower_cast(types.Float, Narrow)
+def _narrowed_for_numba(
+    context: BaseContext,
+    builder: ir.IRBuilder,
+    source: types.Type,
+    target: types.Type,
+    value: ir.Value,
+) -> ir.Value:
+    return Emitter(context, builder, None).before_narrowing(Value(source, value)).ir

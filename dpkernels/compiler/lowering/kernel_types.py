@@ -52,6 +52,23 @@ class Narrow(types.Float):
         return Conversion.unsafe if context.can_convert(other, types.float32) else None
 
 
+class Weak(types.Float):
+    """Python's float: it has 64 bits, and takes the type of any other float that it meets."""
+
+    def __init__(self) -> None:
+        types.Number.__init__(self, "float")
+        self.bitwidth = 64
+
+    def can_convert_to(self, context: object, other: types.Type) -> Conversion | None:
+        return Conversion.unsafe if isinstance(other, (types.Number, types.Boolean)) else None
+
+    def can_convert_from(self, context: object, other: types.Type) -> Conversion | None:
+        return Conversion.safe if isinstance(other, (types.Integer, types.Boolean)) else None
+
+
+WEAK = Weak()
+
+
 class Exact(types.Type):
     """An integer result that neither int64 nor uint64 is sure to hold, as that of uint64 + int64.
 
@@ -148,7 +165,7 @@ CONVERSIONS = {HALF: (widen_half, narrow_half), BFLOAT: (widen_bfloat, narrow_bf
 
 
 def scalar_type(name: str) -> types.Type:
-    special = {"float16": HALF, "bfloat16": BFLOAT, "bool": types.boolean}
+    special = {"float16": HALF, "bfloat16": BFLOAT, "bool": types.boolean, "float": WEAK}
     return special.get(name) or getattr(types, name)
 
 
@@ -185,6 +202,11 @@ class _NarrowModel(models.PrimitiveModel):
     get_return_type = get_argument_type
 
 
+class _WeakModel(models.PrimitiveModel):
+    def __init__(self, manager: object, weak: Weak) -> None:
+        super().__init__(manager, weak, ir.DoubleType())
+
+
 class _ExactModel(models.PrimitiveModel):
     def __init__(self, manager: Any, exact: Exact) -> None:
         flag, real = ir.IntType(1), manager.lookup(exact.real).get_value_type()
@@ -199,6 +221,7 @@ class _ItemModel(models.PrimitiveModel):
 _models = dpex_kernel_target.target_context.data_model_manager
 _models.register(Vector, _VectorModel)
 _models.register(Narrow, _NarrowModel)
+_models.register(Weak, _WeakModel)
 _models.register(Exact, _ExactModel)
 _models.register(Item, _ItemModel)
 _models.register(Method, _ItemModel)

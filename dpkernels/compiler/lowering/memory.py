@@ -1,4 +1,4 @@
-"""Element addresses and their bounds checks, and vector loads and stores.
+"""Element addresses and vector loads and stores.
 
 Functions named dpk.* are left to each target to define.
 """
@@ -16,6 +16,7 @@ from numba.core.errors import TypingError
 
 from dpkernels.compiler.lowering import kernel_types
 from dpkernels.compiler.lowering.arithmetic import lane_count
+from dpkernels.compiler.lowering.checks import Span, guarded, unless_outside
 from dpkernels.compiler.lowering.emitter import (
     Emitter,
     Value,
@@ -28,19 +29,6 @@ from dpkernels.compiler.lowering.kernel_types import CONVERSIONS, GLOBAL, I8, I6
 
 _CACHE_LINE = 64
 _UNROLLED_LANES = 4
-
-
-def guarded(
-    e: Emitter, pointer: ir.Value, base: ir.Value, spans: Sequence[tuple[Any, Any]]
-) -> ir.Value:
-    """`pointer` if each (index, extent) is in bounds. A checked build records and diverts
-    others."""
-    site = I64(getattr(e.builder, "site", -1))
-    checks = [e.call("dpk.in_bounds", ir.IntType(1), [*span, site]) for span in spans]
-    if pointer.type.addrspace == GLOBAL:
-        base = e.call("dpk.spare", I8.as_pointer(GLOBAL), [])
-    harmless = e.builder.bitcast(base, pointer.type)
-    return e.builder.select(functools.reduce(e.builder.and_, checks), pointer, harmless)
 
 
 def add_bytes(
@@ -66,7 +54,7 @@ def item_pointer(
     wraparound: bool = False,
     boundscheck: bool = False,
 ) -> ir.Value:
-    """Stands in for numba's addressing, to add the bounds check. `inds` may omit the last axes."""
+    """Stands in for numba's addressing. `inds` may omit the last axes."""
     if not inds:
         return data
     if wraparound:
@@ -78,12 +66,8 @@ def item_pointer(
         offset = inds[0]
         for index, size in itertools.zip_longest(inds[1:], shape[1:], fillvalue=I64(0)):
             offset = builder.add(builder.mul(offset, size), index)
-        pointer = builder.gep(data, [offset])
-    else:
-        pointer = add_bytes(
-            builder, data, functools.reduce(builder.add, map(builder.mul, inds, strides))
-        )
-    return guarded(Emitter(context, builder, None), pointer, data, list(zip(inds, shape)))
+        return builder.gep(data, [offset])
+    return add_bytes(builder, data, functools.reduce(builder.add, map(builder.mul, inds, strides)))
 
 
 class Flat:
@@ -101,14 +85,17 @@ class Flat:
 
     def pointer(self, index: ir.Value, count: int = 1) -> ir.Value:
         builder = self.e.builder
-        if not self.contiguous:
-            strides = [builder.extract_value(self.fields.strides, 0)]
-            return item_pointer(
-                self.e.context, builder, self.data, [self.size], strides, "A", [index]
-            )
         ends = [index, builder.add(index, I64(count - 1))] if count > 1 else [index]
-        pointer = builder.gep(self.data, [index])
-        return guarded(self.e, pointer, self.data, [(end, self.size) for end in ends])
+        if self.contiguous:
+            pointer = builder.gep(self.data, [index])
+        else:
+            stride = builder.extract_value(self.fields.strides, 0)
+            pointer = add_bytes(builder, self.data, builder.mul(index, stride))
+        return guarded(self.e, pointer, self.data, [Span(end, self.size) for end in ends])
+
+    def converted(self, value: Value) -> Value:
+        narrow = self.stored in CONVERSIONS
+        return self.e.before_narrowing(value) if narrow else self.e.cast(value, self.dtype)
 
     def decode(self, raw: ir.Value) -> ir.Value:
         if self.stored == types.boolean:
@@ -131,9 +118,9 @@ class Flat:
 
     def write(self, start: ir.Value, raws: Sequence[Any], lanes: int, verb: str) -> None:
         for raw, (offset, size) in zip(raws, _pieces(lanes)):
-            self._access(
-                verb, self.pointer(self.e.builder.add(start, I64(offset)), size), size, raw
-            )
+            pointer = self.pointer(self.e.builder.add(start, I64(offset)), size)
+            with unless_outside(self.e.builder, pointer):
+                self._access(verb, pointer, size, raw)
 
     def _access(self, verb: str, pointer: ir.Value, size: int, *raw: ir.Value) -> Any:
         builder = self.e.builder
@@ -264,7 +251,7 @@ def _store(
     flat: Flat, start: ir.Value, value: Value, step: Value | None, count: Value | None, verb: str
 ) -> None:
     e, builder, lanes = flat.e, flat.e.builder, value.lanes
-    raws = [flat.encode(piece) for piece in e.split(e.cast(value, flat.dtype), lanes)]
+    raws = [flat.encode(piece) for piece in e.split(flat.converted(value), lanes)]
     stride, limit = e.index(step or 1), e.index(count or lanes)
     if _known(count, lanes) == lanes and (lanes == 1 or (flat.contiguous and _known(step, 1) == 1)):
         flat.write(start, raws, lanes, verb)
@@ -278,7 +265,8 @@ def _store(
 
             def copy(lane: ir.Value) -> None:
                 pointer = flat.pointer(builder.add(start, builder.mul(lane, stride)))
-                builder.store(builder.load(staging.lane(lane)), pointer)
+                with unless_outside(builder, pointer):
+                    builder.store(builder.load(staging.lane(lane)), pointer)
 
             staging.each_lane(limit, copy)
 
@@ -370,7 +358,7 @@ def scatter(
         for shift, row in zip(shifts, rows):
             _store(flat, e.builder.add(base, I64(shift)), row, step, None, _verb(stream))
         return
-    columns = zip(*(e.split(e.cast(row, flat.dtype), width) for row in rows))
+    columns = zip(*(e.split(flat.converted(row), width) for row in rows))
     for (offset, size), column in zip(_pieces(width), columns):
         for n in range(depth):
             positions = [p % depth * size + p // depth for p in range(n * size, (n + 1) * size)]

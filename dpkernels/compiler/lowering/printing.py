@@ -11,7 +11,7 @@ from dpkernels.compiler import PRINTED_WORDS
 from dpkernels.compiler.lowering import arithmetic
 from dpkernels.compiler.lowering.cooperation import DEVICE
 from dpkernels.compiler.lowering.emitter import Emitter, Value, is_float
-from dpkernels.compiler.lowering.kernel_types import GLOBAL, I32, I64, Exact
+from dpkernels.compiler.lowering.kernel_types import GLOBAL, I32, I64, WEAK, Exact
 
 Table = list[list]  # for each kind of call, its template and the layouts of its values
 _EXAMPLES = {
@@ -50,7 +50,7 @@ def _layout(e: Emitter, value: Value, words: list[ir.Value]) -> list:
             f"print takes numbers, tuples, vectors and constant text, got {kind}{cure}"
         )
     value = e.settled(value)
-    dtype = value.dtype
+    dtype = types.float64 if value.dtype == WEAK else value.dtype
     if is_float(dtype):
         value = arithmetic.reinterpret(e, value, types.Integer.from_bitwidth(dtype.bitwidth))
     words.append(e.cast(value, types.int64).ir)

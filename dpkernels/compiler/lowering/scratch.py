@@ -26,10 +26,8 @@ def _array_over(e: Emitter, data: ir.Value, shape: Sequence[int], dtype: types.T
     )
 
 
-def _module_array(
-    e: Emitter, shape: Sequence[int], dtype: types.Type, space: int, content: Any
-) -> Value:
-    block = ir.ArrayType(e.context.get_data_type(dtype), math.prod(shape))
+def module_memory(e: Emitter, size: int, dtype: types.Type, space: int, content: Any) -> ir.Value:
+    block = ir.ArrayType(e.context.get_data_type(dtype), size)
     module = e.builder.module
     memory = ir.GlobalVariable(module, block, module.get_unique_name("block"), addrspace=space)
     memory.linkage, memory.align, memory.initializer = "internal", 16, block(content)
@@ -37,18 +35,22 @@ def _module_array(
     start = e.builder.bitcast(memory, block.element.as_pointer(space))
     if space == LOCAL:  # the CPU driver gets constant addresses wrong where a branch chooses one
         start = e.builder.gep(start, [e.call("dpk.zero", kernel_types.I64, [], "readnone")])
-    return _array_over(e, start, shape, dtype)
+    return start
 
 
 def shared_array(e: Emitter, shape: Sequence[int], dtype: types.Type) -> Value:
-    return _module_array(e, shape, dtype, LOCAL, ir.Undefined)
+    return _array_over(
+        e, module_memory(e, math.prod(shape), dtype, LOCAL, ir.Undefined), shape, dtype
+    )
 
 
 def table(values: np.ndarray, e: Emitter) -> Value:
     """A NumPy array that the kernel reads as a constant."""
     dtype = kernel_types.scalar_type(values.dtype.name)
     numbers = (values.view(np.uint8) if dtype == types.boolean else values).ravel().tolist()
-    return _module_array(e, values.shape, dtype, GLOBAL, numbers)
+    return _array_over(
+        e, module_memory(e, values.size, dtype, GLOBAL, numbers), values.shape, dtype
+    )
 
 
 def _constant_shape(shape: Value) -> tuple[int, ...]:

@@ -15,43 +15,51 @@ _OF_THE_ENTRY = {
     "dpk.printed": "bitcast i64 addrspace(1)* %printed to i64 addrspace(1)*",
     "dpk.work_item": "add i64 %work.item, 0",
 }
-_UNCHECKED = """
-define spir_func i1 @dpk.in_bounds(i64 %index, i64 %extent, i64 %site) { ret i1 true }
-define spir_func i8 addrspace(1)* @dpk.spare() { ret i8 addrspace(1)* undef }
-"""
+_EXPECT = "define spir_func i1 @dpk.expect(i1 %holds, i64 %index, i64 %extent, i64 %site)"
+_IN_BOUNDS = "define spir_func i1 @dpk.in_bounds(i64 %index, i64 %extent, i64 %site)"
+_SPARE = "define spir_func i8 addrspace(1)* @dpk.spare()"
+_ALWAYS = "{ ret i1 true }\n"
 # Racing work-items may mix their records' fields, so the first to fail claims the record.
-_CHECKED = """
-declare spir_func i64 addrspace(1)* @dpk.faults()
-declare spir_func i32 @_Z18__spirv_AtomicIAddPU3AS1iiii(i32 addrspace(1)*, i32, i32, i32)
-define spir_func i1 @dpk.in_bounds(i64 %index, i64 %extent, i64 %site) {
-  %inside = icmp ult i64 %index, %extent
-  br i1 %inside, label %done, label %claim
+_RECORDING = """{{
+  br i1 %holds, label %done, label %claim, !prof !{{!"branch_weights", i32 1000000, i32 1}}
 claim:
   %record = call spir_func i64 addrspace(1)* @dpk.faults()
-  %flag = bitcast i64 addrspace(1)* %record to i32 addrspace(1)*
-  %earlier = call spir_func i32 @_Z18__spirv_AtomicIAddPU3AS1iiii(i32 addrspace(1)* %flag, i32 1, i32 0, i32 1)
+  %to.claims = getelementptr i64, i64 addrspace(1)* %record, i64 4
+  %claims = bitcast i64 addrspace(1)* %to.claims to i32 addrspace(1)*
+  %earlier = call spir_func i32 @_Z18__spirv_AtomicIAddPU3AS1iiii(i32 addrspace(1)* %claims, i32 1, i32 0, i32 1)
   %first = icmp eq i32 %earlier, 0
-  br i1 %first, label %write, label %done
+  br i1 %first, label %write, label %failed
 write:
   %to.site = getelementptr i64, i64 addrspace(1)* %record, i64 1
   %to.index = getelementptr i64, i64 addrspace(1)* %record, i64 2
   %to.extent = getelementptr i64, i64 addrspace(1)* %record, i64 3
-  %to.tripped = getelementptr i64, i64 addrspace(1)* %record, i64 4
   store i64 %site, i64 addrspace(1)* %to.site
   store i64 %index, i64 addrspace(1)* %to.index
   store i64 %extent, i64 addrspace(1)* %to.extent
-  store i64 1, i64 addrspace(1)* %to.tripped
-  br label %done
+  store i64 1, i64 addrspace(1)* %record
+  br label %failed
+failed:
+  {}
 done:
-  ret i1 %inside
+  ret i1 true
+}}
+declare spir_func void @dpk.stop()
+declare spir_func i64 addrspace(1)* @dpk.faults()
+declare spir_func i32 @_Z18__spirv_AtomicIAddPU3AS1iiii(i32 addrspace(1)*, i32, i32, i32)
+"""  # noqa: E501
+_COMPARING = """{
+  %inside = icmp ult i64 %index, %extent
+  %holds = call spir_func i1 @dpk.expect(i1 %inside, i64 %index, i64 %extent, i64 %site)
+  ret i1 %holds
 }
-define spir_func i8 addrspace(1)* @dpk.spare() {
+"""
+_IN_THE_RECORD = """{
   %record = call spir_func i64 addrspace(1)* @dpk.faults()
   %spare = getelementptr i64, i64 addrspace(1)* %record, i64 8
   %raw = bitcast i64 addrspace(1)* %spare to i8 addrspace(1)*
   ret i8 addrspace(1)* %raw
 }
-"""  # noqa: E501
+"""
 
 
 class Declared(NamedTuple):
@@ -91,8 +99,15 @@ def link_text(module: binding.ModuleRef, text: str) -> None:
     module.link_in(addition)
 
 
-def define_checks(module: binding.ModuleRef, checked: bool) -> None:
-    link_text(module, _CHECKED if checked else _UNCHECKED)
+def define_checks(module: binding.ModuleRef, errors: bool, indices: bool, stops: bool) -> None:
+    """After a fault a work-item `stops`, unless others might then wait for it at a barrier."""
+    failed = "call spir_func void @dpk.stop()\nunreachable" if stops else "ret i1 false"
+    definitions = [
+        _EXPECT + (_RECORDING.format(failed) if errors else _ALWAYS),
+        _IN_BOUNDS + (_COMPARING if indices else _ALWAYS),
+        _SPARE + (_IN_THE_RECORD if indices else "{ ret i8 addrspace(1)* undef }"),
+    ]
+    link_text(module, "".join(definitions))
 
 
 def vector_bytes(kind: str) -> tuple[int, int]:
@@ -150,7 +165,7 @@ def inline_everything(module: binding.ModuleRef) -> binding.ModuleRef:
 def _with_the_entrys_values(text: str) -> str:
     for function, value in _OF_THE_ENTRY.items():
         text = re.sub(rf"call .*@{re.escape(function)}\(\).*", value, text)
-    return text
+    return re.sub(r"call .*@dpk\.stop\(\).*\n\s*unreachable", "ret void", text)
 
 
 def edit(module: binding.ModuleRef, change: Callable[[str], str]) -> binding.ModuleRef:

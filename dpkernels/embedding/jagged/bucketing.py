@@ -14,7 +14,7 @@ from dpkernels.functions.indexing.grouping import RowIndex
 from dpkernels.functions.indexing.segments import take_rows
 from dpkernels.functions.indexing.sorting import MAX_KEYS, POSITION_BITS, POSITION_MASK
 from dpkernels.functions.ordering.keys import flat
-from dpkernels.kernels.kernel import kernel, serial_kernel
+from dpkernels.kernels.kernel import builtin_kernel, serial_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language.types import Item, Memory
 from dpkernels.runtime import arrays
@@ -87,7 +87,7 @@ def _buckets_batch(size: int, batched: tuple, *arguments: Array) -> tuple[Array,
     return _buckets(*(stacked(size, batched[n], arguments[n]) for n in (0, 1)), *arguments[2:])
 
 
-@kernel
+@builtin_kernel
 def link_orders(item: Item, records: Memory, sources: Memory, targets: Memory) -> None:
     at = item.get_id(0)
     origin = records[at] & POSITION_MASK

@@ -15,7 +15,7 @@ from dpkernels.functions.indexing.alarm import Alarm, expect_integers
 from dpkernels.functions.ordering.keys import flat
 from dpkernels.functions.scans import cumulative_sum
 from dpkernels.functions.shapes import reshape
-from dpkernels.kernels.kernel import kernel, serial_kernel
+from dpkernels.kernels.kernel import builtin_kernel, serial_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language.types import Item, Memory
 from dpkernels.runtime import arrays, modes
@@ -35,7 +35,7 @@ class Bounds(NamedTuple):
     of_lengths: bool = False
 
 
-@kernel
+@builtin_kernel
 def check_rise(
     item: Item, offsets: Memory, size: int, least: int, end: int, out: Memory, alarm: Memory
 ) -> None:

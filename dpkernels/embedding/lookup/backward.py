@@ -31,7 +31,7 @@ from dpkernels.functions.indexing import runs
 from dpkernels.functions.indexing.alarm import Alarm
 from dpkernels.functions.indexing.runs import CHUNK
 from dpkernels.functions.indexing.sorting import POSITION_BITS, POSITION_MASK, sort_records
-from dpkernels.kernels.kernel import Kernel, kernel, serial_kernel
+from dpkernels.kernels.kernel import Kernel, builtin_kernel, serial_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language import promotion
 from dpkernels.language.types import Item, Lanes, Memory
@@ -83,7 +83,7 @@ def list_lookups(
             owners[at] = bag
 
 
-@kernel
+@builtin_kernel
 def skip_the_rest(
     item: Item, offsets: Memory, skipped_key: int, records: Memory, owners: Memory
 ) -> None:

@@ -27,7 +27,7 @@ from dpkernels.embedding.lookup.layout import (
 )
 from dpkernels.functions.elementwise.catalogue import astype, contiguous
 from dpkernels.functions.indexing.alarm import Alarm, expect_integers
-from dpkernels.kernels.kernel import kernel, serial_kernel
+from dpkernels.kernels.kernel import builtin_kernel, serial_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language.types import Item, Memory
 from dpkernels.runtime import arrays, devices
@@ -103,7 +103,7 @@ def find_bag(
     )
 
 
-@kernel
+@builtin_kernel
 def check_offsets(item: Item, offsets: Memory, least: int, count: int, alarm: Memory) -> None:
     at = item.get_id(0)
     following = offsets[at + 1] if at + 1 < offsets.size else count
@@ -124,7 +124,7 @@ def check_indices(
         alarm[0] = 1
 
 
-@kernel
+@builtin_kernel
 def ramp(item: Item, step: int, out: Memory) -> None:
     out[item.get_id(0)] = item.get_id(0) * step
 

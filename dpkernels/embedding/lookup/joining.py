@@ -18,7 +18,7 @@ from dpkernels.functions.indexing.alarm import Alarm
 from dpkernels.functions.indexing.grouping import RowIndex
 from dpkernels.functions.indexing.segments import take_rows
 from dpkernels.functions.indexing.sorting import POSITION_BITS, POSITION_MASK
-from dpkernels.kernels.kernel import kernel, serial_kernel
+from dpkernels.kernels.kernel import builtin_kernel, serial_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language.types import Item, Memory
 from dpkernels.runtime import arrays
@@ -34,7 +34,7 @@ def count_positions(item: Item, offsets: Memory, count: int, firsts: Memory, out
     out[group, out.shape[1] - 1] = total
 
 
-@kernel
+@builtin_kernel
 def join_offsets(
     item: Item, offsets: Memory, least: int, count: int, firsts: Memory, out: Memory, alarm: Memory
 ) -> None:
@@ -48,7 +48,7 @@ def join_offsets(
         alarm[0] = 1
 
 
-@kernel
+@builtin_kernel
 def move_padding_last(
     item: Item, count: int, firsts: Memory, joined: Memory, origins: Memory, places: Memory
 ) -> None:

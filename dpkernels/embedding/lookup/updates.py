@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dpkernels import language as dl
-from dpkernels.kernels.kernel import kernel
+from dpkernels.kernels.kernel import builtin_kernel
 from dpkernels.language.types import Item, Lanes, Memory
 from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.numbers import Number
@@ -48,7 +48,7 @@ def mixed(state: Lanes) -> Lanes:
     return state ^ state >> dl.uint64(31)
 
 
-@kernel
+@builtin_kernel
 def advance(item: Item, is_adam: bool, counters: Memory) -> None:
     counters[ADAM_STEPS] += dl.int64(is_adam)
     counters[NOISE] = dl.int64(mixed(dl.uint64(counters[NOISE]) + GOLDEN))

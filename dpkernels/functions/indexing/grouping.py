@@ -21,14 +21,14 @@ from dpkernels.functions.indexing.sorting import (
     sort_records,
 )
 from dpkernels.functions.shapes import reshape
-from dpkernels.kernels.kernel import kernel, serial_kernel
+from dpkernels.kernels.kernel import builtin_kernel, serial_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language.types import Item, Memory
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array
 
 
-@kernel
+@builtin_kernel
 def make_records(
     item: Item, ids: Memory, count: int, lowest: int, records: Memory, alarm: Memory
 ) -> None:
@@ -53,7 +53,7 @@ def checked_records(ids: Array, count: int, wrap: bool, caller: str, name: str) 
     return records
 
 
-@kernel
+@builtin_kernel
 def join_records(
     item: Item, records: Memory, size: int, length: int, rows: int, step: int, out: Memory
 ) -> None:

@@ -12,7 +12,7 @@ from dpkernels.core.op import Op
 from dpkernels.core.placement import Placement, placed
 from dpkernels.core.registry import custom_op
 from dpkernels.core.rules import declare_linear, folded, unfolded
-from dpkernels.core.tracer import stop_gradient
+from dpkernels.core.tracer import as_constant
 from dpkernels.functions import reductions
 from dpkernels.functions.elementwise.catalogue import astype, contiguous, full, maximum
 from dpkernels.functions.elementwise.op import fixed
@@ -146,7 +146,7 @@ def _max_rows_reference(x: np.ndarray, index: RowIndex) -> np.ndarray:
 
 def _shared_out(values: Array, out: Array, x: Array, index: RowIndex) -> Array:
     """Among the rows that attain their segment's maximum."""
-    attains = reductions.attains(stop_gradient(x), take_rows(stop_gradient(out), index))
+    attains = reductions.attains(as_constant(x), take_rows(as_constant(out), index))
     ties = sum_rows(astype(attains, promotion.working(x.dtype)), index)
     return reductions.shared(attains, values, take_rows(ties, index))
 

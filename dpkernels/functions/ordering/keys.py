@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from dpkernels import language as dl
-from dpkernels.core.tracer import stop_gradient
+from dpkernels.core.tracer import as_constant
 from dpkernels.functions.arranging import moveaxis
 from dpkernels.functions.elementwise.catalogue import contiguous
 from dpkernels.language.types import Lanes
@@ -43,7 +43,7 @@ def compared(name: str, x: Array, axis: int) -> Array:
     """The values alone, with the axis last."""
     if x.dtype.kind == "c":
         raise TypeError(f"{name}: complex numbers have no order")
-    return moveaxis(stop_gradient(x), axis, -1)
+    return moveaxis(as_constant(x), axis, -1)
 
 
 def flat(x: Array) -> Strided:

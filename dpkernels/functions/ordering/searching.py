@@ -10,7 +10,7 @@ from dpkernels import language as dl
 from dpkernels.core.placement import placed
 from dpkernels.core.registry import custom_op
 from dpkernels.core.rules import stacked
-from dpkernels.core.tracer import is_array, stop_gradient
+from dpkernels.core.tracer import as_constant, is_array
 from dpkernels.functions import creation, reductions
 from dpkernels.functions.arranging import along, diff, expand_dims, flat_unless, ravel
 from dpkernels.functions.dtypes import result_type
@@ -97,7 +97,7 @@ def searchsorted(
     rows, values = _as_arrays(x1 if sorter is None else take(x1, sorter), x2)
     dtype = arrays.device_of(rows).narrowed(result_type(rows, values))
     rows = compared("searchsorted", astype(rows, dtype), 0)
-    return _search(rows, astype(stop_gradient(values), dtype), right)
+    return _search(rows, astype(as_constant(values), dtype), right)
 
 
 @placed("x1", "x2")
@@ -106,10 +106,10 @@ def isin(x1: Operand, x2: Operand, /, *, invert: bool = False) -> Array:
     values, members = _as_arrays(x1, x2)
     if not members.size:
         return creation.full_like(values, invert, bool)
-    members = sort(stop_gradient(members), None)
+    members = sort(as_constant(members), None)
     places = ravel(catalogue.minimum(searchsorted(members, values), members.size - 1))
     nearest = reshape(picked(members, places), values.shape)
-    return (not_equal if invert else catalogue.equal)(nearest, stop_gradient(values))
+    return (not_equal if invert else catalogue.equal)(nearest, as_constant(values))
 
 
 def _owners(counts: Array) -> Array:

@@ -18,13 +18,13 @@ from dpkernels.functions.indexing.sorting import (
 )
 from dpkernels.functions.ordering.keys import compared, flat, key_type, keyer, with_ties
 from dpkernels.functions.shapes import reshape
-from dpkernels.kernels.kernel import kernel
+from dpkernels.kernels.kernel import builtin_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language.types import Item, Memory
 from dpkernels.runtime.geometry import Array
 
 
-@kernel
+@builtin_kernel
 def key_records(
     item: Item, x: Memory, shift: int, flips: int, records: Memory, key_of: dl.constexpr
 ) -> None:

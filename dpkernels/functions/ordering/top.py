@@ -21,7 +21,7 @@ from dpkernels.functions.indexing.gathering import picked, scattered
 from dpkernels.functions.indexing.sorting import POSITION_BITS, POSITION_MASK
 from dpkernels.functions.ordering.keys import flat, key_type, keyer
 from dpkernels.functions.ordering.sort import argsort_rows
-from dpkernels.kernels.kernel import kernel, serial_kernel
+from dpkernels.kernels.kernel import builtin_kernel, serial_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language.types import Item, Lanes, Memory
 from dpkernels.runtime import arrays
@@ -56,7 +56,7 @@ def block_maxima(
     dl.store(out, row * blocks + first, ranks, 1, blocks - first)
 
 
-@kernel
+@builtin_kernel
 def block_members(
     item: Item,
     x: Memory,
@@ -72,7 +72,7 @@ def block_members(
     out[row, item.get_id(1)] = rank if at < length else -1
 
 
-@kernel
+@builtin_kernel
 def put_in_order(
     item: Item, x: Memory, length: int, winners: Memory, values: Memory, places: Memory
 ) -> None:

@@ -11,7 +11,6 @@ from dpkernels.kernels.submission import Submission
 from dpkernels.runtime import arrays
 from dpkernels.runtime.backend import Device
 from dpkernels.runtime.geometry import Strided
-from dpkernels.runtime.programs.steps import execute
 
 _ALIGNMENT = 64
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 50
@@ -63,8 +62,7 @@ def _seconds(submission: Submission, scratch: _Scratch) -> float:
     start = device.mark()
     launch.run(*pointers)
     seconds = device.seconds_between(start, device.mark())
-    if submission.checking is not None:
-        execute(submission.checking)
+    device.synchronize()  # which raises a fault
     return seconds
 
 

@@ -62,7 +62,11 @@ class TunedKernel(Immutable):
         return f"<autotuned kernel {self.__name__}>"
 
     def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
-        return reduce_decorated(self, self.py_func, _Decorator(self._configs, self._key))
+        return reduce_decorated(
+            self,
+            self.py_func,
+            _Decorator(self._configs, self._key, self._kernel.options.checks_indices),
+        )
 
     def __call__(self, *given: object, **keywords: object) -> None:
         self._kernel()
@@ -108,7 +112,8 @@ class TunedKernel(Immutable):
         ]
         device = found.device
         place = device.name, device.driver_version, device.limits.compute_units, device.tuning
-        return *place, is_checked(), found.signature, *keyed
+        checked = is_checked() or self._kernel.options.checks_indices
+        return *place, checked, found.signature, *keyed
 
     def _file_key(self, call: _Call, situation: tuple) -> str:
         described: list[object] = [compiler.fingerprint(), repr(situation)]
@@ -181,19 +186,22 @@ class TunedKernel(Immutable):
 class _Decorator:
     configs: Sequence[Config]
     key: Sequence[str]
+    checked: bool
 
     def __call__(self, function: Callable[..., None]) -> TunedKernel:
-        return TunedKernel(kernel(function), self.configs, self.key)
+        checked = self.checked and (type(function) is not Kernel or function.options.checks_indices)
+        return TunedKernel(kernel(function, checked=checked), self.configs, self.key)
 
 
 def autotune(
-    configs: Iterable[Config], key: str | Sequence[str] = ()
+    configs: Iterable[Config], key: str | Sequence[str] = (), *, checked: bool = True
 ) -> Callable[[Callable[..., None]], TunedKernel]:
     """Have `launch` choose the fastest of `configs` for a kernel, which must all compute the same.
 
     A config is a dict of some of the kernel's arguments, and perhaps of a `local_size`. They are
     timed once for each device, each signature, and each value of the arguments that `key` names;
     an array there counts by its shape. The choice is kept on disk. Trials write only to copies.
+    `checked` is as for `kernel`.
     """
     listed = [] if callable(configs) else list(configs)
     if not listed or not all(isinstance(config, Mapping) for config in listed):
@@ -201,4 +209,5 @@ def autotune(
             "autotune: expected one or more dicts, as in @dk.autotune([{'size': 8}, {'size': 16}], "
             f"key=['x']), got {configs!r}"
         )
-    return _Decorator([dict(each) for each in listed], [key] if isinstance(key, str) else list(key))
+    names = [key] if isinstance(key, str) else list(key)
+    return _Decorator([dict(each) for each in listed], names, checked)

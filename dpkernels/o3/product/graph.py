@@ -15,7 +15,7 @@ from dpkernels.functions.elementwise.op import fixed
 from dpkernels.functions.indexing.grouping import Groups, RowIndex
 from dpkernels.functions.indexing.sorting import POSITION_BITS, POSITION_MASK
 from dpkernels.functions.shapes import concatenate
-from dpkernels.kernels.kernel import kernel, serial_kernel
+from dpkernels.kernels.kernel import builtin_kernel, serial_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language.expression import Symbol, apply
 from dpkernels.language.types import Item, Memory
@@ -30,7 +30,7 @@ from dpkernels.runtime.programs.numbers import Number
 _CLEARERS = 4  # work-items that share a row of padding
 
 
-@kernel
+@builtin_kernel
 def list_links(item: Item, by_receiver: Memory, senders: Memory, links: Memory) -> None:
     at = item.get_id(0)
     edge = by_receiver[at] & POSITION_MASK

@@ -14,7 +14,7 @@ from dpkernels.functions import reductions
 from dpkernels.functions.elementwise.catalogue import add, contiguous
 from dpkernels.functions.indexing.segments import sum_rows
 from dpkernels.functions.shapes import broadcast_to
-from dpkernels.kernels.kernel import kernel
+from dpkernels.kernels.kernel import builtin_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language.types import Item, Memory
 from dpkernels.o3.product.form import Form, Path, Segment, W, X, Y, Z, form_of
@@ -32,7 +32,7 @@ from dpkernels.runtime.geometry import Array, Shape
 _SHARED_ROWS = {"cpu": 32, "gpu": 1024}  # partial sums of a shared weight's gradient
 
 
-@kernel
+@builtin_kernel
 def permute_columns(item: Item, x: Memory, order: Memory, out: Memory) -> None:
     row, column = item.get_id(0), item.get_id(1)
     out[row, column] = x[row, dl.uint32(order[column])]

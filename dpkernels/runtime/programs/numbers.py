@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from dpkernels.plumbing.callers import asked_by_user
+from dpkernels.plumbing.watching.snapshot import same
 from dpkernels.runtime import modes
 
 if TYPE_CHECKING:
@@ -41,23 +44,54 @@ class Number:
         self.function, self.operands = function, operands
         recording.numbers.append(self)
 
-    def __repr__(self) -> str:
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.example) if asked_by_user() else Number
+
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("_") or not asked_by_user():
+            raise AttributeError(name)
+        found = getattr(self.example, name)
+        if name in ("dtype", "shape", "ndim", "size"):
+            return found
+        return self._refuse if callable(found) else derive(operator.attrgetter(name), self)
+
+    def pinned(self) -> object:
+        """Its value now. The program then holds for that value alone."""
+        fresh(_unless_other, self, self.example)
+        return self.example
+
+    def _text(self, asked: bool, spell: Callable[[object], str]) -> str:
+        if asked and self.recording is modes.current().recording:
+            return spell(self.pinned())
         return f"Traced({type(self.example).__name__})"
+
+    def __repr__(self) -> str:
+        return self._text(asked_by_user(), repr)
+
+    def __str__(self) -> str:
+        return self._text(asked_by_user(), str)
+
+    def __format__(self, specification: str) -> str:
+        return self._text(asked_by_user(), lambda value: format(value, specification))
 
     def _refuse(self, *arguments: object, **keywords: object) -> NoReturn:
         if self.recording is not modes.current().recording:
             raise LeakError
         raise ValueNeededError(
             f"Python needs the value of a traced {type(self.example).__name__} here, as for an if, "
-            "a loop, a shape or a function of math, but under dk.jit a number is known only when "
+            "a loop, a shape, a key or a function of math, but under dk.jit it is known only when "
             "the program runs; name the argument in static_argnums or static_argnames, or use "
             "dk's functions, such as dk.where"
         )
 
     __bool__ = __index__ = __int__ = __float__ = __complex__ = __array__ = __round__ = _refuse
+    __hash__ = __floor__ = __ceil__ = __trunc__ = _refuse
 
-    def __format__(self, specification: str) -> str:
-        return self._refuse() if specification else repr(self)
+
+def _unless_other(now: object, then: object) -> bool | None:
+    """A program is stale where one of its numbers has another type than it had."""
+    return same(now, then) or None
 
 
 def example(value: object) -> Any:

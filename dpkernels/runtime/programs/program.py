@@ -19,8 +19,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from dpkernels.errors import KernelUnavailableError
 from dpkernels.plumbing import trees
 from dpkernels.plumbing.interrupts import uninterrupted
@@ -35,7 +33,6 @@ from dpkernels.runtime.programs.steps import Kind, Step, is_raised, unexplained
 from dpkernels.runtime.programs.virtual import Buffer, Role, Virtual, real_view, rebased
 
 STALE = object()  # what a run returns, having done nothing, if the recording does not hold for it
-_BYTES = np.dtype(np.uint8)
 
 
 @functools.lru_cache(maxsize=512)
@@ -155,6 +152,8 @@ class _Writer:
         return self._numbers[id(value)]
 
     def _check_premises(self, written: Sequence[Strided]) -> None:
+        for holds, arrays in self._recording.guards.items():
+            self._line(f"if not {self._call(holds, self._views(arrays))}: return STALE")
         for number in self._recording.numbers:
             if number.function is None:
                 name = self._subscripted(number.path)
@@ -166,8 +165,6 @@ class _Writer:
                     f"if type({name}) is not {self._constant(type(number.example))}: return STALE"
                 )
             self._numbers[id(number)] = name
-        for holds, arrays in self._recording.guards.items():
-            self._line(f"if not {self._call(holds, self._views(arrays))}: return STALE")
         if written:
             admission = Admission(self._recording.outside, written)
             given = [self._holder(each)[0] for each in admission.arguments]
@@ -182,7 +179,7 @@ class _Writer:
                 temporary.setdefault(id(array.device), (array.device, set()))[1].add(array.owner)
         for device, buffers in temporary.values():
             offsets, size = arena.plan(steps, buffers)
-            name = self._assigned(self._call(device.allocator((size,), _BYTES)))
+            name = self._assigned(self._call(device.scratch(size)))
             self._holders.update({buffer: (name, offset) for buffer, offset in offsets.items()})
         for buffer in results:
             self._holder(buffer)

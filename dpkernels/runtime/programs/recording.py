@@ -28,6 +28,8 @@ UPLOAD = object()  # the key of a step that copies a constant
 
 
 class Recording:
+    pins_flags = False  # whether a comparison of numbers gives Python's own True or False
+
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self.numbers: list[Number] = []
@@ -98,10 +100,19 @@ class Recording:
         return any(step.arrays[n].overlaps(array) for step in changing for n in step.written)
 
     def include(
-        self, name: str, body: Callable[..., T], values: list, mutated: list, prepared: bool
+        self,
+        name: str,
+        body: Callable[..., T],
+        values: list,
+        mutated: list,
+        prepared: bool,
+        theirs: object,
     ) -> T:
-        """Record the call of an op."""
+        """Record the call of an op. If the user wrote it, `theirs` is its function."""
         return body(values)
+
+    def watch(self, *roots: object) -> None:
+        """These functions of the user's are about to run, and will not when the program does."""
 
     def defer(self, task: Any, reducer: Any = None) -> bool:
         """Whether the recording takes an elementwise task as it is, to fuse it later."""

@@ -63,7 +63,7 @@ class Virtual(Traced):
     __slots__ = ("strided",)
 
     def __init__(self, strided: Strided) -> None:
-        self.strided = strided
+        self.strided, self.on_host, self.is_number = strided, False, False
 
     @property
     def shape(self) -> Shape:

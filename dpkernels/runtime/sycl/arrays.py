@@ -20,19 +20,19 @@ def _locate(array: usm_ndarray) -> Device:
 
 
 def _describe(owner: dpnp.ndarray) -> Strided:
-    array = owner.get_array()
+    array = owner._array_obj
     flags = array.flags
     geometry = (array._pointer, array.shape, array.strides, array.dtype)
     return Strided(*geometry, flags.c_contiguous, flags.writable, _locate(array), owner)
 
 
 def _sign(owner: dpnp.ndarray) -> Hashable:
-    array = owner.get_array()
+    array = owner._array_obj
     memory = _USM_TYPES.get(type(array.usm_data)) or array.usm_type
     return array.shape, array.strides, array.dtype, array.sycl_queue, memory
 
 
-DPNP = arrays.Reader(_describe, lambda array: _locate(array.get_array()), _sign)
+DPNP = arrays.Reader(_describe, lambda array: _locate(array._array_obj), _sign)
 USM = arrays.Reader(lambda array: _describe(wrap(array)), _locate)
 
 

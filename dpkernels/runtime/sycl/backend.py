@@ -10,6 +10,7 @@ import mmap
 import operator
 import os
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +22,16 @@ import numpy as np
 
 from dpkernels.plumbing.interrupts import uninterrupted
 from dpkernels.runtime import pool
-from dpkernels.runtime.backend import Device, Launcher, Limits, Product, Replayer, Run, Shelf
+from dpkernels.runtime.backend import (
+    Device,
+    Launcher,
+    Limits,
+    Product,
+    Replayer,
+    Report,
+    Run,
+    Shelf,
+)
 from dpkernels.runtime.geometry import Array, Shape
 from dpkernels.runtime.sycl import blas, commands, intel_gpu, lapack, machine_code
 
@@ -90,6 +100,7 @@ class SyclDevice(Device):
         self.handle = queue.addressof_ref()
         self._direct_bytes = _ONE_THREAD_BYTES if self.kind == "cpu" else 0
         self._rings: dict[int, pool.Ring] = collections.defaultdict(pool.Ring)
+        self._per_thread = threading.local()
 
     def beside(self, other: Device) -> Device:
         assert isinstance(other, SyclDevice)
@@ -118,7 +129,7 @@ class SyclDevice(Device):
             self.queue.wait()  # which also frees the queue's record of the call
         return result
 
-    def _allocate(self, nbytes: int) -> object:
+    def _allocate(self, nbytes: int) -> Any:
         try:
             memory = MEMORY_CLASSES[self._usm_type](nbytes, queue=self.queue, alignment=64)
         except (dpctl.memory.USMAllocationError, OverflowError):
@@ -159,7 +170,7 @@ class SyclDevice(Device):
         code, itemsize = dtype.str, dtype.itemsize
 
         def view(array: Any) -> Array:
-            whole = array.get_array()
+            whole = array._array_obj
             memory = whole.usm_data
             start = (whole._pointer - memory._pointer + offset) // itemsize
             part = usm_ndarray(shape, code, strides=strides or None, buffer=memory, offset=start)
@@ -203,7 +214,9 @@ class SyclDevice(Device):
         else:
             kernel = commands.built(self.queue, code, symbol, options)
         # On a GPU, a kernel that needs many registers runs in smaller groups.
-        largest = self.limits.group_size if self.kind == "cpu" else commands.largest_group(kernel)
+        largest = (
+            self.limits.group_size if self.kind == "cpu" else commands.largest_group(kernel.handle)
+        )
         return commands.Launcher(kernel, value_formats, pointers, largest)
 
     def multiplier(self, product: Product) -> Run | None:
@@ -212,14 +225,23 @@ class SyclDevice(Device):
     def replayer(self) -> Replayer | None:
         return functools.partial(functools.partial, commands.play_in_order)
 
-    def users_of(self, array: Any) -> tuple[int, int]:
-        self.queue.wait()  # until then, dpnp holds the arrays of its own calls
-        memory = array.get_array().usm_data
-        return id(memory), sys.getrefcount(memory) - 2
+    def reporting(self, run: Run, pointers: int, length: int, report: Report, at_once: bool) -> Run:
+        def reporting_run(*given: float) -> None:
+            if (record := vars(self._per_thread).pop("record", None)) is None:
+                record = self._allocate(8 * length), np.empty(length, np.int64)
+                self.fill(0, 8 * length, record[0]._pointer)
+            (memory, words), address = record, record[0]._pointer
+            run(*given[:pointers], address, *given[pointers:])
+            self.read(address, words)
+            if words[0]:
+                report(words.tolist())
+            self._per_thread.record = memory, words  # only one that is known to be clean
+
+        return reporting_run
 
 
 def _span(array: dpnp.ndarray) -> int:
-    bare = array.get_array()
+    bare = array._array_obj
     return bare.itemsize * sum(abs(step) * (n - 1) for n, step in zip(bare.shape, bare.strides))
 
 

@@ -4,10 +4,11 @@ import ctypes
 import operator
 import struct
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from ctypes import c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import dpctl
 
@@ -43,6 +44,8 @@ _build = c_function(
     "DPCTLKernelBundle_CreateFromSpirv", c_void_p, c_void_p, c_void_p, c_char_p, c_size_t, c_char_p
 )
 _kernel_in = c_function("DPCTLKernelBundle_GetKernel", c_void_p, c_void_p, c_char_p)
+_delete_bundle = c_function("DPCTLKernelBundle_Delete", None, c_void_p)
+delete_kernel = c_function("DPCTLKernel_Delete", None, c_void_p)
 largest_group = c_function("DPCTLKernel_GetWorkGroupSize", c_size_t, c_void_p)
 
 
@@ -54,13 +57,17 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def built(queue: dpctl.SyclQueue, code: bytes, symbol: str, options: str) -> int:
-    """A kernel's handle, which lasts as long as the process."""
+class Built(NamedTuple):
+    handle: int
+    free: Callable[[], object]
+
+
+def built(queue: dpctl.SyclQueue, code: bytes, symbol: str, options: str) -> Built:
     context, hardware = queue.sycl_context.addressof_ref(), queue.sycl_device.addressof_ref()
     bundle = _build(context, hardware, code, len(code), options.encode())
     if not bundle or not (kernel := _kernel_in(bundle, symbol.encode())):
         raise CompileError(_FOR_THE_REASON)
-    return kernel
+    return Built(kernel, lambda: (delete_kernel(kernel), _delete_bundle(bundle)))
 
 
 def _finish(event: int) -> None:
@@ -130,8 +137,10 @@ class _Block(threading.local):
 
 
 class Launcher:
-    def __init__(self, kernel: int, value_formats: str, pointers: int, largest_group: int) -> None:
-        self._kernel, self._formats, self._pointers = kernel, value_formats, pointers
+    def __init__(
+        self, kernel: Built, value_formats: str, pointers: int, largest_group: int
+    ) -> None:
+        self._kernel, self._formats, self._pointers = kernel.handle, value_formats, pointers
         self.largest_group = largest_group
         slots = "".join("f4x" if code == "f" else code for code in value_formats)
         self._fixed = struct.Struct(f"=6Q{slots}")
@@ -139,6 +148,7 @@ class Launcher:
         codes = "P" * pointers + value_formats
         self._kinds = (c_int * len(codes))(*(_ARGUMENT_KINDS[code] for code in codes))
         self._block = _Block(len(value_formats), pointers)
+        weakref.finalize(self, kernel.free).atexit = False
 
     def bind(
         self, device: Any, values: Sequence[float], holes: Shape, groups: Shape, size: Shape
@@ -147,7 +157,7 @@ class Launcher:
         unused, pointers, count = (1,) * (3 - rank), self._pointers, len(kinds)
         fixed = self._fixed.pack(*map(operator.mul, groups, size), *unused, *size, *unused, *values)
         places = [(self._formats[hole], 8 * (6 + hole)) for hole in holes]
-        kernel, queue, listed = self._kernel, device.handle, len(fixed)
+        queue, listed = device.handle, len(fixed)
         last = listed + 8 * count
 
         def run(*given: float) -> None:
@@ -158,7 +168,7 @@ class Launcher:
                 struct.pack_into(code, words, offset, number)
             earlier = words[-1] = _thread.last_event
             _run(
-                "a launch", queue, _submit, kernel, queue, start + listed, kinds, count,
+                "a launch", queue, _submit, self._kernel, queue, start + listed, kinds, count,
                 start, start + 24, rank, start + last, bool(earlier),
             )  # fmt: skip
 

@@ -16,9 +16,8 @@ import dpctl
 from dpkernels.runtime.backend import Shelf
 from dpkernels.runtime.sycl import commands
 
-_KERNEL_PROGRAM, _BINARY_SIZES, _BINARIES = 0x1194, 0x1165, 0x1166
+_BINARY_SIZES, _BINARIES = 0x1165, 0x1166
 _SYCL_KERNEL_BYTES = 64  # room for a sycl::kernel, which is one shared pointer
-_kernels: list[ctypes.Array] = []
 
 
 @functools.cache
@@ -39,27 +38,48 @@ def _fact(function: str, handle: int | c_void_p, what: int, given: int = 0) -> i
     return 0 if ask(handle, what, ctypes.sizeof(word), byref(word), None) else word.value
 
 
-def _extracted(kernel: int) -> bytes:
-    program = _fact("clGetKernelInfo", _handle("kernel", kernel), _KERNEL_PROGRAM)
+def _release(kind: str, handle: int | c_void_p) -> None:
+    _opencl(f"clRelease{kind}", c_int, c_void_p)(handle)
+
+
+def _extracted(program: int) -> bytes:
     binary = ctypes.create_string_buffer(_fact("clGetProgramInfo", program, _BINARY_SIZES))
     filled = _fact("clGetProgramInfo", program, _BINARIES, ctypes.addressof(binary))
     return binary.raw if filled else b""
 
 
-def _loaded(queue: dpctl.SyclQueue, binary: bytes, symbol: bytes) -> int | None:
-    context = queue.sycl_context.addressof_ref()
+def _program(queue: dpctl.SyclQueue, code: bytes, is_spirv: bool) -> int:
+    context = _handle("context", queue.sycl_context.addressof_ref())
+    device = _handle("device", queue.sycl_device.addressof_ref())
+    if is_spirv:
+        create = _opencl("clCreateProgramWithIL", c_void_p, c_void_p, c_char_p, c_size_t, c_void_p)
+        return create(context, code, len(code), None)
     create = _opencl("clCreateProgramWithBinary", c_void_p, c_void_p, c_uint, *[c_void_p] * 5)
+    return create(
+        context, 1, *map(byref, (device, c_size_t(len(code)), c_char_p(code))), None, None
+    )
+
+
+def _kernel_in(program: int, queue: dpctl.SyclQueue, symbol: str) -> commands.Built | None:
     build = _opencl("clBuildProgram", c_int, c_void_p, c_uint, *[c_void_p] * 4)
     find = _opencl("clCreateKernel", c_void_p, c_void_p, c_char_p, c_void_p)
-    device = _handle("device", queue.sycl_device.addressof_ref())
-    lists = map(byref, (device, c_size_t(len(binary)), c_char_p(binary)))
-    program = create(_handle("context", context), 1, *lists, None, None)
-    if build(program, 0, None, None, None, None) or not (found := find(program, symbol, None)):
+    if build(program, 0, None, None, None, None) or not (
+        found := find(program, symbol.encode(), None)
+    ):
+        _release("Program", program)
         return None
+    # dpctl will delete the sycl::kernel, so it comes from C++'s operator new.
+    kernel = commands.c_function("_Znwm", c_void_p, c_size_t)(_SYCL_KERNEL_BYTES)
     construct = "_ZN4sycl3_V16kernelC1EP10_cl_kernelRKNS0_7contextE"
-    _kernels.append(kernel := ctypes.create_string_buffer(_SYCL_KERNEL_BYTES))
+    context = queue.sycl_context.addressof_ref()
     commands.c_function(construct, None, *[c_void_p] * 3)(kernel, found, context)
-    return ctypes.addressof(kernel)
+
+    def free() -> None:
+        commands.delete_kernel(kernel)
+        _release("Kernel", found)
+        _release("Program", program)  # any sooner, and the driver forgets the handle
+
+    return commands.Built(kernel, free)
 
 
 @functools.cache
@@ -71,10 +91,12 @@ def _machine(driver: str) -> str:
     return repr((driver, processor, options))
 
 
-def built(queue: dpctl.SyclQueue, code: bytes, symbol: str, shelf: Shelf) -> int:
+def built(queue: dpctl.SyclQueue, code: bytes, symbol: str, shelf: Shelf) -> commands.Built:
     key = f"{_machine(queue.sycl_device.driver_version)} {hashlib.sha256(code).hexdigest()}"
-    if (binary := shelf.get(key)) and (kernel := _loaded(queue, binary, symbol.encode())):
+    binary = shelf.get(key)
+    if binary and (kernel := _kernel_in(_program(queue, binary, False), queue, symbol)):
         return kernel
-    kernel = commands.built(queue, code, symbol, "")
-    shelf.put(key, _extracted(kernel))
+    if (kernel := _kernel_in(program := _program(queue, code, True), queue, symbol)) is None:
+        return commands.built(queue, code, symbol, "")  # which can tell why it fails
+    shelf.put(key, _extracted(program))
     return kernel

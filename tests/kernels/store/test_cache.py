@@ -64,11 +64,11 @@ def test_four_processes_compile_at_once_and_a_later_one_needs_no_numba(tmp_path)
 
 @not_on_windows("kept machine code")
 def test_the_driver_builds_a_kernel_once_for_each_processor(tmp_path, monkeypatch):
-    from dpkernels.runtime.sycl import commands, machine_code
+    from dpkernels.runtime.sycl import machine_code
 
-    builds, built = [], commands.built
+    builds, extracted = [], machine_code._extracted
     monkeypatch.setenv("DPKERNELS_CACHE", str(tmp_path))
-    monkeypatch.setattr(commands, "built", lambda *given: builds.append(1) or built(*given))
+    monkeypatch.setattr(machine_code, "_extracted", lambda new: builds.append(1) or extracted(new))
 
     def builds_so_far():
         monkeypatch.setattr(sys.modules["dpkernels.kernels.kernel"], "_built", {})
@@ -79,7 +79,8 @@ def test_the_driver_builds_a_kernel_once_for_each_processor(tmp_path, monkeypatc
     (path,) = tmp_path.glob("*.kernel-build")
     path.write_bytes(path.read_bytes()[:-1])
     assert (builds_so_far(), builds_so_far()) == (2, 2)
-    assert machine_code._loaded(dk.device().queue, b"what no driver wrote", b"dk_any") is None
+    junk = machine_code._program(dk.device().queue, b"what no driver wrote", False)
+    assert machine_code._kernel_in(junk, dk.device().queue, "dk_any") is None
     monkeypatch.setattr(machine_code, "_machine", lambda driver: "another")
     assert builds_so_far() == 3
 
