@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import functools
 import math
 import operator
-import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 import cupy
@@ -14,8 +15,18 @@ import numpy as np
 from cupy.cuda import runtime
 
 from dpkernels.errors import CompileError
-from dpkernels.runtime.backend import Device, Launcher, Limits, Product, Replayer, Run, Shelf
-from dpkernels.runtime.cuda import blas, graphs, installation, launcher
+from dpkernels.runtime.backend import (
+    Device,
+    Launcher,
+    Limits,
+    Product,
+    Replayer,
+    Report,
+    Run,
+    Shelf,
+)
+from dpkernels.runtime.cuda import blas, captures, driver, faults, graphs, installation, launcher
+from dpkernels.runtime.cuda.nodes import building
 from dpkernels.runtime.geometry import Array, Shape, Strided
 
 _STATIC_SHARED_BYTES = 48 << 10
@@ -53,20 +64,52 @@ class CudaDevice(Device):
         self._alone = runtime.getDeviceCount() == 1
         self._memset = self.on_own_card(runtime.memsetAsync)
         self._memcpy = self.on_own_card(runtime.memcpyAsync)
+        self._wait = self.on_own_card(runtime.streamSynchronize)
+        self._is_capturing = self.on_own_card(captures.is_capturing)
+        self._faults = faults.Records(number, self.on_own_card(runtime.deviceSynchronize))
 
     @property
     def queue(self) -> cupy.cuda.Stream:  # type: ignore[override]
         """The current stream."""
         return cupy.cuda.get_current_stream(self._number)
 
+    @functools.cached_property
+    def _primary_context(self) -> int:
+        return driver.created(
+            "cuDevicePrimaryCtxRetain", driver.created("cuDeviceGet", self._number)
+        )
+
     def on_own_card(self, function: Callable[..., T]) -> Callable[..., T]:
+        """Not through `cupy.cuda.Device`, whose way back opens a context on the first card."""
+
         def switched(*arguments: object) -> T:
-            if runtime.getDevice() == self._number:
+            before = cupy.cuda.driver.ctxGetCurrent()
+            if before and runtime.getDevice() == self._number:
                 return function(*arguments)
-            with cupy.cuda.Device(self._number):
+            cupy.cuda.driver.ctxSetCurrent(self._primary_context)
+            try:
                 return function(*arguments)
+            finally:
+                cupy.cuda.driver.ctxSetCurrent(before)
 
         return function if self._alone else switched
+
+    def scratch(self, nbytes: int) -> Callable[[], Array]:
+        def allocate() -> Array:
+            captures.keep_with_graph(array := cupy.ndarray(nbytes, np.uint8))
+            return array
+
+        return self.on_own_card(allocate)
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        current = self.queue
+        if self._is_capturing(current.ptr):
+            self.on_own_card(lambda: cupy.cuda.Stream(non_blocking=True).use())()
+        try:
+            yield
+        finally:
+            self.on_own_card(current.use)()
 
     def allocator(self, shape: Shape, dtype: np.dtype) -> Callable[[], Array]:
         # CuPy's OutOfMemoryError is a MemoryError.
@@ -85,21 +128,46 @@ class CudaDevice(Device):
         return view
 
     def fill(self, byte: int, count: int, pointer: int) -> None:
-        self._memset(pointer, byte, count, self.queue.ptr)
+        if building.chain is None:
+            self._memset(pointer, byte, count, self.queue.ptr)
+        else:
+            building.chain.fill(byte, count, pointer)
 
     def copy(self, count: int, destination: int, source: int) -> None:
-        self._memcpy(destination, source, count, runtime.memcpyDeviceToDevice, self.queue.ptr)
+        if building.chain is None:
+            self._memcpy(destination, source, count, runtime.memcpyDeviceToDevice, self.queue.ptr)
+        else:
+            building.chain.copy(count, destination, source)
+
+    def _transfer(self, destination: int, source: int, count: int, direction: int) -> None:
+        """The host's memory may be pinned, and a copy is then still under way when it returns."""
+        if self._is_capturing(stream := self.queue.ptr):
+            raise RuntimeError(
+                "cannot copy between the host and a device while the current stream is captured, "
+                "as for a NumPy argument or for the check of a lookup's indices; do that outside"
+            )
+        self._memcpy(destination, source, count, direction, stream)
+        self._wait(stream)
 
     def write(self, pointer: int, host: np.ndarray) -> None:
-        # Pageable memory is staged before the call returns; pinned memory would still be in use.
-        direction = runtime.memcpyHostToDevice
-        self._memcpy(pointer, host.ctypes.data, host.nbytes, direction, self.queue.ptr)
-        if not host.flags.owndata:
-            self.synchronize()
+        self._transfer(pointer, host.ctypes.data, host.nbytes, runtime.memcpyHostToDevice)
 
     def read(self, pointer: int, host: np.ndarray) -> None:
-        direction = runtime.memcpyDeviceToHost
-        self._memcpy(host.ctypes.data, pointer, host.nbytes, direction, self.queue.ptr)
+        self._transfer(host.ctypes.data, pointer, host.nbytes, runtime.memcpyDeviceToHost)
+        self._faults.raise_any()
+
+    def reporting(self, run: Run, pointers: int, length: int, report: Report, at_once: bool) -> Run:
+        record = self.on_own_card(self._faults.of)(report, length)
+        address = ctypes.addressof(record)
+
+        def reporting_run(*given: float) -> None:
+            if record[0]:
+                self._faults.raise_any()
+            run(*given[:pointers], address, *given[pointers:])
+            if at_once and building.chain is None:
+                self.synchronize()
+
+        return reporting_run
 
     def load(
         self, code: bytes, symbol: str, value_formats: str, pointers: int, sums: int, shelf: Shelf
@@ -112,30 +180,27 @@ class CudaDevice(Device):
             raise CompileError(str(error)) from error
 
     def multiplier(self, product: Product) -> Run | None:
-        run = blas.multiplier(product, self._number)
+        run = self.on_own_card(blas.multiplier)(product, self._number)
         return run and self.on_own_card(run)
 
     def call_library(self, name: str, *arguments: object, **keywords: object) -> Array:
-        with cupy.cuda.Device(self._number):
-            return operator.attrgetter(name)(cupy)(*arguments, **keywords)
+        function = functools.partial(operator.attrgetter(name)(cupy), **keywords)
+        return self.on_own_card(function)(*arguments)
 
     def synchronize(self) -> None:
-        self.on_own_card(self.queue.synchronize)()
+        self._wait(self.queue.ptr)
+        self._faults.raise_any()
 
     def replayer(self) -> Replayer:
         return lambda calls: self.on_own_card(graphs.Replay(calls))
-
-    def users_of(self, array: cupy.ndarray) -> tuple[int, int]:
-        memory = array.data.mem
-        return id(memory), sys.getrefcount(memory) - 2
 
     def mark(self) -> object:
         return self.on_own_card(self.queue.record)()
 
     def seconds_between(self, start: Any, end: Any) -> float:
-        start.synchronize()
-        end.synchronize()
-        return cupy.cuda.get_elapsed_time(start, end) / 1e3
+        for event in (start, end):
+            self.on_own_card(event.synchronize)()
+        return self.on_own_card(cupy.cuda.get_elapsed_time)(start, end) / 1e3
 
 
 @functools.cache

@@ -1,9 +1,9 @@
 """Matrix products by cuBLAS itself, since CuPy refuses them while a graph is captured."""
 
+import collections
 import ctypes
 import functools
 import sys
-import threading
 from collections.abc import Callable
 from ctypes import c_int, c_int64, c_size_t, c_void_p
 
@@ -11,9 +11,11 @@ import cupy
 import numpy as np
 
 from dpkernels.runtime.backend import Product, Run
+from dpkernels.runtime.cuda.nodes import building
 
 _PREFIXES = {"f": "S", "d": "D", "F": "C", "D": "Z"}
-SCRATCH_BYTES = 8 << 20
+# For a short sum the least that cuBLAS asks for: given more, it splits that too, which is slower.
+SCRATCH_BYTES = (16 << 10, 8 << 20)
 
 
 @functools.cache
@@ -34,22 +36,11 @@ class _Handle:
 
     def __init__(self) -> None:
         self.value, self.stream = c_void_p(), 0
-        self._destroy = _routine("cublasDestroy_v2", c_void_p)
         _expect_success(_routine("cublasCreate_v2", c_void_p)(ctypes.byref(self.value)))
 
-    def __del__(self) -> None:
-        if threading.current_thread() is not threading.main_thread():
-            self._destroy(self.value)
 
-
-_per_thread = threading.local()
-
-
-def handle(card: int) -> _Handle:
-    handles = vars(_per_thread)
-    if (name := f"card {card}") not in handles:
-        handles[name] = _Handle()
-    return handles[name]
+# By card. None is ever destroyed, as that waits for the device and so spoils any thread's capture.
+_idle: dict[int, list[_Handle]] = collections.defaultdict(list)
 
 
 def multiplier(product: Product, card: int) -> Run | None:
@@ -70,8 +61,13 @@ def multiplier(product: Product, card: int) -> Run | None:
     of_a, of_b = left[1 : 2 + stacked], right[1 : 2 + stacked]
     of_c = (n, m * n, count) if stacked else (n,)
 
-    def run(a: int, b: int, c: int, scratch: int) -> None:
-        mine, stream = handle(card), cupy.cuda.get_current_stream().ptr
+    idle = _idle[card]
+
+    def submit(a: int, b: int, c: int, scratch: int, stream: int) -> None:
+        try:
+            mine = idle.pop()
+        except IndexError:
+            mine = _Handle()
         if mine.stream != stream:
             _expect_success(set_stream(mine.value, stream))
             mine.stream = stream
@@ -79,5 +75,12 @@ def multiplier(product: Product, card: int) -> Run | None:
             set_scratch(mine.value, scratch, room)
             or gemm(mine.value, *head, b, *of_b, a, *of_a, zero, c, *of_c)
         )
+        idle.append(mine)
+
+    def run(*pointers: int) -> None:
+        if building.chain is None:
+            submit(*pointers, cupy.cuda.get_current_stream().ptr)  # type: ignore[call-arg]
+        else:
+            building.chain.call(functools.partial(submit, *pointers))
 
     return run

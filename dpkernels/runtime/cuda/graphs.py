@@ -1,7 +1,7 @@
 """Replaying steps as CUDA graphs.
 
 A graph fixes its addresses. In a loop, CuPy's pool hands the same few out again and again, so a
-graph is captured for each set of addresses that comes twice, and nothing is copied in or out. Steps
+graph is built for each set of addresses that comes twice, and nothing is copied in or out. Steps
 that take a number, or an address that never comes again, are launched between the graphs.
 """
 
@@ -11,51 +11,38 @@ import itertools
 import threading
 from collections.abc import Sequence
 
-import cupy
+from cupy.cuda import get_current_stream
 
 from dpkernels.runtime.backend import Call, play
+from dpkernels.runtime.cuda import captures, nodes
 
 _SHORTEST = 3  # steps, for which a graph is launched sooner than they are
 _REMEMBERED = 16  # sets of addresses
-
-_per_thread = threading.local()
-
-
-def _captured(calls: Sequence[Call], values: Sequence[object]) -> cupy.cuda.Graph:
-    streams, card = vars(_per_thread), f"card {cupy.cuda.runtime.getDevice()}"
-    if card not in streams:
-        streams[card] = cupy.cuda.Stream(non_blocking=True)
-    with streams[card] as stream:
-        stream.begin_capture()
-        try:
-            play(calls, values)
-        finally:
-            graph = stream.end_capture()
-    return graph
 
 
 class _Piece:
     """Steps in a row, and their graphs by the addresses that they use."""
 
-    def __init__(self, calls: Sequence[Call], capturable: bool) -> None:
-        self.calls, self._capturable = calls, capturable and len(calls) >= _SHORTEST
+    def __init__(self, calls: Sequence[Call], steady: bool) -> None:
+        self.calls, self._as_graph = calls, steady and len(calls) >= _SHORTEST
         self._slots = sorted({slot for call in calls for slot, _ in call.pointers})
-        self._graphs: dict[tuple, cupy.cuda.Graph | None] = {}
+        self._graphs: dict[tuple, list[nodes.Part] | None] = {}
         self._lock = threading.Lock()
         self._strangers = 0  # the calls in a row whose addresses were new
 
-    def run(self, values: Sequence[object]) -> set[int] | None:
+    def run(self, values: Sequence[object], stream: int) -> set[int] | None:
         """Returns the slots whose addresses have turned out never to repeat."""
-        if not self._capturable:
+        if not self._as_graph:
             play(self.calls, values)
             return None
         key = tuple([values[slot] for slot in self._slots])
         with self._lock:
             if key in self._graphs:
                 self._strangers = 0
-                if (graph := self._graphs[key]) is None:
-                    graph = self._graphs[key] = _captured(self.calls, values)
-                graph.launch()
+                if (parts := self._graphs[key]) is None:
+                    parts = self._graphs[key] = nodes.built(self.calls, values)
+                for part in parts:
+                    part(stream)
                 return None
             self._strangers += 1
             self._graphs[key] = None
@@ -82,7 +69,11 @@ class Replay:
         ]
 
     def __call__(self, *values: object) -> None:
+        if captures.is_capturing(stream := get_current_stream().ptr):
+            captures.keep_with_graph(self._calls)
+            play(self._calls, values)
+            return
         for piece in self._pieces:
-            if restless := piece.run(values):
+            if restless := piece.run(values, stream):
                 self._restless |= restless
                 self._pieces = self._cut()

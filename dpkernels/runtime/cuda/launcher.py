@@ -11,6 +11,7 @@ import cupy
 from cupy.cuda import driver, get_current_stream, runtime
 
 from dpkernels.runtime.backend import Run
+from dpkernels.runtime.cuda.nodes import building
 from dpkernels.runtime.geometry import Shape
 
 _LIST_BYTES, ARGUMENT_BYTES = 40, 4096
@@ -35,8 +36,9 @@ class Launcher:
         self._module = cupy.cuda.Module()
         self._module.load(code + b"\0")
         self._function = self._module.get_function(symbol)
+        self._handle = self._function.ptr
         attribute = driver.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
-        self.largest_group = driver.funcGetAttribute(attribute, self._function.ptr)
+        self.largest_group = driver.funcGetAttribute(attribute, self._handle)
         self._formats, self._pointers = value_formats, pointers
         self._fixed = struct.Struct(value_formats)
         self._pack = struct.Struct(f"Q{pointers}Q{self._fixed.size}s").pack_into
@@ -50,11 +52,7 @@ class Launcher:
             self._pack,
             self._block,
         )
-        length, function, launch = (
-            8 * pointers + len(fixed),
-            self._function.ptr,
-            driver.launchKernel,
-        )
+        length, launch = 8 * pointers + len(fixed), driver.launchKernel
         places = [
             (
                 code,
@@ -73,6 +71,10 @@ class Launcher:
             if places:
                 for (code, offset), number in zip(places, given[pointers:]):
                     struct.pack_into(code, words, offset, number)
-            launch(function, grid, 1, 1, x, y, 1, 0, get_current_stream().ptr, 0, block.start)
+            if building.chain is None:
+                stream = get_current_stream().ptr
+                launch(self._handle, grid, 1, 1, x, y, 1, 0, stream, 0, block.start)
+            else:
+                building.chain.launch(self._handle, grid, x, y, block.start)
 
         return device.on_own_card(run)
