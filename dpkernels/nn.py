@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from dpkernels import random
 from dpkernels.core.placement import placed
 from dpkernels.core.registry import custom_op
-from dpkernels.core.rules import stacked, total
+from dpkernels.core.rules import declare_reads, stacked, total
 from dpkernels.functions import normalisation
 from dpkernels.functions.arranging import expand_dims, squeeze
 from dpkernels.functions.creation import iota
@@ -73,6 +73,7 @@ _cross_entropy.register_batch(
 _cross_entropy.register_samples(
     lambda rng: [(rng.standard_normal((3, 4, 37), np.float32), rng.integers(37, size=(3, 4)))]
 )
+declare_reads(_cross_entropy, lambda moving: [1], result=True)
 _cross_entropy.rules.takes_absent_cotangents = True
 
 

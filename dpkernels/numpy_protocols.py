@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dpkernels import linalg
-from dpkernels.functions import arranging, creation, shapes
+from dpkernels.functions import arranging, creation, methods, shapes
 from dpkernels.functions.dtypes import API_VERSIONS
 from dpkernels.functions.elementwise import catalogue
 from dpkernels.functions.elementwise.catalogue import Operand
@@ -168,12 +168,15 @@ def _array_function(
     )
 
 
+_on_traced_ufunc = methods.as_numpy_would(_array_ufunc, "__array_ufunc__")
+
+
 class _ForNumPyAlone:
     """NumPy asks a class for `__array_ufunc__`, and CuPy's operators an instance. On None, those
     defer to ours."""
 
     def __get__(self, instance: object, owner: type) -> Function | None:
-        return _array_ufunc if instance is None else None
+        return _on_traced_ufunc if instance is None else None
 
 
 def _method(function: Function) -> Function:
@@ -181,8 +184,7 @@ def _method(function: Function) -> Function:
 
 
 def install() -> None:
-    members = {
-        "__array_ufunc__": _ForNumPyAlone(),
+    members: dict[str, Function | property] = {
         "__array_function__": _array_function,
         "__array_namespace__": _namespace,
         "__divmod__": _OTHERS["divmod"],
@@ -197,5 +199,5 @@ def install() -> None:
         "itemsize": property(lambda x: x.dtype.itemsize),
         "nbytes": property(lambda x: x.size * x.dtype.itemsize),
     }
-    for name, member in members.items():
-        setattr(Traced, name, member)
+    methods.install_methods(members)
+    setattr(Traced, "__array_ufunc__", _ForNumPyAlone())  # noqa: B010

@@ -12,7 +12,7 @@ add: Callable[[Array, Array], Array]
 astype: Callable[..., Array]  # (x, dtype)
 basic_index: Callable[[Array, tuple], Array]
 broadcast_to: Callable[[Array, Shape], Array]
-copy: Callable[[Array], Array]
+copy: Callable[..., Array]  # (x, out=None)
 full: Callable[..., Array]  # (shape, value, dtype, device)
 matmul: Callable[[Array, Array], Array]
 reshape: Callable[[Array, Shape], Array]

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import importlib
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,12 +18,21 @@ from dpkernels.core import signatures
 from dpkernels.core.placement import Placement
 from dpkernels.core.prepared import UNPREPARED, Programs
 from dpkernels.core.schema import Kind, Parameter, Schema
-from dpkernels.core.tracer import Level, Tracer, is_differentiated, levels_of, open_levels
+from dpkernels.core.tracer import (
+    Level,
+    Tracer,
+    expect_current,
+    is_differentiated,
+    levels_of,
+    open_levels,
+)
 from dpkernels.errors import unbatched_write
 from dpkernels.language.expression import NUMBERS
+from dpkernels.plumbing.interrupts import uninterrupted
 from dpkernels.plumbing.pickling import Immutable
 from dpkernels.plumbing.trees import leaves, rebuilt
 from dpkernels.runtime import arrays, modes, writes
+from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.numbers import Number, example
 
 registered: dict[str, Op] = {}
@@ -36,6 +46,9 @@ class Rules:
     jvp: Callable[..., Any] | None = None
     batch: Callable[..., Any] | None = None
     takes_needs: bool = False
+    # From the positions of the arguments that need a gradient, those whose values the rule reads.
+    reads: Callable[[set[int]], Container[int]] | None = None
+    reads_result: bool = True
     jvp_takes_needs: bool = False
     takes_absent_cotangents: bool = False
     returns_bfloat16: bool = False  # a uint16 result then holds bits, and has a gradient
@@ -136,12 +149,16 @@ class Op(Immutable):
         return [tuple(sample) for sample in self._samples(*seeded)]
 
     def __call__(self, *given: object, **keywords: object) -> Any:
+        if writes.superseded.get():
+            expect_current(self.name, (given, keywords))
         if self._programs is not None:
             result = self._programs.run(given, keywords)
             if result is not UNPREPARED:
                 return result
         if not self.built_in and (recording := modes.current().recording) is not None:
             recording.guards[_unrevised(self.name, revisions[self.name])] = ()
+            if open_levels.get():
+                recording.watch(self.rules.vjp, self.rules.jvp, self.rules.batch)
         return self.call_slowly(given, keywords)
 
     def _arrays_among(self, values: list[Any]) -> Iterator[tuple[Place, str, Any]]:
@@ -189,17 +206,18 @@ class Op(Immutable):
         if mutated:
             self._expect_writable([original for original, _ in mutated], named.values())
         if level is not None:
-            return level.process(self, values)
-        result = UNPREPARED
-        if call.moved and self._programs is not None:
-            result = self._programs.run(*schema.unbind(values))
-        if result is UNPREPARED:
-            result = self._run(values, [placed for _, placed in mutated])
-        for original, placed in mutated:
-            if isinstance(original, np.ndarray):
-                original[...] = arrays.asnumpy(placed)
-            elif writes.watchers:
-                writes.note(arrays.describe(placed))
+            result = level.process(self, values)
+            twinned = call.moved and (call.from_host or mutated)
+            return self._restored(result, call, mutated) if twinned else result
+        hosts = [pair for pair in mutated if isinstance(pair[0], np.ndarray)]
+        with _copied_back(self.name, hosts) if hosts else contextlib.nullcontext():
+            result = UNPREPARED
+            if call.moved and self._programs is not None:
+                result = self._programs.run(*schema.unbind(values))
+            if result is UNPREPARED:
+                result = self._run(values, [placed for _, placed in mutated])
+        for _, placed in mutated if writes.watchers else ():
+            writes.note(arrays.describe(placed))
         return self._restored(result, call, mutated) if call.moved or not named else result
 
     def _call_in_vmap(self, mapped: tuple[object, ...], values: list[Any]) -> Any:
@@ -233,7 +251,10 @@ class Op(Immutable):
         if recording is None:
             return self.schema.invoke(self._function, values)
         body = functools.partial(self.schema.invoke, self._function)
-        return recording.include(self.name, body, values, mutated, self._programs is not None)
+        theirs = None if self.built_in else self._function
+        return recording.include(
+            self.name, body, values, mutated, self._programs is not None, theirs
+        )
 
     def _restored(self, result: object, call: Placement, mutated: list[tuple[Any, Any]]) -> Any:
         """The result as the caller's kind of array."""
@@ -266,6 +287,8 @@ class CompositeOp(Op):
                 values[position] = placed
             else:
                 values[position][member] = placed
+        if not self.built_in and (recording := modes.current().recording):
+            recording.watch(self._function)
         result = self.schema.invoke(self._function, values)
         return self._restored(result, call, []) if call.moved else result
 
@@ -276,6 +299,22 @@ class OpFamily(Immutable, ABC):
     @abstractmethod
     def specialised(self, given: tuple, keywords: dict[str, Any]) -> tuple[Op, tuple]:
         """The op, and its arguments."""
+
+
+@contextlib.contextmanager
+def _copied_back(name: str, hosts: list[tuple[np.ndarray, Array]]) -> Iterator[None]:
+    """NumPy arrays get what was written to their copies, however the op ends."""
+    if modes.current().recording is not None:
+        raise TypeError(
+            f"{name}: under dk.jit, cannot write to a NumPy array that the function makes or "
+            "closes over; use a device array, or pass it as an argument"
+        )
+    try:
+        yield
+    finally:
+        with uninterrupted():
+            for host, copy in hosts:
+                host[...] = arrays.asnumpy(copy)
 
 
 @functools.cache

@@ -7,20 +7,40 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from dpkernels.core.tracer import Tracer, innermost
+from dpkernels.core import hooks
+from dpkernels.core.tracer import Tracer, device_arrays, innermost
 from dpkernels.language.primitives import PYTHON_NUMBERS
 from dpkernels.plumbing.trees import tree_map
 from dpkernels.runtime import arrays, devices, modes
 from dpkernels.runtime.backend import Device
-from dpkernels.runtime.geometry import Array
+from dpkernels.runtime.geometry import Array, Traced
 from dpkernels.runtime.programs.numbers import example
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., object])
+
+
+def is_on_host(value: object) -> bool:
+    """Whether the plain function would have something other than a device array here."""
+    return value.on_host if isinstance(value, Traced) else not arrays.is_device_array(value)
+
+
+def on_device(value: T) -> T:
+    """A traced array as ops take it, whatever it stands for."""
+    return (
+        value.twin(False, value.is_number) if isinstance(value, Traced) and value.on_host else value
+    )
+
+
+def shares_memory(value: Array, others: object) -> bool:
+    return any(map(arrays.describe(innermost(value)).overlaps, device_arrays(others)))
 
 
 def as_kind_of(model: object, value: Any) -> Any:
     """A device array as a usm_ndarray or a NumPy array, if `model` is one or is no array."""
-    if not arrays.is_device_array(value) or isinstance(model, Tracer):
+    if isinstance(value, Traced):
+        return value.twin(True) if is_on_host(model) and not value.on_host else value
+    if not arrays.is_device_array(value) or isinstance(model, Traced):
         return value
     if arrays.is_usm_ndarray(model):
         return arrays.bare(arrays.native(value))
@@ -31,7 +51,7 @@ def as_kind_of(model: object, value: Any) -> Any:
 
 def put(value: Any, device: Device | None) -> Any:
     """As the array library's own kind, on the device's queue. Traced arrays and None stay."""
-    if value is None or isinstance(value, Tracer):
+    if (value := on_device(value)) is None or isinstance(value, Tracer):
         return value
     if isinstance(value, (list, tuple)) and not value:
         value = np.zeros(0, np.int64)
@@ -44,7 +64,7 @@ class Placement:
     `home` is the device of an object that the call belongs to.
     """
 
-    __slots__ = ("_model", "arrays", "device", "moved")
+    __slots__ = ("_model", "arrays", "device", "from_host", "moved")
 
     def __init__(
         self, caller: str, home: tuple[str, Device] | None = None, /, **named: Any
@@ -52,6 +72,7 @@ class Placement:
         placed, self._model, settled = [], None, True
         for name, value in named.items():
             plain = innermost(value)
+            settled = settled and not (isinstance(value, Traced) and value.on_host)
             if (place := arrays.place_of(plain)) is None:
                 settled = settled and value is None
                 continue
@@ -64,6 +85,7 @@ class Placement:
         self.device = devices.common_device(caller, placed) or devices.default_device()
         self.arrays = list(named.values())
         self.moved = not settled or any(place is not self.device for _, place in placed)
+        self.from_host = self.moved and all(map(is_on_host, named.values()))
         for number, name in enumerate(named if self.moved else ()):
             try:
                 self.arrays[number] = put(self.arrays[number], self.device)
@@ -72,11 +94,16 @@ class Placement:
 
     def result(self, value: object) -> Any:
         """`value` as the caller's kind of array."""
-        return as_kind_of(self._model, value)
+        if not isinstance(value, Traced):
+            return as_kind_of(self._model, value)
+        if not self.from_host:
+            return value
+        # What comes back to the host is a copy, even of a view.
+        return as_kind_of(None, hooks.copy(value) if shares_memory(value, self.arrays) else value)
 
 
 def _needs_no_move(x: object) -> bool:
-    return arrays.is_device_array(x) and not arrays.is_usm_ndarray(x)
+    return not is_on_host(x) and not isinstance(x, Tracer) and not arrays.is_usm_ndarray(x)
 
 
 def placed(*names: str) -> Callable[[F], F]:

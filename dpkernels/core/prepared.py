@@ -86,8 +86,10 @@ class Programs:
             recording.release()
         if program is None:
             return UNPREPARED
-        self._shelf.put(self._cache, key, program)
-        result = program.run_timed(given) if modes.current().profiles else program.run(given)
+        try:
+            result = program.run_timed(given) if modes.current().profiles else program.run(given)
+        finally:  # a guard may let the first run pass, which must be this one
+            self._shelf.put(self._cache, key, program)
         if result is STALE:
             raise RuntimeError("a kernel's constant or a description changed while it was recorded")
         return result

@@ -1,7 +1,7 @@
 """What the jvp and batch rules of many ops share."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 from dpkernels.core import hooks
@@ -14,9 +14,24 @@ def total(terms: Iterable[Array | None]) -> Array | None:
     return functools.reduce(hooks.add, present) if present else None
 
 
+def declare_reads(
+    op: Op,
+    arguments: Callable[[set[int]], Container[int]] = lambda moving: (),
+    result: bool = False,
+) -> None:
+    """What the gradient rule reads, so that a tape need not guard the rest against writes."""
+    op.rules.reads, op.rules.reads_result = arguments, result
+
+
+def _other_arguments(count: int, moving: set[int]) -> set[int]:
+    return {n for n in range(count) if moving - {n}}
+
+
 def declare_linear(*ops: Op) -> None:
-    """These ops are linear in each of their arrays, which gives their jvp."""
+    """These ops are linear in each of their arrays, which gives their jvp. The gradient for one
+    array reads only the others."""
     for op in ops:
+        declare_reads(op, functools.partial(_other_arguments, len(op.schema.parameters)))
         op.register_jvp(functools.partial(_product_rule, op))
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from dpkernels.language.expression import NUMBERS
 from dpkernels.plumbing import trees
 from dpkernels.plumbing.pickling import Immutable
+from dpkernels.plumbing.watching.origins import is_users
 from dpkernels.runtime import arrays
 from dpkernels.runtime.backend import Device
 from dpkernels.runtime.programs.numbers import Number
@@ -47,11 +48,44 @@ def _branch_type(holder: type[Holder]) -> type[tuple]:
     return type("Held", (tuple,), {"_make": holder.holding})
 
 
+class _Identity:
+    """Equal for one object alone, which it keeps from being replaced by another at its address."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Identity and other.value is self.value
+
+
+def _contents(value: Any, within: tuple[int, ...] = ()) -> Key:
+    """Equal for objects that no program can tell apart, which their own == does not promise:
+    it may take 2 for 2.0, or leave an attribute out."""
+    kind: type = type(value)
+    if kind in (int, str, type(None)):
+        return value
+    if kind.__eq__ is object.__eq__ or arrays.is_array(value) or id(value) in within:
+        return _Identity(value)
+    inner = functools.partial(_contents, within=(*within, id(value)))
+    names = trees.attribute_names(value) if is_users(value) or kind is types.SimpleNamespace else []
+    held = tuple([(name, inner(getattr(value, name, None))) for name in names])
+    if isinstance(value, (tuple, list, set, frozenset, dict)):
+        return kind, held, *map(inner, value.items() if isinstance(value, dict) else value)
+    if held and not isinstance(value, (*NUMBERS, str, bytes)):
+        return kind, held
+    if not isinstance(value, Hashable):
+        return _Identity(value)
+    return kind, held, value if kind is types.MethodType else repr(value)
+
+
 def _hashed(value: object) -> Key:
     """For a value that the user has declared static."""
     if not isinstance(value, Hashable) or isinstance(value, Number):
         raise UnsignedError(value)
-    return type(value), value
+    return _contents(value)
 
 
 def _refuse(value: object) -> Key:
@@ -77,8 +111,8 @@ class Signers(dict[type, Signer]):
     Where the user has `declared` a value static, any other object counts by its hash.
     """
 
-    def __init__(self, at_run_time: bool, declared: bool = False) -> None:
-        self.at_run_time, self._declared = at_run_time, declared
+    def __init__(self, at_run_time: bool, declared: bool = False, takes_flags: bool = True) -> None:
+        self.at_run_time, self._declared, self._takes_flags = at_run_time, declared, takes_flags
 
     def __missing__(self, kind: type) -> Signer:
         return self.setdefault(kind, self._choose(kind))
@@ -102,22 +136,28 @@ class Signers(dict[type, Signer]):
             return lambda holder: (kind, STATIC[tuple](holder.held))
         if issubclass(kind, (Immutable, enum.Enum, types.FunctionType)):
             return _typed
-        if issubclass(kind, (tuple, list)):
-            return lambda given: (kind, *[self[type(each)](each) for each in given])
-        if issubclass(kind, dict):
-            return lambda given: (
-                kind,
-                *[(_spelled(k), self[type(v)](v)) for k, v in given.items()],
-            )
+        if issubclass(kind, (tuple, list, dict)):
+            members = self._entries if issubclass(kind, dict) else self._members
+            if not (kind.__dictoffset__ or issubclass(kind, dict)) or kind is dict:
+                return members
+            return lambda given: (members(given), _contents(trees.structure_of(given)))
         if self._declared:
             return _hashed
         return self._dataclass if trees.fields_of(kind) else _refuse
 
+    def _members(self, given: Sequence[object]) -> Key:
+        return type(given), *[self[type(each)](each) for each in given]
+
+    def _entries(self, given: dict) -> Key:
+        return type(given), *[(_contents(k), self[type(v)](v)) for k, v in given.items()]
+
     def _dataclass(self, given: object) -> Key:
-        static = DECLARED[dict](trees.static_fields(given))
-        return type(given), static, self[list](trees.members(given))
+        static = trees.structure_of(given)
+        return type(given), _contents(static) if static else None, self[list](trees.members(given))
 
     def is_number(self, kind: type) -> bool:
+        if kind is bool and not self._takes_flags:
+            return False
         return self.at_run_time and (kind in NUMBERS or issubclass(kind, (np.number, np.bool_)))
 
     def virtual(self, value: Any, recording: Recording, path: tuple) -> Any:
@@ -140,7 +180,8 @@ class Signers(dict[type, Signer]):
 
 
 _HELD = operator.attrgetter("held")
-STATIC, OPERAND = Signers(at_run_time=False), Signers(at_run_time=True)
+STATIC = Signers(at_run_time=False)
+TRACED = Signers(at_run_time=True, takes_flags=False)  # nothing can stand in for `flag is True`
 # An op makes a list into an array, from its values.
 ARRAY_OR_NUMBER = Signers(at_run_time=True)
 ARRAY_OR_NUMBER.update({list: _refuse, tuple: _refuse})

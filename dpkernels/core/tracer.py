@@ -43,9 +43,9 @@ class Level(ABC):
 
     def __init__(self) -> None:
         self.depth, self.open = next(_depths), True
-        self.of_numbers = False  # whether all inputs were numbers, which `+=` does not change
         self._recording = modes.current().recording
         self._superseded: writes.Regions[object] = writes.Regions()
+        self._inputs: writes.Regions[object] = writes.Regions()
 
     @abstractmethod
     def apply(self, op: Op, arguments: list[Any]) -> Any:
@@ -63,6 +63,16 @@ class Level(ABC):
         finally:
             open_levels.reset(token)
             self.open = False
+
+    def note_input(self, value: Array) -> None:
+        self._inputs.add(arrays.describe(innermost(value)), None)
+
+    def is_input(self, value: Array) -> bool:
+        """Or a view of one, and so the caller's memory."""
+        return self._inputs.touches(arrays.describe(innermost(value)).pointer)
+
+    def expose(self, value: Array) -> None:  # noqa: B027
+        """The user gets this array of ours as a plain one."""
 
     def owns(self, value: object) -> bool:
         return isinstance(value, Tracer) and value.level is self
@@ -94,19 +104,20 @@ class Level(ABC):
 
     def refuse_if_superseded(self, user: str, values: object) -> None:
         if self._superseded and any(map(self._superseded.sharing, device_arrays(values))):
-            raise TypeError(
-                f"{user}: an array was changed in place, as by y += 1, and then used under another "
-                "name or through a view, which differentiation cannot follow; write y = y + 1"
-            )
+            raise writes.superseded_error(user)
+        expect_current(user, values)
+
+    def supersedes(self, value: object) -> bool:
+        return any(map(self._superseded.sharing, device_arrays(value)))
 
 
 class Tracer(Traced):
     """An array under one level, around what the levels beneath see."""
 
-    __slots__ = ("is_number", "level", "primal")
+    __slots__ = ("level", "primal")
 
     def __init__(self, primal: Array, level: Level) -> None:
-        self.primal, self.level, self.is_number = primal, level, False
+        self.primal, self.level, self.on_host, self.is_number = primal, level, False, False
 
     @property
     def shape(self) -> Shape:
@@ -125,6 +136,15 @@ class Tracer(Traced):
 
     def __repr__(self) -> str:
         return f"Traced({self.primal!r})"
+
+    def __format__(self, specification: str) -> str:
+        value = as_constant(self)
+        if not self.is_number or isinstance(value, Traced):
+            return format(repr(self), specification)
+        return format(arrays.asnumpy(value)[()], specification)
+
+    def __str__(self) -> str:
+        return format(self)
 
     def __bool__(self) -> bool:
         traced = isinstance(self.primal, Tracer)
@@ -181,16 +201,19 @@ def _undifferentiated(value: Any) -> Any:
     return inner if value.level.differentiates else type(value)(inner, value.level)
 
 
-def stop_gradient(x: Any) -> Any:
-    """The same values, as constants of every differentiation."""
+def as_constant(x: Any) -> Any:
+    """`stop_gradient` for the library's own code, which does not write to what it gets."""
     return tree_map(_undifferentiated, x)
 
 
-def in_place(target: Any, result: object) -> Any:
-    """The outcome of `target += x` and its kin under differentiation, given `target + x`."""
-    if not isinstance(result, Tracer) or result.shape != target.shape:
-        return result
-    if target.shape or not (result.level.of_numbers or getattr(target, "is_number", False)):
-        result.level.supersede(target)
-    narrows = target.dtype.kind == "f" and result.dtype != target.dtype
-    return result.astype(target.dtype) if narrows else result
+def stop_gradient(x: Any) -> Any:
+    """The same values, as constants of every differentiation."""
+    for leaf in leaves(x):
+        for level in levels_of(leaf):
+            level.expose(leaf)
+    return as_constant(x)
+
+
+def expect_current(user: str, values: object) -> None:
+    for array in device_arrays(values) if writes.superseded.get() else ():
+        writes.expect_current(user, array)

@@ -8,7 +8,7 @@ import numpy as np
 from dpkernels import language as dl
 from dpkernels.core.placement import Placement
 from dpkernels.core.registry import custom_op
-from dpkernels.core.tracer import stop_gradient
+from dpkernels.core.tracer import as_constant
 from dpkernels.embedding.lookup import forward, pooling
 from dpkernels.embedding.lookup.bags import (
     Bags,
@@ -36,7 +36,7 @@ from dpkernels.functions.elementwise.op import fixed
 from dpkernels.functions.indexing.alarm import Alarm
 from dpkernels.functions.indexing.segments import take
 from dpkernels.functions.shapes import concatenate, reshape
-from dpkernels.kernels.kernel import kernel
+from dpkernels.kernels.kernel import builtin_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language import promotion
 from dpkernels.language.types import Item, Memory
@@ -47,7 +47,7 @@ from dpkernels.runtime.geometry import Array
 _NAME = "embedding_bag"
 
 
-@kernel
+@builtin_kernel
 def find_largest(
     item: Item,
     weight: Memory,
@@ -112,7 +112,7 @@ def _places_samples(rng: np.random.Generator) -> list[tuple]:
 
 
 def _pool_largest(weight: Array, bags: Bags) -> Array:
-    places = _places_of_largest(stop_gradient(weight), bags)
+    places = _places_of_largest(as_constant(weight), bags)
     if not weight.size:
         return arrays.zeros(places.shape, weight.dtype, arrays.device_of(places))
     return _or_zero(places, take(weight, maximum(places, 0)))

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dpkernels.core.tracer import stop_gradient
+from dpkernels.core.tracer import as_constant
 from dpkernels.embedding import checkpoint
 from dpkernels.embedding.lookup import pooling
 from dpkernels.embedding.lookup.bags import Bags
@@ -161,7 +161,7 @@ class TableBatchedEmbedding:
         """Update the rows that a batch read. Returns the sample weights' gradient, or None."""
         storage = self._storage
         depend_on_optimizer(self)
-        batch = stop_gradient((indices, offsets, per_sample_weights, grad_output))
+        batch = as_constant((indices, offsets, per_sample_weights, grad_output))
         call, factors = storage.spec.place(_NAME, storage.device, *batch)
 
         def update(bags: Bags) -> Array | None:

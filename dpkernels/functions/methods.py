@@ -2,13 +2,16 @@
 
 import functools
 import operator
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from dpkernels.core import hooks
 from dpkernels.core.op import Op
-from dpkernels.core.tracer import in_place, is_differentiated
+from dpkernels.core.placement import is_on_host, on_device, shares_memory
+from dpkernels.core.tracer import innermost, is_differentiated
+from dpkernels.core.updates import in_place
 from dpkernels.functions import reductions, shapes
 from dpkernels.functions.elementwise import catalogue, evaluation
 from dpkernels.functions.elementwise.op import anonymous
@@ -16,9 +19,12 @@ from dpkernels.functions.indexing.subscripts import index
 from dpkernels.functions.products.matmul import matmul
 from dpkernels.language.expression import NUMBERS, Expression
 from dpkernels.language.primitives import BINARY_OPERATORS, ON_NUMBERS, install_operators
+from dpkernels.plumbing import trees
 from dpkernels.runtime import arrays
-from dpkernels.runtime.geometry import Traced
+from dpkernels.runtime.geometry import Array, Traced, in_c_order
 from dpkernels.runtime.programs.numbers import Number, derive, example
+
+_UPDATES = {f"__i{name}__": name for name in (*BINARY_OPERATORS, "matmul")}
 
 
 @functools.cache
@@ -30,7 +36,9 @@ def _operate(name: str, *operands: Any) -> Any:
     if name in ("equal", "not_equal") and isinstance(operands[1], (str, type(None))):
         return NotImplemented
     if all(isinstance(example(each), NUMBERS) for each in operands):
-        return derive(ON_NUMBERS[name], *operands)
+        found = derive(ON_NUMBERS[name], *operands)
+        is_flag = type(found) is Number and type(found.example) is bool
+        return found.pinned() if is_flag and found.recording.pins_flags else found
     if name == "power" and type(operands[1]) is int and 1 <= operands[1] <= 4:
         return _small_power(operands[1])(operands[0])
     return catalogue.BY_NAME[name](*operands)
@@ -57,11 +65,48 @@ def _assign(x: Traced, given: object, value: Any) -> None:
 def _update(name: str, x: Traced, other: object) -> Any:
     """`x += other` and its kin. In a derivative that rebinds the name; otherwise it writes."""
     plain = getattr(operator, f"__{name}__")
+    if x.is_number:
+        return plain(x, other)
     if is_differentiated(x) or is_differentiated(other):
-        return in_place(x, plain(x, other))
+        return in_place(x, other, plain)
     if name == "matmul":
         return catalogue.copy(plain(x, other), x)
     return catalogue.BY_NAME[BINARY_OPERATORS[name]](x, other, x)
+
+
+def _numpy_copies(name: str, x: Array, given: tuple, result: Traced) -> bool:
+    """Where a device's array gives a view."""
+    if name == "__getitem__":
+        return not result.ndim and not any(part is ... for part in trees.leaves(given))
+    strides = arrays.describe(innermost(x)).strides
+    flattens = name == "ravel" or any(each is np.ravel for each in given[:1])
+    return flattens and not in_c_order(x.shape, strides[len(strides) - x.ndim :])
+
+
+def as_numpy_would(method: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """For a traced array that stands for one of NumPy's. Those give numbers where a device gives
+    arrays without axes, and an element is a copy."""
+
+    def call(x: Traced, *given: object, **options: object) -> Any:
+        if not getattr(x, "on_host", False):
+            return method(x, *given, **options)
+        operands = [each for each in trees.leaves((given, options)) if hasattr(each, "shape")]
+        moved, rest, named = trees.substituted((x, given, options), on_device)
+
+        def finished(result: object) -> object:
+            if result is moved and not x.is_number:
+                return x
+            if not isinstance(result, Traced) or not all(map(is_on_host, operands)):
+                return result
+            is_view = shares_memory(result, (moved, rest))
+            if is_view and (x.is_number or _numpy_copies(name, x, given, result)):
+                result, is_view = catalogue.copy(result), False
+            updates = name in _UPDATES and not x.is_number
+            return result.twin(True, not result.ndim and not is_view and not updates)  # type: ignore[attr-defined]
+
+        return trees.substituted(method(moved, *rest, **named), finished)
+
+    return call
 
 
 def _spread_out(given: tuple) -> Any:
@@ -71,7 +116,6 @@ def _spread_out(given: tuple) -> Any:
 _METHODS: dict[str, Any] = {
     "__getitem__": index,
     "__setitem__": _assign,
-    "__iter__": lambda x: (x[n] for n in range(len(x))),
     "__matmul__": lambda a, b: matmul(a, b),
     "__rmatmul__": lambda b, a: matmul(a, b),
     "T": property(lambda x: shapes.transpose(x)),
@@ -98,11 +142,17 @@ def install() -> None:
     hooks.basic_index, hooks.unslice = shapes.basic_index, shapes.unslice
     hooks.broadcast_to, hooks.matmul = shapes.broadcast_to, matmul
     hooks.launch_elementwise = evaluation.launch_task
-    install_operators(Traced, _operate)
     install_operators(Number, _operate)
-    for name in (*BINARY_OPERATORS, "matmul"):
-        setattr(
-            Traced, f"__i{name}__", functools.partialmethod(lambda x, n, y: _update(n, x, y), name)
-        )
-    for name, method in _METHODS.items():
-        setattr(Traced, name, method)
+    install_operators(operators := type("Operators", (), {}), _operate)
+    found = {name: each for name, each in vars(operators).items() if callable(each)}
+    found |= {method: functools.partial(_update, name) for method, name in _UPDATES.items()}
+    install_methods({**found, **_METHODS})
+    setattr(Traced, "__iter__", lambda x: (x[n] for n in range(len(x))))  # noqa: B010
+
+
+def install_methods(methods: Mapping[str, Callable[..., Any] | property]) -> None:
+    for name, method in methods.items():
+        if isinstance(method, property) and method.fget:
+            setattr(Traced, name, property(as_numpy_would(method.fget, name)))
+        elif callable(method):
+            setattr(Traced, name, as_numpy_would(method, name))

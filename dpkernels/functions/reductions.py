@@ -11,7 +11,7 @@ from dpkernels.core.op import Op
 from dpkernels.core.registry import custom_op, ops
 from dpkernels.core.rules import declare_linear
 from dpkernels.core.tasks import ElementwiseTask
-from dpkernels.core.tracer import stop_gradient
+from dpkernels.core.tracer import as_constant
 from dpkernels.functions.elementwise.catalogue import (
     astype,
     contiguous,
@@ -232,7 +232,7 @@ def _extreme(operation: str) -> Op:
         return astype(_reduce(operation, x, axis, keepdims), x.dtype)
 
     def shared_out(values: Array, out: Array, x: Array, axis: Axes | None) -> Array:
-        reached = attains(*stop_gradient((x, _spread(out, x, axis))))
+        reached = attains(*as_constant((x, _spread(out, x, axis))))
         ties = sum(astype(reached, promotion.working(x.dtype)), axis, True)
         return shared(reached, values, ties)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dpkernels.core.registry import custom_op
-from dpkernels.core.rules import aligned, declare_linear, stacked
+from dpkernels.core.rules import aligned, declare_linear, declare_reads, stacked
 from dpkernels.core.tracer import innermost
 from dpkernels.functions.elementwise import catalogue
 from dpkernels.functions.elementwise.catalogue import contiguous
@@ -258,6 +258,7 @@ def _concatenate_batch(size: int, batched: tuple, parts: Sequence[Array], axis: 
     return concatenate(parts, *past_batch("concatenate", axis, parts[0]))
 
 
+declare_reads(concatenate)
 concatenate.register_jvp(lambda tangents, out, parts, axis: concatenate(tangents[0], axis))
 concatenate.register_reference(lambda parts, axis: np.concatenate(parts, axis))
 concatenate.register_samples(lambda rng: [([_sample(rng, 3, 2), _sample(rng, 3, 5)], -1)])

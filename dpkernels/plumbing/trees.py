@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
-from collections import OrderedDict, defaultdict
+import types
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 Branch = Any
 Tree = Any
+T = TypeVar("T")
 
 
 class Fields(NamedTuple):
@@ -45,30 +47,88 @@ def members(branch: Branch) -> Iterable[Any]:
     return [getattr(branch, name, None) for name in keys(branch)]
 
 
+def attribute_names(value: object) -> list[str]:
+    """Those that an object holds itself, in a dict or in slots."""
+    kind: type = type(value)
+    held = [*(vars(value) if kind.__dictoffset__ else ()), *_slots_of(kind)]
+    return [name for name in dict.fromkeys(held) if isinstance(name, str)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots_of(kind: type) -> list[str]:
+    described = (each for base in kind.__mro__ for each in vars(base).items())
+    return [
+        n for n, each in described if type(each) is types.MemberDescriptorType and n[:2] != "__"
+    ]
+
+
+def further_attributes(branch: Branch) -> dict[str, object]:
+    """What a branch holds besides members and fields. A cached property is computed anew."""
+    kind: type = type(branch)
+    if kind in (tuple, list, dict):
+        return {}
+    fields = fields_of(kind)
+    listed = (
+        branch if isinstance(branch, dict) else fields.members + fields.static if fields else ()
+    )
+    return {
+        name: getattr(branch, name)
+        for name in attribute_names(branch)
+        if name not in listed
+        and not isinstance(getattr(kind, name, None), functools.cached_property)
+        and hasattr(branch, name)
+    }
+
+
 def static_fields(branch: Branch) -> dict[str, object]:
     fields = fields_of(branch.__class__)
     return {name: getattr(branch, name) for name in fields.static} if fields else {}
 
 
-def instance(kind: type, names: Sequence[str], static: dict[str, object], values: list) -> object:
-    """Without __init__, which may check or convert what are now gradients, axes or shapes."""
-    made: object = object.__new__(kind)
-    for name, value in (*zip(names, values), *static.items()):
+def structure_of(branch: Branch) -> dict[str, object]:
+    """All that passes unchanged to a branch that is rebuilt."""
+    return {**static_fields(branch), **further_attributes(branch)}
+
+
+def with_attributes(made: T, attributes: dict[str, object]) -> T:
+    for name, value in attributes.items():
         object.__setattr__(made, name, value)
     return made
 
 
+def instance(kind: type, names: Sequence[str], static: dict[str, object], values: list) -> object:
+    """Without __init__, which may check or convert what are now gradients, axes or shapes."""
+    return with_attributes(object.__new__(kind), {**dict(zip(names, values)), **static})
+
+
+def _mapping_builder(model: dict) -> Callable[[list], dict]:
+    """Some subclasses show their entries as attributes too."""
+    kind, names, static = type(model), tuple(model), structure_of(model)
+    base = OrderedDict if isinstance(model, OrderedDict) else dict
+    is_own_dict = getattr(model, "__dict__", None) is model
+    mirrored = [name for name in attribute_names(model) if name in model]
+
+    def build(values: list) -> dict:
+        made, entries = base.__new__(kind), dict(zip(names, values))  # type: ignore[type-var, arg-type]
+        for name, value in entries.items():
+            base.__setitem__(made, name, value)  # type: ignore[arg-type]
+        shown = {"__dict__": made} if is_own_dict else {name: entries[name] for name in mirrored}
+        return with_attributes(made, {**shown, **static})
+
+    return build
+
+
 def builder(model: Branch) -> Callable[[list[Any]], Any]:
     """Puts members in a branch like `model`, of whose own members it keeps none."""
-    if isinstance(model, (tuple, list)):
-        return getattr(type(model), "_make", type(model))
-    names = tuple(keys(model))
-    if not isinstance(model, dict):
-        return functools.partial(instance, type(model), names, static_fields(model))
-    kind: Callable[..., dict] = OrderedDict if type(model) is OrderedDict else dict
-    if type(model) is defaultdict:
-        kind = functools.partial(defaultdict, model.default_factory)
-    return lambda values: kind(zip(names, values))
+    if type(model) is dict:
+        names = tuple(model)
+        return lambda values: dict(zip(names, values))
+    if isinstance(model, dict):
+        return _mapping_builder(model)
+    if not isinstance(model, (tuple, list)):
+        return functools.partial(instance, type(model), tuple(keys(model)), structure_of(model))
+    make, static = getattr(type(model), "_make", type(model)), structure_of(model)
+    return (lambda values: with_attributes(make(values), static)) if static else make
 
 
 def rebuilt(model: Branch, values: list[Any]) -> Any:
@@ -123,6 +183,13 @@ def leaves(tree: object) -> Iterator[Any]:
             yield from leaves(member)
     elif tree is not None:
         yield tree
+
+
+def branches(tree: object) -> Iterator[Branch]:
+    if is_branch(tree):
+        yield tree
+        for member in members(tree):
+            yield from branches(member)
 
 
 def with_leaves(tree: Any, values: Iterable[Any]) -> Any:

@@ -4,14 +4,15 @@ import dataclasses
 import functools
 import importlib
 import operator
+import sys
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from dpkernels.plumbing.trees import leaves
-from dpkernels.runtime import devices, modes, profiling
+from dpkernels.runtime import devices, modes, profiling, writes
 from dpkernels.runtime.backend import Device
 from dpkernels.runtime.devices import DeviceLike
 from dpkernels.runtime.geometry import Array, Axes, Shape, Strided, Traced, c_strides, in_c_order
@@ -19,6 +20,7 @@ from dpkernels.runtime.programs.numbers import Number, example
 from dpkernels.runtime.programs.steps import Kind, Step, perform
 from dpkernels.runtime.programs.virtual import Role, Virtual, buffer_of, real_view, refuse_reading
 
+T = TypeVar("T")
 _SPARSE_BYTES = 1 << 16  # of gaps, that are sooner read along with a view than left out
 _DLPACK_LIBRARIES = {2: "cupy", 13: "cupy", 14: "dpnp"}  # by DLDeviceType
 _DTYPES = frozenset(
@@ -173,16 +175,20 @@ def write(array: Strided, host: np.ndarray) -> None:
 
 def constant(host: np.ndarray, device: Device) -> Array:
     """A real array, even while recording, which later calls may read on any stream."""
-    with modes.changed(recording=None, poison=None):
-        array = upload(host, device)
-    device.synchronize()
-    return array
+    with modes.changed(recording=None, poison=None), device.aside():
+        return upload(host, device)
+
+
+def unmasked(x: T) -> T:
+    masked = sys.modules.get("numpy.ma")
+    members = leaves(x) if masked and type(x) in (list, tuple) else [x]
+    if masked and any(issubclass(kind, masked.MaskedArray) for kind in set(map(type, members))):
+        raise TypeError("a masked array would lose its mask; use its .filled()")
+    return x
 
 
 def upload(host: np.ndarray, device: Device) -> Array:
-    if isinstance(host, np.ma.MaskedArray):
-        raise TypeError("a masked array would lose its mask on a device; use its .filled()")
-    host = np.asarray(host, dtype=checked_dtype(host.dtype), order="C")
+    host = np.asarray(unmasked(host), dtype=checked_dtype(host.dtype), order="C")
     array = allocate(host.shape, host.dtype, device)
     if recording := modes.current().recording:
         recording.upload(describe(array), describe(constant(host, device)))
@@ -204,7 +210,7 @@ def _holding(number: Number, dtype: np.dtype, device: Device) -> Array:
 
 def on_host(x: Array | ArrayLike) -> np.ndarray:
     """Python's integers are int64, also on Windows, where NumPy 1 makes them int32."""
-    host = np.asanyarray(x)
+    host = np.asanyarray(unmasked(x))
     narrow = host.dtype == np.int32 and (type(x) is range or int in map(type, leaves(x)))
     return host.astype(np.int64) if narrow else host
 
@@ -219,7 +225,7 @@ def asarray(x: Array | ArrayLike, dtype: DTypeLike = None, device: DeviceLike = 
         return x if dtype is None or dtype == x.dtype else x.astype(dtype)
     if not is_device_array(x):
         place = devices.device(device)
-        host = on_host(example(x)) if dtype is None else np.asanyarray(example(x), dtype)
+        host = on_host(example(x)) if dtype is None else np.asarray(unmasked(example(x)), dtype)
         if dtype is None:
             host = host.astype(place.narrowed(checked_dtype(host.dtype)), copy=False)
         return _holding(x, host.dtype, place) if type(x) is Number else upload(host, place)
@@ -248,7 +254,7 @@ def imported(x: Any) -> Array:
 
 def bare(x: Any) -> Any:
     """The usm_ndarray inside a dpnp array."""
-    return x if type(x) is Virtual else x.get_array()
+    return x if type(x) is Virtual else x._array_obj
 
 
 def native(x: Any) -> Array:
@@ -298,11 +304,12 @@ def description(x: Array | ArrayLike) -> np.ndarray:
 def asnumpy(x: Array | Strided | ArrayLike, dtype: DTypeLike = None) -> np.ndarray:
     """`x` as a NumPy array. `dtype="bfloat16"` reads uint16 bits as ml_dtypes.bfloat16."""
     if not is_device_array(x):
-        host = np.asarray(x)
+        host = np.asarray(unmasked(x))
     elif type(x) is Virtual or modes.current().recording:
         refuse_reading(describe(x))
     else:
-        host = _download(describe(x))
+        writes.expect_current("asnumpy", array := describe(x))
+        host = _download(array)
     if dtype is not None and "bfloat16" in str(dtype):
         import ml_dtypes
 

@@ -4,6 +4,9 @@ import bisect
 import dataclasses
 import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Generic, Protocol, TypeVar
 
 from dpkernels.runtime.geometry import Strided
@@ -17,6 +20,8 @@ class Watcher(Protocol):
 
 watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
 _lock = threading.RLock()
+# Plain arrays that were updated by a differentiated value, and get it only when that has ended.
+superseded: ContextVar["Regions[object] | None"] = ContextVar("superseded", default=None)
 
 
 def watch(watcher: Watcher) -> None:
@@ -28,6 +33,28 @@ def note(array: Strided) -> None:
     with _lock:
         for watcher in watchers:
             watcher.note_write(array)
+
+
+def expect_current(user: str, array: Strided) -> None:
+    if (regions := superseded.get()) and regions.sharing(array):
+        raise superseded_error(user)
+
+
+@contextmanager
+def reading_the_past() -> Iterator[None]:
+    """A gradient needs those arrays as they were, and as they still are."""
+    token = superseded.set(None)
+    try:
+        yield
+    finally:
+        superseded.reset(token)
+
+
+def superseded_error(user: str) -> TypeError:
+    return TypeError(
+        f"{user}: an array was changed in place, as by y += 1, and then used under another "
+        "name or through a view, which differentiation cannot follow; write y = y + 1"
+    )
 
 
 class Regions(Generic[T]):
@@ -43,6 +70,10 @@ class Regions(Generic[T]):
 
     def _near(self, low: int, high: int) -> slice:
         return slice(bisect.bisect_right(self._highs, low), bisect.bisect_left(self._lows, high))
+
+    def touches(self, address: int) -> bool:
+        near = self._near(address, address + 1)
+        return near.start < near.stop
 
     def add(self, array: Strided, label: T) -> None:
         low, high = array.byte_range()

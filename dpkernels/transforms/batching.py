@@ -21,7 +21,7 @@ from dpkernels.plumbing import trees
 from dpkernels.runtime import arrays, modes
 from dpkernels.runtime.geometry import Array, Shape
 from dpkernels.runtime.programs.numbers import example
-from dpkernels.transforms.boundary import Boundary, HostCopies, Owned
+from dpkernels.transforms.boundary import Boundary, Owned, keeping_branches, standing_for
 
 
 class Batched(Tracer):
@@ -227,19 +227,21 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
             if axis is not None
         }
         batch = Batch(_common_size([(values[n], axis) for n, axis in chosen.items()]))
-        placed = {id(values[n]): (values[n], boundary.placed(values[n])) for n in chosen}
-        hosts = HostCopies("vmap", [x for x in placed.values() if isinstance(x[0], np.ndarray)])
         for n, axis in chosen.items():
-            owned.note(array := placed[id(values[n])][1])
-            values[n] = Batched(moved(array, axis, 0), batch)
+            owned.note(array := boundary.placed(values[n], for_the_user=True))
+            values[n] = traced = standing_for(values[n], Batched(moved(array, axis, 0), batch))
+            traced.is_number = traced.on_host and not traced.ndim
         remaining = iter(values)
         arguments, keywords = trees.substituted(
             given, lambda x: x if x is None else next(remaining)
         )
-        with batch.opened(), modes.changed(mapped=(*modes.current().mapped, batch)):
+        with (
+            boundary.hosts.copied_back(),
+            keeping_branches("vmap", [*arguments, *keywords.values()], given),
+            batch.opened(),
+            modes.changed(mapped=(*modes.current().mapped, batch)),
+        ):
             result = function(*arguments, **keywords)
-        batch.refuse_if_superseded("the result", result)
-        hosts.copy_back()
         gather = functools.partial(_gathered, batch, boundary, owned)
         return trees.with_leaves(
             result, map(gather, _axes("out_axes", out_axes, result), trees.leaves(result))

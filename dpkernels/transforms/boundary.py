@@ -1,18 +1,25 @@
 """What every transformation does with the caller's values, on their way in and out."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, TypeVar
 
 import numpy as np
 
 from dpkernels.core import hooks
-from dpkernels.core.deferral import make_dpnp_defer
-from dpkernels.core.placement import as_kind_of, put
+from dpkernels.core.interception import intercept_array_libraries
+from dpkernels.core.placement import as_kind_of, is_on_host, put
 from dpkernels.core.tracer import Tracer, innermost, is_differentiated
+from dpkernels.plumbing import trees
+from dpkernels.plumbing.interrupts import uninterrupted
 from dpkernels.plumbing.trees import leaves
-from dpkernels.runtime import arrays, devices, writes
-from dpkernels.runtime.geometry import Array, Strided
+from dpkernels.runtime import arrays, devices, modes, writes
+from dpkernels.runtime.backend import Device
+from dpkernels.runtime.geometry import Array, Strided, Traced
 from dpkernels.runtime.programs.numbers import example
+
+T = TypeVar("T", bound=Traced)
 
 
 def zeros_like(x: Array) -> Array:
@@ -25,27 +32,57 @@ def is_number(leaf: object) -> bool:
     return isinstance(example(leaf), (float, np.generic)) or getattr(leaf, "is_number", False)
 
 
+def standing_for(leaf: object, traced: T) -> T:
+    traced.on_host, traced.is_number = is_on_host(leaf), is_number(leaf)
+    return traced
+
+
+def _outline(branch: object) -> list[object]:
+    static = trees.structure_of(branch)
+    named = [*trees.keys(branch), *static] if not isinstance(branch, (tuple, list)) else []
+    return [*named, *trees.members(branch), *static.values()]
+
+
+@contextmanager
+def keeping_branches(caller: str, given: object, callers_own: object = None) -> Iterator[None]:
+    """The function gets copies of the caller's lists, dicts and dataclasses, which would hide a
+    change to them."""
+    own = set(map(id, trees.branches(callers_own)))
+    outlines = [(x, _outline(x)) for x in trees.branches(given) if id(x) not in own]
+    yield
+    for branch, before in outlines:
+        now = _outline(branch)
+        if len(now) != len(before) or any(map(operator.is_not, now, before)):
+            raise TypeError(
+                f"{caller}: the function changes a {type(branch).__name__} among its arguments, "
+                "which the caller would not see; change a copy, and return that"
+            )
+
+
 class Boundary:
     """The first device array among the arguments decides where the others go, and what kind of
     array the results are."""
 
     def __init__(self, arguments: object) -> None:
-        found = (leaf for leaf in leaves(arguments) if arrays.place_of(innermost(leaf)))
-        model = self._model = next(found, None)
+        found = [leaf for leaf in leaves(arguments) if arrays.place_of(innermost(leaf))]
+        model = self._model = min(found, key=is_on_host, default=None)
         self.device = devices.default_device() if model is None else arrays.device_of(model)
-        make_dpnp_defer()
+        self.hosts = HostCopies()
+        intercept_array_libraries()
 
-    def placed(self, leaf: Any) -> Array:
-        """An array or a number, as a device array or a traced one."""
+    def placed(self, leaf: Any, for_the_user: bool = False) -> Array:
+        """An array or a number, as a device array or a traced one. The user may write to it."""
         if isinstance(number := example(leaf), (int, float, complex, np.generic)):
             dtype = self.device.narrowed(arrays.on_host(number).dtype)
             return hooks.full((), leaf, dtype, self.device)
+        if isinstance(leaf, np.ndarray) and for_the_user and not modes.current().recording:
+            return self.hosts.copy_of(leaf, self.device)
         return put(leaf, None if arrays.is_device_array(leaf) else self.device)
 
-    def real(self, leaf: Any) -> Array:
+    def real(self, leaf: Any, for_the_user: bool = False) -> Array:
         kind = getattr(getattr(leaf, "dtype", None), "kind", None)
         if isinstance(example(leaf), (float, np.floating)) or kind == "f":
-            return self.placed(leaf)
+            return self.placed(leaf, for_the_user)
         got = getattr(example(leaf), "dtype", type(example(leaf)).__name__)
         raise TypeError(
             f"gradients are taken with respect to real floating-point arrays, got {got}"
@@ -104,23 +141,59 @@ class Owned:
         return value
 
 
+def _in_like_layout(host: np.ndarray, device: Device) -> Array:
+    """A copy whose axes lie in the same order and merge where the original's do, so that a reshape
+    of it is a view just where NumPy's is."""
+    if arrays.unmasked(host).flags.c_contiguous or 0 in host.strides:
+        return put(host, device)
+    order = sorted(range(host.ndim), key=lambda axis: -abs(host.strides[axis]))
+    ordered, within = host.transpose(order), host.itemsize
+    gaps: list[bool] = []
+    for size, step in zip(ordered.shape[::-1], ordered.strides[::-1]):
+        gaps.insert(0, size > 1 and step != within)
+        within = size * step if size > 1 else within
+    # A gap below an axis is one more row of the next. That below the last is a second column.
+    padded = np.pad(ordered[..., None], [(0, 0), *((0, int(gap)) for gap in gaps)])
+    whole = arrays.describe(put(padded, device))
+    strides = tuple(whole.strides[order.index(axis)] for axis in range(host.ndim))
+    return arrays.view(whole, host.shape, strides)
+
+
 class HostCopies:
     """Carries writes back to the NumPy arrays that the caller gave."""
 
-    def __init__(self, caller: str, hosts: list[tuple[np.ndarray, Array]]) -> None:
-        self._caller, self._pairs = caller, [(host, arrays.describe(copy)) for host, copy in hosts]
-        self.written: dict[int, tuple[np.ndarray, Strided]] = {}
-        if hosts:
+    def __init__(self) -> None:
+        self._pairs: dict[int, tuple[np.ndarray, Array]] = {}
+        self.written: dict[int, np.ndarray] = {}  # by the id of the copy
+
+    def copy_of(self, host: np.ndarray, device: Device) -> Array:
+        if not self._pairs:
             writes.watch(self)
+        if id(host) not in self._pairs:
+            self._pairs[id(host)] = host, _in_like_layout(host, device)
+        return self._pairs[id(host)][1]
 
     def note_write(self, array: Strided) -> None:
-        self.written.update({id(pair[0]): pair for pair in self._pairs if pair[1].overlaps(array)})
-
-    def copy_back(self) -> None:
-        for host, copy in list(self.written.values()):
-            if any(other is not host and np.shares_memory(host, other) for other, _ in self._pairs):
+        """It comes before the write, so a refusal changes nothing."""
+        pairs = list(self._pairs.values())
+        for host, copy in pairs:
+            if id(copy) in self.written or not arrays.describe(copy).overlaps(array):
+                continue
+            if not host.flags.writeable:
+                raise ValueError("a NumPy argument that is written is read-only")
+            if any(other is not host and np.shares_memory(host, other) for other, _ in pairs):
                 raise ValueError(
-                    f"{self._caller}: a NumPy argument that is written overlaps another; "
-                    "pass device arrays"
+                    "a NumPy argument that is written overlaps another; pass device arrays"
                 )
-            host[...] = arrays.asnumpy(copy)
+            self.written[id(copy)] = host
+
+    @contextmanager
+    def copied_back(self) -> Iterator[None]:
+        """Whatever was written, even before an error or Ctrl-C."""
+        try:
+            yield
+        finally:
+            with uninterrupted() if self.written else nullcontext():
+                for host, copy in self._pairs.values():
+                    if id(copy) in self.written:
+                        host[...] = arrays.asnumpy(copy)

@@ -112,7 +112,13 @@ def checkpoint(function: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(function)
     def checkpointed(*arguments: P.args, **keywords: P.kwargs) -> T:
         tapes = [(each, len(each.entries)) for each in open_levels.get() if type(each) is Tape]
-        result = function(*arguments, **keywords)
+        for tape, _ in tapes:
+            tape.checkpoints += 1
+        try:
+            result = function(*arguments, **keywords)
+        finally:
+            for tape, _ in tapes:
+                tape.checkpoints -= 1
         for tape, start in tapes:
             if entries := tape.entries[start:]:
                 tape.replace_last(_without_results(entries))

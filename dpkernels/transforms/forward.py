@@ -12,13 +12,22 @@ from dpkernels.core import hooks
 from dpkernels.core.op import Op, Place
 from dpkernels.core.placement import put
 from dpkernels.core.tracer import Level, Tracer, is_array, is_real_array, members_of
+from dpkernels.core.updates import Settlement
 from dpkernels.language.expression import NUMBERS
 from dpkernels.plumbing import trees
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.numbers import example
 from dpkernels.transforms.batching import batched_or_looped, over_first_axis
-from dpkernels.transforms.boundary import Boundary, Owned, is_number, split_aux, zeros_like
+from dpkernels.transforms.boundary import (
+    Boundary,
+    Owned,
+    is_number,
+    keeping_branches,
+    split_aux,
+    standing_for,
+    zeros_like,
+)
 from dpkernels.transforms.reverse import pulled_back, vjp
 
 # Of a Jacobian that is built whole, for an op whose gradient rule cannot be differentiated.
@@ -30,7 +39,8 @@ class Dual(Tracer):
 
     def __init__(self, primal: Array, level: Level, tangent: Array | None) -> None:
         """A tangent of None is zero."""
-        self.primal, self.level, self.is_number, self.tangent = primal, level, False, tangent
+        self.primal, self.level, self.tangent = primal, level, tangent
+        self.on_host = self.is_number = False
 
 
 def unit_vectors(models: Sequence[Array]) -> list[Array]:
@@ -181,7 +191,7 @@ class Forward(Level):
 def _entered(level: Forward, boundary: Boundary, leaf: Any, tangent: Any) -> Any:
     if tangent is None and not is_real_array(leaf):
         return leaf
-    primal = boundary.real(leaf)
+    level.note_input(primal := boundary.real(leaf, for_the_user=True))
     if isinstance(example(tangent), (int, float)) and not isinstance(tangent, np.generic):
         tangent = hooks.full((), tangent, primal.dtype, arrays.device_of(primal))
     elif tangent is not None:
@@ -193,9 +203,7 @@ def _entered(level: Forward, boundary: Boundary, leaf: Any, tangent: Any) -> Any
         tangent = hooks.astype(tangent, primal.dtype)
     if tangent is not None and tangent.shape != primal.shape:
         raise ValueError(f"jvp: a tangent has shape {tangent.shape}, and its primal {primal.shape}")
-    dual = Dual(primal, level, tangent)
-    dual.is_number = is_number(leaf)
-    return dual
+    return standing_for(leaf, Dual(primal, level, tangent))
 
 
 def jvp(
@@ -220,10 +228,11 @@ def jvp(
         raise TypeError(f"jvp: the tangents must be a tree like the primals: {error}") from None
     level, boundary, owned = Forward(), Boundary((primals, tangents)), Owned()
     inputs = [_entered(level, boundary, *pair) for pair in pairs]
-    level.of_numbers = all(each.is_number for each in inputs if type(each) is Dual)
-    with level.opened():
-        result = function(*trees.with_leaves(primals, inputs))
-    level.refuse_if_superseded("the result", result)
+    given, settlement = trees.with_leaves(primals, inputs), Settlement()
+    with settlement.watching(), keeping_branches("jvp", given), level.opened():
+        level.refuse_if_superseded("the result", result := function(*given))
+    with boundary.hosts.copied_back():
+        settlement.settle()
     output, aux = split_aux(result, has_aux)
 
     def value_of(leaf: Any) -> Any:

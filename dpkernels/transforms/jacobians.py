@@ -61,6 +61,7 @@ def _by_rows(function: Callable[..., tuple], primals: tuple, boundary: Boundary)
         [hooks.reshape(column[n], y.shape + column[n].shape[1:]) for column in rows]
         for n, y in enumerate(results)
     ]
+    run.settle()
     return run.output, blocks, run.aux()
 
 

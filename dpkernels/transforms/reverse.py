@@ -1,7 +1,7 @@
 """`vjp`, `grad` and `value_and_grad`: the walk back along a tape."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,21 +9,24 @@ import numpy as np
 from dpkernels.core import hooks
 from dpkernels.core.op import Op
 from dpkernels.core.placement import as_kind_of, put
-from dpkernels.core.tracer import Tracer, members_of
-from dpkernels.plumbing.trees import fields_of, leaves, rebuilt, substituted, tree_map
-from dpkernels.runtime import arrays, modes
+from dpkernels.core.tracer import Tracer, expect_current, innermost, members_of
+from dpkernels.core.updates import Settlement
+from dpkernels.plumbing.trees import fields_of, rebuilt, substituted, tree_map
+from dpkernels.runtime import arrays, modes, writes
 from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.numbers import example
 from dpkernels.transforms.batching import batched_or_looped
 from dpkernels.transforms.boundary import (
     Boundary,
     Owned,
-    is_number,
+    keeping_branches,
     of_chosen,
     split_aux,
+    standing_for,
     zeros_like,
 )
 from dpkernels.transforms.checkpointing import recomputed
+from dpkernels.transforms.seals import Seal, is_real
 from dpkernels.transforms.tape import Call, Entry, Tape, Taped, calls_in
 
 
@@ -97,22 +100,40 @@ def _pass_call(call: Call, pending: dict[int, Array]) -> None:
             _accumulate(pending, slot, gradient)
 
 
-def _walk_back(entries: list[Entry], pending: dict[int, Array], overwritten: set[int]) -> None:
-    """Empties the list, so that each call's saved arrays are freed as soon as it is passed."""
+def _overwritten(saver: str) -> RuntimeError:
+    return RuntimeError(
+        f"an array that {saver} for its gradient was overwritten afterwards, as by t += 1, "
+        "out=, a mutating op or a launch; write to a copy instead, as in t = t + 1"
+    )
+
+
+def _walk_back(
+    entries: list[Entry], pending: dict[int, Array], overwritten: set[int]
+) -> Iterator[tuple[str, list[Seal]]]:
+    """Empties the list, so that each call's saved arrays are freed as soon as it is passed. Yields
+    the seals on what it has read."""
     while entries:
         entry = entries.pop()
         if not any(slot in pending for slot in entry.slots):
             continue
         if entry.slots[-1] in overwritten:
             names = " or ".join(dict.fromkeys(call.op.name for call in calls_in(entry)))
-            raise RuntimeError(
-                f"an array that {names} saved for its gradient was overwritten afterwards, "
-                "through out=, a mutating op or a launch; write to a copy instead"
-            )
+            raise _overwritten(f"{names} saved")
+        yield from [(call.op.name, call.seals) for call in calls_in(entry) if call.seals]
         if isinstance(entry, Call):
             _pass_call(entry, pending)
         else:
-            _walk_back(recomputed(entry), pending, set())
+            list(_walk_back(recomputed(entry), pending, set()))
+
+
+def _expect_intact(tape: Tape, sealed: list[tuple[str, list[Seal]]]) -> None:
+    """A compiled function that pulls back along an earlier tape looks at each call."""
+    savers = {id(seal): f"{name} saved" for name, seals in sealed for seal in seals}
+    seals = [*(seal for _, seals in sealed for seal in seals), *tape.exposed]
+    for seal in tape.seals.broken(seals):
+        raise _overwritten(savers.get(id(seal), "dk.stop_gradient gave, and that is kept"))
+    if seals and (recording := modes.current().recording):
+        recording.guards[lambda: not tape.seals.broken(seals)] = ()
 
 
 class Pullback:
@@ -123,16 +144,25 @@ class Pullback:
     ) -> None:
         self._tape, self._primals, self._boundary = Tape(), primals, boundary
         self._inputs = tree_map(self._enter, primals)
-        self._tape.of_numbers = all(each.is_number for each in leaves(self._inputs))
-        with self._tape.opened():
-            result = function(*tree_map(lambda leaf: leaf, self._inputs))
-        self._tape.refuse_if_superseded("the result", result)
+        given, self._settlement = tree_map(lambda leaf: leaf, self._inputs), Settlement()
+        with self._settlement.watching(), keeping_branches("grad", given), self._tape.opened():
+            self._tape.refuse_if_superseded("the result", result := function(*given))
         self.output, self._aux = split_aux(result, has_aux)
 
     def _enter(self, leaf: object) -> Taped:
-        traced = self._tape.trace(self._boundary.real(leaf))
-        traced.is_number = is_number(leaf)
-        return traced
+        self._tape.note_input(primal := self._boundary.real(leaf, for_the_user=True))
+        return standing_for(leaf, self._tape.trace(primal))
+
+    def settle(self) -> None:
+        """Carry out the function's writes to what the caller can see."""
+        with self._boundary.hosts.copied_back():
+            self._settlement.settle()
+
+    def _apart(self, leaf: Any) -> Any:
+        """A result that the caller may change while the tape is still of use."""
+        if self._tape.owns(leaf) and is_real(innermost(leaf)) and leaf.dtype.kind == "f":
+            return self._boundary.returned(hooks.copy(leaf.primal))
+        return self._leave(leaf)
 
     def _leave(self, leaf: Any) -> Any:
         if not self._tape.owns(leaf):
@@ -141,11 +171,11 @@ class Pullback:
         holds_bfloat16 = isinstance(value, np.ndarray) and value.dtype == np.uint16
         return arrays.asnumpy(value, "bfloat16") if holds_bfloat16 else value
 
-    def value(self) -> Any:
-        return substituted(self.output, self._leave)
+    def value(self, apart: bool = False) -> Any:
+        return substituted(self.output, self._apart if apart else self._leave)
 
-    def aux(self) -> Any:
-        return substituted(self._aux, self._leave)
+    def aux(self, apart: bool = False) -> Any:
+        return substituted(self._aux, self._apart if apart else self._leave)
 
     def pull(self, cotangent: Any, consume: bool = False) -> tuple:
         pending: dict[int, Array] = {}
@@ -164,6 +194,7 @@ class Pullback:
                 given = _bfloat16_bits(given)
             elif not hasattr(given, "dtype"):
                 given = np.asarray(given, output.dtype)
+            expect_current("a cotangent", given)
             owned.note(given)
             _accumulate(pending, output.slot, _fitted(given, output, "a cotangent"))
 
@@ -181,7 +212,9 @@ class Pullback:
 
         with modes.changed(mapped=()):
             tree_map(seed, self.output, cotangent)
-            _walk_back(tape.entries if consume else list(tape.entries), pending, tape.overwritten)
+            entries = tape.entries if consume else list(tape.entries)
+            with writes.reading_the_past():
+                _expect_intact(tape, list(_walk_back(entries, pending, tape.overwritten)))
         siblings = list({each.level for each in pending.values() if isinstance(each, Tracer)})
         return tree_map(collect, self._inputs, self._primals)
 
@@ -204,7 +237,9 @@ def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> t
     def pullback(cotangent: Any) -> tuple:
         return run.pull(cotangent)
 
-    return (run.value(), pullback, run.aux()) if has_aux else (run.value(), pullback)
+    found = (run.value(apart=True), pullback, run.aux(apart=True))
+    run.settle()
+    return found if has_aux else found[:2]
 
 
 def _expect_scalar(output: Any) -> None:
@@ -229,6 +264,7 @@ def value_and_grad(
         _expect_scalar(example(run.output))
         value = (run.value(), run.aux()) if has_aux else run.value()
         gradients = run.pull(1.0, consume=True)
+        run.settle()
         return value, gradients if isinstance(argnums, Sequence) else gradients[0]
 
     return differentiated

@@ -7,17 +7,19 @@ from typing import Any, NamedTuple
 
 from dpkernels.core import statics
 from dpkernels.core.op import Op
-from dpkernels.core.tracer import Level, Tracer, device_arrays, members_of
-from dpkernels.plumbing.trees import rebuilt
-from dpkernels.runtime import writes
+from dpkernels.core.tracer import Level, Tracer, device_arrays, innermost, is_real_array, members_of
+from dpkernels.plumbing.trees import leaves, rebuilt
+from dpkernels.runtime import arrays, writes
 from dpkernels.runtime.geometry import Array, Strided
+from dpkernels.transforms.seals import Seal, Seals, is_real
 
 
 class Taped(Tracer):
     __slots__ = ("slot",)
 
     def __init__(self, primal: Array, tape: Tape, slot: int) -> None:
-        self.primal, self.level, self.is_number, self.slot = primal, tape, False, slot
+        self.primal, self.level, self.slot = primal, tape, slot
+        self.on_host = self.is_number = False
 
 
 class Call(NamedTuple):
@@ -27,6 +29,14 @@ class Call(NamedTuple):
     sources: list[tuple[int, int | None, int]]  # argument, member if it is a list, slot
     slots: range  # of its results
     statics: list[tuple[int, statics.Recall]]
+    seals: list[Seal]  # of what it has saved, where the user can write
+
+    def saved(self) -> list[object]:
+        """What its gradient reads."""
+        rules, moving = self.op.rules, {position for position, *_ in self.sources}
+        read = range(len(self.arguments)) if rules.reads is None else rules.reads(moving)
+        found = [each for position, each in enumerate(self.arguments) if position in read]
+        return [*found, self.result] if rules.reads_result else found
 
     def recalled(self) -> list[Any]:
         """The arguments as they were at the call."""
@@ -63,7 +73,32 @@ class Tape(Level):
         self._bit_slots: set[int] = set()
         self._saved: writes.Regions[int] = writes.Regions()
         self._entries_in_saved = 0
+        self.seals = Seals()
+        self.exposed: list[Seal] = []  # results that the user holds as plain arrays
+        self.checkpoints = 0  # that are open, and whose calls will read all their arguments again
+        self._hidden: set[int] = set()  # the slots whose memory the user cannot reach
         writes.watch(self)
+
+    def expose(self, value: Array) -> None:
+        if self.open and self._recording is None and is_real(array := innermost(value)):
+            self.exposed.append(self.seals.of(arrays.describe(array)))
+
+    def _seal(self, call: Call) -> None:
+        """The arrays that the user could write to. `jit` sees all writes itself."""
+        arguments, hidden = call.arguments, set()
+        for position, member, slot in call.sources:
+            if slot in self._hidden:
+                hidden.add(
+                    id(arguments[position] if member is None else arguments[position][member])
+                )
+        may_be_view = len(hidden) < len(call.sources)
+        for slot, result in zip(call.slots, members_of(call.result)):
+            if is_real_array(result) and not (may_be_view and self.is_input(result)):
+                self._hidden.add(slot)
+                hidden.add(id(result))
+        for value in leaves(arguments if self.checkpoints else call.saved()):
+            if id(value) not in hidden and is_real(array := innermost(value)) and array.size:
+                call.seals.append(self.seals.of(arrays.describe(array)))
 
     def trace(self, value: object, bfloat16: bool = False) -> Any:
         """Give a result the next slot. Only real floating-point arrays carry a gradient."""
@@ -103,7 +138,9 @@ class Tape(Level):
         ]
         self.expect_traceable(op.name, members := members_of(result))
         slots = range(self.slots, self.slots + len(members))
-        self.entries.append(Call(op, arguments, result, sources, slots, kept))
+        self.entries.append(call := Call(op, arguments, result, sources, slots, kept, []))
+        if self._recording is None:
+            self._seal(call)
         if members is result:
             return rebuilt(result, [self.trace(member) for member in result])
         return self.trace(result, op.rules.returns_bfloat16)
@@ -119,7 +156,9 @@ class Tape(Level):
     def note_write(self, array: Strided) -> None:
         """Entries are indexed only now, so that a tape which sees no write pays nothing."""
         for entry in self.entries[self._entries_in_saved :]:
-            for saved in device_arrays([(call.arguments, call.result) for call in calls_in(entry)]):
+            whole = [call.arguments for call in calls_in(entry)]
+            once = isinstance(entry, Call) and not self.checkpoints
+            for saved in device_arrays(entry.saved() if once else whole):  # type: ignore[union-attr]
                 self._saved.add(saved, entry.slots.stop - 1)
             self._entries_in_saved += 1
         for slots in self._saved.sharing(array):

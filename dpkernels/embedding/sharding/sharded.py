@@ -16,7 +16,7 @@ import numpy as np
 
 from dpkernels import settings
 from dpkernels.core.placement import Placement
-from dpkernels.core.tracer import Tracer, stop_gradient
+from dpkernels.core.tracer import Tracer, as_constant
 from dpkernels.embedding import checkpoint
 from dpkernels.embedding.lookup import pooling
 from dpkernels.embedding.lookup.bags import Bags
@@ -272,7 +272,7 @@ class ShardedEmbedding:
             return self._alone().step(
                 grad_output, indices, offsets, per_sample_weights, batch_sizes=batch_sizes
             )
-        batch = stop_gradient((indices, offsets, per_sample_weights, grad_output))
+        batch = as_constant((indices, offsets, per_sample_weights, grad_output))
         routed, mpi = self._route(batch, batch_sizes, stepping=True), self._mpi
         out = routed.outgoing
         grad = mpi.exchange(

@@ -21,7 +21,7 @@ from dpkernels.runtime.geometry import Array, Shape, Strided, in_c_order
 from dpkernels.runtime.programs.steps import Kind, Step, perform
 
 _MOST_TERMS = 1 << 24
-_SHORT_SUM = 1024  # given room, cuBLAS splits even these, which is slower
+_SHORT_SUM = 1024
 
 
 def _stored(x: Strided) -> Factor | None:
@@ -69,7 +69,7 @@ def multiply_into(out: Array, a: Array, b: Array) -> None:
     (m, n), stored = out.shape[-2:], (_stored(left), _stored(right))
     assert stored[0] is not None and stored[1] is not None
     stack, k = math.prod(out.shape[:-2]), a.shape[-1]
-    room = device.limits.product_scratch * (k > _SHORT_SUM)
+    room = device.limits.product_scratch[k > _SHORT_SUM]
     product = Product(out.dtype, stack, m, n, k, stored[0], stored[1], room)
     if run := device.multiplier(product):
         scratch = arrays.describe(arrays.empty(room, np.uint8, device))

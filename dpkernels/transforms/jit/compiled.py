@@ -2,15 +2,14 @@
 
 import functools
 import operator
-import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from dpkernels.core import hooks, signatures
-from dpkernels.core.deferral import make_dpnp_defer
-from dpkernels.core.placement import as_kind_of, put
+from dpkernels.core.interception import intercept_array_libraries
+from dpkernels.core.placement import as_kind_of
 from dpkernels.core.prepared import UNPREPARED, Programs, Shelf
 from dpkernels.core.signatures import DECLARED, Holder, Signers, UnsignedError
 from dpkernels.core.tracer import ForeignTracerError, Tracer, open_levels
@@ -19,13 +18,13 @@ from dpkernels.plumbing.pickling import Immutable, reduce_decorated
 from dpkernels.plumbing.trees import substituted
 from dpkernels.runtime import arrays, devices, modes
 from dpkernels.runtime.backend import Device
-from dpkernels.runtime.programs.numbers import fresh
+from dpkernels.runtime.programs.numbers import Number, fresh
 from dpkernels.runtime.programs.program import Program
 from dpkernels.runtime.programs.recording import Recording
 from dpkernels.runtime.programs.virtual import Role, Virtual, buffer_of
-from dpkernels.transforms.boundary import HostCopies
+from dpkernels.transforms.boundary import HostCopies, keeping_branches
 from dpkernels.transforms.jit import diagnosis
-from dpkernels.transforms.jit.graph import Graph, targets
+from dpkernels.transforms.jit.graph import Graph
 from dpkernels.transforms.jit.passes.checks import with_late_checks
 from dpkernels.transforms.jit.passes.constants import without_uploads
 from dpkernels.transforms.jit.passes.dead import without_dead_steps
@@ -58,19 +57,14 @@ def _returned(trace: Trace, leaf: object) -> Any:
     return hooks.copy(leaf) if captured else leaf
 
 
-def _refuse_foreign_arrays(trace: Trace, name: str) -> None:
-    orphans = set(trace.orphans())
-    if any(array.owner in orphans for step in trace.steps for array in targets(step)):
-        raise TypeError(
-            f"{name} writes to an array that dpnp or CuPy made while dk.jit traced it, and which "
-            "later calls would not make again; use dk.empty, dk.zeros or dk.copy"
-        )
-    if orphans:
-        message = (
-            f"{name} uses an array that dpnp or CuPy computed while dk.jit traced it, and which is "
-            "now a constant; compute it with dk's functions, or outside the function"
-        )
-        warnings.warn(message, RuntimeWarning, stacklevel=7)
+def _objects_in(value: object, static: bool) -> Iterator[object]:
+    """Those that a signature knows by their identity, and whose insides may change."""
+    if isinstance(value, (tuple, list, dict)) or (trees.is_branch(value) and not static):
+        yield from trees.structure_of(value).values()
+        for member in trees.members(value):
+            yield from _objects_in(member, static)
+    elif not isinstance(value, (Virtual, Number, Holder)):
+        yield value
 
 
 def _wait_for_other_queues(trace: Trace) -> None:
@@ -93,34 +87,51 @@ class _Traces(Programs):
         name: str,
         numbers: set[int],
         names: set[str],
-        warns: bool,
+        retracing: diagnosis.Retracing,
+        shelf: Shelf,
+        from_host: tuple[bool, ...] = (),
     ) -> None:
+        """`from_host` says of each array among the arguments whether the caller's is NumPy's."""
         self._traced, self._name, self._static = function, name, (numbers, names)
-        self.retracing = diagnosis.Retracing(name, warns)
-        super().__init__(
-            lambda given, named: function(*given, **named), [], {}, Shelf(MOST_PROGRAMS)
-        )
+        self.retracing, self._from_host = retracing, from_host
+        super().__init__(lambda given, named: function(*given, **named), [], {}, shelf)
+
+    def virtual(self, recording: Recording, signers: list[Signers], given: tuple) -> list:
+        found = super().virtual(recording, signers, given)
+        traced = [x for x, table in zip(found, signers) if table is not DECLARED]
+        for leaf, on_host in zip(
+            (x for x in trees.leaves(traced) if type(x) is Virtual), self._from_host
+        ):
+            leaf.on_host = on_host
+        return found
 
     def signers(self, count: int, keywords: Iterable[str]) -> list[Signers]:
         numbers, names = self._static
         static = [n in numbers or n - count in numbers for n in range(count)]
         static += [name in names for name in keywords]
-        return [DECLARED if each else signatures.OPERAND for each in static]
+        return [DECLARED if each else signatures.TRACED for each in static]
 
     def new_recording(self) -> Trace:
         return Trace()
 
     def graph(self, trace: Trace, virtual: list, names: tuple) -> tuple[Graph, Any]:
-        make_dpnp_defer()
+        intercept_array_libraries()
+        signers = self.signers(len(virtual) - len(names), names)
+        roots = [x for v, table in zip(virtual, signers) for x in _objects_in(v, table is DECLARED)]
+        kinds = set(map(type, trees.branches(virtual)))
         with trace.opened():
-            try:
-                result = self.call(virtual, names)
-            except Exception as error:
-                if clearer := diagnosis.foreign_call(error):
-                    raise clearer from error
-                raise
+            with trace.running([self._traced, *roots], kinds) as watcher:
+                if "type" in watcher.questions:  # nothing can stand in for `type(x) is float`
+                    virtual = substituted(virtual, lambda x: x.pinned() if type(x) is Number else x)
+                try:
+                    with keeping_branches(self._name, virtual):
+                        result = self.call(virtual, names)
+                except Exception as error:
+                    if clearer := diagnosis.foreign_call(error):
+                        raise clearer from error
+                    raise
             result = trees.tree_map(functools.partial(_returned, trace), result)
-        _refuse_foreign_arrays(trace, self._name)
+        trace.settle()
         returned = [leaf.strided for leaf in trees.leaves(result) if type(leaf) is Virtual]
         graph = Graph(trace.steps, returned, frozenset(flag.owner for flag in trace.flags.values()))
         return functools.reduce(lambda graph, improve: improve(graph), PASSES, graph), result
@@ -147,7 +158,10 @@ class Compiled(Immutable):
         self._function, self._options = function, (static_argnums, static_argnames, warns)
         self._name = getattr(function, "__name__", type(function).__name__)
         numbers, names = diagnosis.statics(function, static_argnums, static_argnames)
-        self._traces = _Traces(function, self._name, numbers, names, warns)
+        shared = diagnosis.Retracing(self._name, warns), Shelf(MOST_PROGRAMS)
+        make = functools.partial(_Traces, function, self._name, numbers, names, *shared)
+        self._traces_for = functools.lru_cache(MOST_PROGRAMS)(make)
+        self._traces, self.inlined_function = make(), function
 
     def __repr__(self) -> str:
         return f"<compiled {self._name}>"
@@ -172,10 +186,10 @@ class Compiled(Immutable):
             return self._function(*given, **keywords)
 
     def _placed(
-        self, given: tuple, keywords: dict[str, Any]
-    ) -> tuple[tuple, dict[str, Any], object, list]:
-        """The arguments as programs take them, the array whose kind the results get, and each
-        NumPy array with its copy."""
+        self, given: tuple, keywords: dict[str, Any], hosts: HostCopies
+    ) -> tuple[_Traces, tuple, dict[str, Any], object]:
+        """The programs for these arguments, the arguments as those take them, and the array whose
+        kind the results get."""
         values, signers = [*given, *keywords.values()], self._traces.signers(len(given), keywords)
         found = [x for v, s in zip(values, signers) if s is not DECLARED for x in trees.leaves(v)]
         if any(isinstance(leaf, Tracer) for leaf in found):
@@ -184,13 +198,15 @@ class Compiled(Immutable):
         for leaf in on_device:
             buffer_of(arrays.describe(leaf))
         device = arrays.device_of(on_device[0]) if on_device else devices.default_device()
-        hosts = {id(x): (x, put(x, device)) for x in found if isinstance(x, np.ndarray)}
+        from_host = tuple(isinstance(x, np.ndarray) for x in found if arrays.is_array(x))
+
+        def moved(x: object) -> object:
+            return hosts.copy_of(x, device) if isinstance(x, np.ndarray) else arrays.native(x)
+
         labels = diagnosis.argument_names(self._function, len(given), list(keywords))
         for n, (label, table) in enumerate(zip(labels, signers)):
             if table is not DECLARED:
-                values[n] = substituted(
-                    values[n], lambda x: hosts[id(x)][1] if id(x) in hosts else arrays.native(x)
-                )
+                values[n] = substituted(values[n], moved)
             try:
                 table[type(values[n])](values[n])
             except UnsignedError as error:
@@ -198,25 +214,25 @@ class Compiled(Immutable):
                     self._name, label, error.args[0], table is DECLARED
                 ) from None
         named = dict(zip(keywords, values[len(given) :]))
-        return tuple(values[: len(given)]), named, next(iter(on_device), None), list(hosts.values())
+        traces = self._traces_for(from_host) if any(from_host) else self._traces
+        return traces, tuple(values[: len(given)]), named, next(iter(on_device), None)
 
     def _call_from_host(self, given: tuple, keywords: dict[str, Any]) -> Any:
-        given, keywords, model, hosts = self._placed(given, keywords)
-        changes = HostCopies("jit", hosts)
-        result = self._traces.run(given, keywords)
-        changes.copy_back()
-        originals = {id(copy): host for host, copy in hosts if id(host) in changes.written}
+        traces, given, keywords, model = self._placed(given, keywords, hosts := HostCopies())
+        with hosts.copied_back():
+            result = traces.run(given, keywords)
+        written = hosts.written
         return substituted(
-            result, lambda x: originals[id(x)] if id(x) in originals else as_kind_of(model, x)
+            result, lambda x: written[id(x)] if id(x) in written else as_kind_of(model, x)
         )
 
     def lower(self, *given: object, **keywords: object) -> Graph:
         """The graph for these arguments, after the passes, to be printed. Nothing is changed."""
-        given, keywords, _, _ = self._placed(given, keywords)
-        trace, signers = Trace(), self._traces.signers(len(given), keywords)
+        traces, given, keywords, _ = self._placed(given, keywords, HostCopies())
+        trace, signers = Trace(), traces.signers(len(given), keywords)
         try:
-            virtual = self._traces.virtual(trace, signers, (*given, *keywords.values()))
-            return self._traces.graph(trace, virtual, tuple(keywords))[0]
+            virtual = traces.virtual(trace, signers, (*given, *keywords.values()))
+            return traces.graph(trace, virtual, tuple(keywords))[0]
         finally:
             trace.release()
 

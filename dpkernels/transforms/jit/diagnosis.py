@@ -6,6 +6,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 
+from dpkernels.core.foreign import ForeignWorkError
 from dpkernels.runtime.geometry import Traced
 from dpkernels.runtime.programs.numbers import LeakError, Number, ValueNeededError
 
@@ -15,7 +16,7 @@ _TRACES, _AMONG_CALLS = 10, 20
 
 def foreign_call(error: Exception) -> TypeError | None:
     """The error to raise instead, if an array library has choked on a traced value."""
-    if isinstance(error, ValueNeededError):
+    if isinstance(error, (ValueNeededError, ForeignWorkError)):
         return None
     if isinstance(error, TypeError) and "'Number'" in str(error):
         return TypeError(
@@ -123,7 +124,8 @@ class Retracing:
             f"its argument {name} keeps changing in shape, type or static value; pad it to a few "
             "sizes, or pass numbers as ordinary arguments"
             if kinds.get(name, 1) > 1
-            else "what it closes over, or how its arguments overlap, keeps changing"
+            else "what it closes over, a number that it prints, or how its arguments overlap keeps "
+            "changing; pass changing values as arguments, and draw random numbers with dk.random"
         )
         warnings.warn(
             f"dk.jit keeps tracing {self._name} again: {cause}", RuntimeWarning, stacklevel=6

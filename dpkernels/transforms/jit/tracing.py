@@ -1,24 +1,28 @@
 """The recording behind `jit`: elementwise work waits to be fused, and any op can take part."""
 
-import collections
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from dpkernels.core import hooks
+from dpkernels.core.foreign import ForeignWorkError, Sentry
 from dpkernels.core.tasks import ElementwiseTask, Reducer
 from dpkernels.core.tracer import ForeignTracerError
 from dpkernels.plumbing import trees
 from dpkernels.plumbing.trees import substituted
+from dpkernels.plumbing.watching.watcher import Watcher
 from dpkernels.runtime import arrays, devices, modes
 from dpkernels.runtime.geometry import in_c_order
 from dpkernels.runtime.programs.numbers import LeakError, Number, example
 from dpkernels.runtime.programs.recording import Recording
 from dpkernels.runtime.programs.steps import Kind, Step, perform
-from dpkernels.runtime.programs.virtual import Buffer, Role, Virtual, real_view
-from dpkernels.transforms.jit.graph import Elementwise
+from dpkernels.runtime.programs.virtual import Virtual, real_view
+from dpkernels.transforms.jit.graph import Elementwise, targets
 from dpkernels.transforms.jit.opaque import OpaqueCall, dense
 from dpkernels.transforms.jit.rehearsal import Rehearsal
+from dpkernels.transforms.seals import Seals
 
 
 class Trace(Recording):
@@ -27,6 +31,46 @@ class Trace(Recording):
         self._rehearsal = Rehearsal()
         self._speculating = False
         self._lowered: list[Step] | None = None
+        self._watchers: dict[object, Watcher] = {}  # by the ids of their roots
+
+    def _watcher(self, roots: Sequence[object], kinds: Iterable[type] = ()) -> Watcher:
+        if (key := tuple(map(id, roots))) not in self._watchers:
+            watcher = self._watchers[key] = Watcher(roots, kinds)
+            runs = itertools.count()  # the first follows the trace, and whatever that has changed
+            self.guards[lambda: not next(runs) or watcher.unchanged()] = ()
+            self.pins_flags |= "flag" in watcher.questions
+        return self._watchers[key]
+
+    def watch(self, *roots: object) -> None:
+        self._watcher(roots)
+
+    def settle(self) -> None:
+        for watcher in self._watchers.values():
+            watcher.settle()
+
+    @contextlib.contextmanager
+    def running(
+        self, roots: Sequence[object], kinds: Iterable[type] = (), is_op: bool = False
+    ) -> Iterator[Watcher]:
+        """Around the user's code. If that can reach dpnp or CuPy, nothing that they do for it may
+        have to be done again."""
+        if not (watcher := self._watcher(roots, kinds)).meets_device_library:
+            yield watcher
+            return
+        seals, sentry = Seals(), Sentry(allows_constants=not is_op)
+        reached = [each for each in map(arrays.describe, watcher.device_arrays) if each.nbytes]
+        before = [] if is_op else list(map(seals.of, reached))
+        with sentry.posted():
+            yield watcher
+        if seals.broken(before):
+            raise ForeignWorkError("a foreign kernel's write to an array")
+        if any(
+            a.overlaps(made) for step in self.steps for a in targets(step) for made in sentry.made
+        ):
+            raise TypeError(
+                "the function writes to an array that dpnp or CuPy made while dk.jit traced it, "
+                "and which later calls would not make again; use dk.empty, dk.zeros or dk.copy"
+            )
 
     def add(self, step: Step) -> None:
         if self._lowered is None:
@@ -62,32 +106,27 @@ class Trace(Recording):
             return leaf
         return Virtual(self.own(arrays.describe(leaf)))
 
-    def orphans(self, since: int = 0) -> list[Buffer]:
-        """The captured arrays whose memory nothing else holds: dpnp or CuPy made them meanwhile."""
-        captured = [
-            each for each in self.outside if each.role is Role.CAPTURED and each.whole.nbytes
-        ]
-        asked = set(self.outside[since:])
-        if asked.isdisjoint(captured):
-            return []
-        users = [each.whole.device.users_of(each.whole.owner) for each in captured]
-        ours = collections.Counter(memory for memory, _ in users)
-        return [
-            b for b, (memory, count) in zip(captured, users) if b in asked and count == ours[memory]
-        ]
-
     def include(
-        self, name: str, body: Callable[[list], Any], values: list, mutated: list, prepared: bool
+        self,
+        name: str,
+        body: Callable[[list], Any],
+        values: list,
+        mutated: list,
+        prepared: bool,
+        theirs: object,
     ) -> Any:
+        watched = contextlib.nullcontext() if theirs is None else self.running([theirs], is_op=True)
         if prepared or self._speculating:
-            return body(values)
+            with watched:
+                return body(values)
         stand_ins = {id(leaf): self.virtual(leaf) for leaf in trees.leaves(values)}
         values = substituted(values, lambda leaf: stand_ins.get(id(leaf), leaf))
         before, self._speculating = self.saved(), True
         try:
-            result = body(list(values))
+            with watched:
+                result = body(list(values))
             real = any(arrays.is_array(x) and type(x) is not Virtual for x in trees.leaves(result))
-            if not real and not self.orphans(before["outside"]):
+            if not real:
                 return result
         except (LeakError, ForeignTracerError):
             raise

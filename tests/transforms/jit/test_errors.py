@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import dpkernels as dk
+from dpkernels.compiler.service import client
 from tests.kernels.test_launch import increment
-from tests.support import assert_equal, needs_sycl
+from tests.support import assert_equal
 
 
 def library_of(device):
@@ -36,15 +37,14 @@ def test_the_array_library_cannot_take_a_traced_array(device, name):
         dk.jit(getattr(library_of(device), name))(dk.zeros(2))
 
 
-@needs_sycl
-def test_a_closed_over_array_is_not_read_once_and_frozen():
-    scale = dk.zeros(2, device="opencl:cpu")
+def test_a_closed_over_array_is_not_read_once_and_frozen(device):
+    scale = dk.zeros(2)
     for read in (float, bool, lambda x: x.item(), dk.asnumpy):
         with pytest.raises(TypeError, match="values of a traced array"):
             dk.jit(lambda read=read: read(scale[0]))()
     total = dk.jit(lambda ids: scale[ids] + scale.sum())
     for scale[1] in (1, 2):
-        assert_equal(total(dk.asarray([1], device="opencl:cpu")), [2 * float(scale[1])])
+        assert_equal(total(dk.asarray([1])), [2 * float(scale[1])])
 
 
 def test_a_leaked_value_is_refused(device):
@@ -77,8 +77,61 @@ def test_arrays_that_the_library_makes_while_tracing(device):
 
     with pytest.raises(TypeError, match=r"writes to an array that dpnp or CuPy made.*dk\.zeros"):
         dk.jit(counting)(x)
-    with pytest.warns(RuntimeWarning, match="now a constant"):
-        assert_equal(dk.jit(lambda y: y + library.exp(x))(x), [1, 1])
+    constants = dk.jit(lambda y: y + library.linspace(0, 1, 2, dtype="f4") + library.ones_like(x))
+    for _ in range(3):
+        assert_equal(constants(x), [1, 2])
+
+
+FOREIGN_WORK = {
+    "a function": lambda library, w: library.exp(w),
+    "out=": lambda library, w: library.multiply(w, 2, out=w),
+    "a method": lambda library, w: w.fill(3),
+    "a read": lambda library, w: library.asnumpy(w),
+    "a copy in another shape": lambda library, w: library.reshape(w.T, -1),
+    "a draw": lambda library, w: library.random.rand(2),
+}
+
+
+@pytest.mark.parametrize("name", FOREIGN_WORK)
+def test_the_librarys_work_on_a_closed_over_array_is_refused(device, name):
+    w, library, work = dk.zeros((2, 2)), library_of(device), FOREIGN_WORK[name]
+    tracing = sys.gettrace()
+    with pytest.raises(TypeError, match=r"only while dk\.jit traces|values of a traced array"):
+        dk.jit(lambda x: (work(library, w), x + 1)[1])(dk.zeros(2))
+    assert_equal(w, 0)
+    assert sys.gettrace() is tracing
+    assert_equal(library.add(w, 1), 1)
+
+
+def test_the_librarys_views_and_operators_follow_a_closed_over_array(device):
+    w, library = dk.zeros((2, 2)), library_of(device)
+
+    @dk.jit
+    def step(x):
+        nonlocal w
+        w += 1
+        return x + library.transpose(w)[0] + w.reshape(-1)[: w.shape[0]] + w.T.ravel()[0] + w.std()
+
+    assert [dk.asnumpy(step(dk.zeros(2))).tolist() for _ in range(3)] == [[3, 3], [6, 6], [9, 9]]
+
+
+@pytest.mark.skipif(not client.in_process(), reason="needs numba-dpex")
+@pytest.mark.parametrize("bare", [False, True])
+def test_call_kernel_is_refused(bare):
+    import numba_dpex
+
+    from tests.compiler.stock_kernels import count_at
+
+    w = dk.zeros(2).get_array() if bare else dk.zeros(2)
+
+    def step(x):
+        numba_dpex.call_kernel(count_at, numba_dpex.Range(1), w, 0)
+        return x + 1
+
+    step(dk.zeros(2))
+    with pytest.raises(TypeError, match=r"only while dk\.jit traces.*dk\.launch"):
+        dk.jit(step)(dk.zeros(2))
+    assert_equal(w, [1, 0])
 
 
 def test_a_bad_index_raises_the_eager_error_and_changes_nothing_after_it(device):

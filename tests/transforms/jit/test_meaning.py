@@ -87,18 +87,21 @@ def test_static_values_are_told_apart(device):
         dk.jit(lambda x: x, static_argnames="y")
 
 
-def test_closed_over_device_arrays_are_read_at_each_call_and_the_rest_is_constant(device):
+def test_closed_over_device_arrays_are_read_at_each_call_and_the_rest_is_watched(device):
     weights, host, gain = vector(1, 2), np.ones(2, "f4"), [2.0]
     apply, traces = counted(lambda x: x * dk.square(weights[::-1]) + host * gain[0])
     assert_equal(apply(vector(1, 1)), [6, 3])
-    weights[0], host[:], gain[0] = 3, 7, 9.0
+    weights[0] = 3
     assert_equal(apply(vector(1, 1)), [6, 11])
     assert len(traces) == 1
+    host[:], gain[0] = 7, 9.0
+    for _ in range(2):
+        assert_equal(apply(vector(1, 1)), [67, 72])
+    assert len(traces) == 2
 
 
-@needs_sycl
-def test_dpnps_operators_on_closed_over_arrays_are_traced():
-    weights, total = (dk.asarray(np.ones(2, "f4"), device="opencl:cpu") for _ in range(2))
+def test_operators_on_closed_over_arrays_are_traced(device):
+    weights, total = dk.ones(2), dk.ones(2)
 
     @dk.jit
     def accumulate(x):
@@ -107,7 +110,7 @@ def test_dpnps_operators_on_closed_over_arrays_are_traced():
         weights[0] = 5
 
     for _ in range(2):
-        accumulate(dk.asarray(np.ones(2, "f4"), device="opencl:cpu"))
+        accumulate(dk.ones(2))
     assert_equal(total, [-11, -3])
 
 
