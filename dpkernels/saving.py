@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,26 +13,63 @@ from dpkernels.plumbing import trees
 from dpkernels.plumbing.files import PathLike, user_path
 from dpkernels.plumbing.tensor_files import TensorFile, open_tensors, save_tensors
 from dpkernels.plumbing.trees import Tree
-from dpkernels.runtime import arrays, devices
+from dpkernels.runtime import arrays, devices, writes
 from dpkernels.runtime.backend import Device
 from dpkernels.runtime.devices import DeviceLike
+from dpkernels.runtime.geometry import Strided
 
-KIND, VERSION = "dpkernels.tree", 1
-_CONTAINERS = {kind.__name__: kind for kind in (tuple, list, dict, collections.OrderedDict)}
+KIND, VERSION = "dpkernels.tree", 2
+_DICTS = (collections.OrderedDict, collections.Counter, collections.defaultdict)
+_FACTORIES = {kind.__name__: kind for kind in (int, float, complex, bool, str, tuple, list, dict)}
+_CONTAINERS = {kind.__name__: kind for kind in (tuple, list, dict, *_DICTS)}
 _DEEPEST = 100
 
 Node = dict  # of JSON, with one of the keys value, float, complex, tensor, container or class
 
 
+def _geometry(value: np.ndarray) -> Strided | None:
+    """Of a NumPy array too, which has no device. None if its steps are no whole elements."""
+    if arrays.is_device_array(value):
+        return arrays.describe(value)
+    if any(step % value.itemsize for step in value.strides):
+        return None
+    strides = tuple(step // value.itemsize for step in value.strides)
+    place = (value.ctypes.data, value.shape, strides, value.dtype, value.flags.c_contiguous)
+    return Strided(*place, False, None, value)  # type: ignore[arg-type]
+
+
 class _Writer:
     def __init__(self) -> None:
         self.tensors: dict[str, np.ndarray] = {}
+        self._arrays: dict[str, Strided] = {}
+        self._regions: dict[object, writes.Regions[str]] = collections.defaultdict(writes.Regions)
+
+    def ties(self) -> list[dict[str, list]]:
+        """For each set of arrays that share elements, each one's offset and strides."""
+        sets = {name: {name} for name in self._arrays}
+        for name, array in self._arrays.items():
+            for other in itertools.chain(*self._regions[array.device].sharing(array)):
+                if sets[other] is not sets[name]:
+                    sets.update(dict.fromkeys(joined := sets[name] | sets[other], joined))
+        return [self._tie(sorted(x)) for name, x in sets.items() if len(x) > 1 and name == min(x)]
+
+    def _tie(self, names: list[str]) -> dict[str, list]:
+        tied = [self._arrays[name] for name in names]
+        low, dtype = min(array.byte_range()[0] for array in tied), tied[0].dtype
+        if any(array.dtype != dtype or (array.pointer - low) % dtype.itemsize for array in tied):
+            raise TypeError(
+                f"save: {' and '.join(names)} share memory as different types; copy one"
+            )
+        return {n: [(x.pointer - low) // dtype.itemsize, x.strides] for n, x in zip(names, tied)}
 
     def _tensor(self, value: np.ndarray, path: tuple) -> Node:
         name = ".".join(map(str, path)) or "array"
         while name in self.tensors or name == "__metadata__":
             name += "'"
         host = np.asarray(arrays.asnumpy(value), arrays.checked_dtype(value.dtype), order="C")
+        if is_array(value) and (array := _geometry(value)):
+            self._arrays[name] = array
+            self._regions[array.device].add(array, name)
         paired = host.dtype.kind == "c"
         self.tensors[name] = np.stack([host.real, host.imag], -1) if paired else host
         return {"tensor": name, "paired": paired, "scalar": isinstance(value, np.generic)}
@@ -49,28 +87,57 @@ class _Writer:
         named = hasattr(value, "_make") or trees.fields_of(kind)
         if not named and not isinstance(value, (dict, tuple, list)):
             raise TypeError(
-                f"save: {'.'.join(map(str, path)) or 'the tree'} is a {kind.__name__}; a tree "
+                f"save: {_dotted(path)} is a {kind.__name__}; a tree "
                 "holds arrays, numbers, strings and None, in tuples, lists, dicts and dataclasses"
             )
         keys = list(getattr(value, "_fields", None) or trees.keys(value))
         members = [self.node(x, (*path, key)) for key, x in zip(keys, trees.members(value))]
+        further = {
+            key: self.node(x, (*path, key)) for key, x in _further(value, named, path).items()
+        }
         if not named:
             base = [name for name, each in _CONTAINERS.items() if isinstance(value, each)][-1]
             listed = [self.node(key, (*path, "key")) for key in keys if isinstance(value, dict)]
-            return {"container": base, "keys": listed, "members": members}
+            return {"container": base, "keys": listed, "members": members, **_factory(value, path)}
         static = {key: self.node(x, (*path, key)) for key, x in trees.static_fields(value).items()}
         return {
             "class": [kind.__module__, kind.__qualname__],
             "tuple": isinstance(value, tuple),
             "members": dict(zip(keys, members)),
             "static": static,
+            **({"attributes": further} if further else {}),
         }
+
+
+def _further(branch: Tree, is_named: object, path: tuple) -> dict[str, object]:
+    """The attributes that are no fields. A container comes back as Python's own, which has none."""
+    found = trees.further_attributes(branch)
+    if isinstance(branch, collections.defaultdict):
+        del found["default_factory"]
+    if found and not is_named:
+        raise TypeError(
+            f"save: {_dotted(path)} is a {type(branch).__name__}, whose attribute {min(found)} "
+            "would be lost; make it a member, or use a dataclass"
+        )
+    return found
+
+
+def _factory(container: object, path: tuple) -> Node:
+    if not isinstance(container, collections.defaultdict) or not container.default_factory:
+        return {}
+    if container.default_factory not in _FACTORIES.values():
+        raise TypeError(f"save: {_dotted(path)} would lose its default_factory; save dict(it)")
+    return {"factory": container.default_factory.__name__}
+
+
+def _dotted(path: tuple) -> str:
+    return ".".join(map(str, path)) or "the tree"
 
 
 def save(path: PathLike, tree: Tree) -> None:
     """Write a tree as safetensors. Until the new file is whole, the old one stands."""
     writer = _Writer()
-    described = {"tree": writer.node(tree)}
+    described = {"tree": writer.node(tree), "ties": writer.ties()}
     save_tensors(user_path(path), KIND, VERSION, writer.tensors, described)
 
 
@@ -88,7 +155,7 @@ def _live_classes() -> Iterator[type]:
 @functools.cache
 def _stand_in(name: str, is_tuple: bool, members: tuple, static: tuple) -> type:
     if is_tuple:
-        return collections.namedtuple(name, members)
+        return collections.namedtuple(name, members, rename=True)
     fixed = [(each, object, dataclasses.field(metadata={"static": True})) for each in static]
     if not all(each.isidentifier() for each in (name, *members, *static)):
         raise ValueError(f"{name!r} or one of its fields is no name")
@@ -99,6 +166,8 @@ class _Reader:
     def __init__(self, file: TensorFile, device: Device) -> None:
         self._file, self._device = file, device
         self._classes: dict[tuple, type] = {}
+        self._ties = {name: tie for tie in file.description.get("ties", ()) for name in tie}
+        self._tied: dict[str, Tree] = {}
 
     def _class(self, module: str, name: str, is_tuple: bool, *fields: tuple) -> type:
         """The program's latest one of that name and those fields. Nothing is imported."""
@@ -120,12 +189,33 @@ class _Reader:
             )
         return self._classes[key]
 
-    def array(self, name: str, paired: bool = False, scalar: bool = False) -> Tree:
+    def _host(self, name: str, paired: bool) -> np.ndarray:
         host = self._file.read(name)
         if paired:
             host = host.view(np.result_type(host.dtype, np.complex64))[..., 0]
-        if host.dtype.name == "bfloat16":
-            host = host.astype(np.float32)
+        return host.astype(np.float32) if host.dtype.name.startswith(("bfloat", "float8")) else host
+
+    def _share_memory(self, tie: dict[str, list], paired: bool) -> None:
+        hosts = {name: self._host(name, paired) for name in tie}
+        places = {n: (hosts[n].shape, tuple(steps), at) for n, (at, steps) in tie.items()}
+        size = 1 + max(
+            at + sum(max((n - 1) * step, 0) for n, step in zip(shape, strides, strict=True))
+            for shape, strides, at in places.values()
+        )
+        whole = np.zeros(size, next(iter(hosts.values())).dtype)
+        for name, (shape, strides, at) in places.items():
+            steps = [step * whole.itemsize for step in strides]
+            np.ndarray(shape, whole.dtype, whole, at * whole.itemsize, steps)[...] = hosts[name]
+        placed = arrays.asarray(whole, device=self._device)
+        views = {place: arrays.view(placed, *place) for place in places.values()}
+        self._tied |= {name: views[place] for name, place in places.items()}
+
+    def array(self, name: str, paired: bool = False, scalar: bool = False) -> Tree:
+        if name in self._ties:
+            if name not in self._tied:
+                self._share_memory(self._ties[name], paired)
+            return self._tied[name]
+        host = self._host(name, paired)
         return host[()] if scalar else arrays.asarray(host, device=self._device)
 
     def tree(self, node: Node) -> Tree:
@@ -134,15 +224,21 @@ class _Reader:
         if "container" in node:
             kind, members = _CONTAINERS[node["container"]], map(self.tree, node["members"])
             keys = map(self.tree, node["keys"])
-            return kind(zip(keys, members, strict=True) if issubclass(kind, dict) else members)
+            if not issubclass(kind, dict):
+                return kind(members)
+            made = kind(_FACTORIES[node["factory"]]) if "factory" in node else kind()
+            for key, member in zip(keys, members, strict=True):
+                made[key] = member
+            return made
         if "class" in node:
             names, values = tuple(node["members"]), list(map(self.tree, node["members"].values()))
             static = {name: self.tree(each) for name, each in node["static"].items()}
             module, name = node["class"]
             found = self._class(module, name, node["tuple"], names, tuple(static))
+            further = {name: self.tree(each) for name, each in node.get("attributes", {}).items()}
             if issubclass(found, tuple):
-                return tuple.__new__(found, values)
-            return trees.instance(found, names, static, values)
+                return trees.with_attributes(tuple.__new__(found, values), further)
+            return trees.instance(found, names, {**static, **further}, values)
         ((kind_name, value),) = node.items()
         return (
             value
@@ -153,8 +249,6 @@ class _Reader:
 
 def load(path: PathLike, device: DeviceLike = None) -> Tree:
     """The saved tree, with its arrays on a device. Any other safetensors file gives a dict."""
-    import ml_dtypes  # noqa: F401  (NumPy then knows bfloat16)
-
     place = devices.device(device)
     with open_tensors(user_path(path), KIND, VERSION, any_kind=True) as file:
         reader = _Reader(file, place)

@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 import json
 import sys
@@ -60,6 +61,57 @@ def test_version_1_opens():
     assert_same_tree(dk.load(DATA / "checkpoints" / "tree-v1.safetensors"), a_tree())
 
 
+def tied_tree():
+    w = dk.asarray(np.arange(6, dtype="f4").reshape(2, 3))
+    layer = Layer(w, "dense")
+    object.__setattr__(layer, "scale", dk.asarray([2.0]))
+    counts = collections.defaultdict(list, a=[1])
+    return {"in": w, "out": w.T, "row": w[1, ::-1], "layer": layer, "counts": counts}
+
+
+@pytest.mark.parametrize("fixture", [None, "tree-v2.safetensors"])
+def test_ties_and_further_attributes_come_back(tmp_path, fixture):
+    dk.save(path := tmp_path / "tree", tied_tree())
+    loaded = dk.load(DATA / "checkpoints" / fixture if fixture else path)
+    assert_same_tree(loaded, tied_tree())
+    assert loaded["in"] is loaded["layer"].weight and loaded["counts"]["new"] == []
+    loaded["in"] += 10
+    assert_equal(loaded["out"], [[10, 13], [11, 14], [12, 15]])
+    assert_equal(loaded["row"], [15, 14, 13])
+
+
+def test_what_a_file_could_not_keep_is_refused(tmp_path):
+    class Noted(dict):
+        pass
+
+    noted, raw = Noted(), np.zeros(4, "f4")
+    noted.note = 1
+    for tree, cause in [
+        (noted, "note would be lost"),
+        (collections.defaultdict(lambda: 1), "default_factory"),
+        ([raw, raw.view("i4")], "share memory as different types"),
+        (np.ma.array([1.0, 2.0], mask=[0, 1]), "mask"),
+    ]:
+        with pytest.raises(TypeError, match=cause):
+            dk.save(tmp_path / "tree", tree)
+
+
+def test_a_named_tuple_with_renamed_fields_opens_without_its_class(tmp_path):
+    kind = collections.namedtuple("Row", ["class", "x", "x"], rename=True)
+    dk.save(tmp_path / "tree", kind(1, 2, 3))
+    kind.__qualname__ = "Renamed"
+    assert dk.load(tmp_path / "tree")._asdict() == {"_0": 1, "x": 2, "_2": 3}
+
+
+@pytest.mark.parametrize(
+    ("code", "raw"), [("F8_E4M3", b"\x3c\xc0"), ("F8_E5M2", b"\x3e\xc0"), ("BF16", b"\xc0?\0\xc0")]
+)
+def test_narrow_floats_load_as_float32(tmp_path, code, raw):
+    header = json.dumps({"w": {"dtype": code, "shape": [2], "data_offsets": [0, len(raw)]}})
+    (tmp_path / "model").write_bytes(len(header).to_bytes(8, "little") + header.encode() + raw)
+    assert_same_tree(dk.load(tmp_path / "model"), {"w": dk.asarray([1.5, -2], "f4")})
+
+
 def test_resumed_training_has_the_same_bits(tmp_path):
     optimizer = dk.optim.chain(
         dk.optim.clip_by_global_norm(1.0), dk.optim.adamw(dk.optim.cosine_decay_schedule(0.1, 6))
@@ -106,7 +158,7 @@ def test_a_failed_save_keeps_the_old_file_and_damage_is_named(tmp_path):
     whole = path.read_bytes()
     with safe_open(path, "numpy") as file:
         assert json.loads(file.metadata()["description"]) and file.keys() == ["w"]
-    newer = whole.replace(b'"format_version":"1"', b'"format_version":"9"')
+    newer = whole.replace(b'"format_version":"2"', b'"format_version":"9"')
     for content, cause in [(whole[:-1] + b"\0", "checksum"), (whole[:-3], ""), (newer, "version")]:
         path.write_bytes(content)
         with pytest.raises(ValueError, match=f"tree.*{cause}"):

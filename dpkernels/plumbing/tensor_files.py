@@ -24,6 +24,14 @@ if TYPE_CHECKING:
     from safetensors import safe_open
 
 _BLOCK_ELEMENTS = 1 << 22
+_NARROW_FLOATS = {
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
 _CHECKED_FIELDS = ("format", "format_version", "description", "checksums")
 
 
@@ -101,8 +109,23 @@ class TensorFile:
         if self._checksums and _checksum(block) != self._checksums[name][number]:
             raise ValueError(f"{name} does not match its checksum")
 
+    def _read_narrow_floats(self, name: str, code: str) -> np.ndarray:
+        """safetensors cannot give NumPy these, or only in its later releases."""
+        import ml_dtypes
+
+        with self.path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            start, end = json.loads(file.read(length))[name]["data_offsets"]
+            file.seek(start, os.SEEK_CUR)
+            dtype = getattr(ml_dtypes, _NARROW_FLOATS[code])
+            return np.frombuffer(file.read(end - start), dtype).reshape(self.shape(name))
+
     def read(self, name: str) -> np.ndarray:
-        shape = self.shape(name)
+        shape, code = self.shape(name), self._file.get_slice(name).get_dtype()
+        if code in _NARROW_FLOATS and not self._checksums:
+            return self._read_narrow_floats(name, code)
+        if code.startswith(("F4", "F6_", "F8")):
+            raise ValueError(f"{self.path}: {name} holds {code}, which dpkernels cannot read")
         if 0 in shape or not shape or not self._checksums:
             whole = self._file.get_tensor(name)
             if not shape:
