@@ -1,11 +1,13 @@
 """Reuse of allocations: fresh pages cost more than most kernels do, and so does asking for any."""
 
 import collections
-import sys
 import threading
+import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 CAP_BYTES = 1 << 30
 SMALLEST_BYTES = 1 << 16
@@ -19,12 +21,18 @@ class _Block:
     memory: Any
     size: int
     last_used: int
+    borrower: Callable[[], object] = lambda: None
 
-    def references(self) -> int:
-        return sys.getrefcount(self.memory)
+    def lent(self) -> object:
+        """A new handle of the memory, which every array on it holds. It is busy while that lives.
 
-
-_UNSHARED = _Block(object(), 0, 0).references()
+        What is watched is the handle's token. The collector does not see NumPy's arrays, so that
+        outlives the finalisers of a cycle, which may still read.
+        """
+        handle = type(self.memory)(self.memory)
+        handle.token = token = np.empty(0)
+        self.borrower = weakref.ref(token)
+        return handle
 
 
 def size_class(nbytes: int) -> int:
@@ -36,7 +44,7 @@ def size_class(nbytes: int) -> int:
 def _idle(blocks: collections.deque[_Block], tries: int) -> _Block | None:
     """Busy blocks go to the back, so that many live arrays are not searched again and again."""
     for _ in range(min(tries, len(blocks))):
-        if blocks[0].references() == _UNSHARED:
+        if blocks[0].borrower() is None:
             return blocks[0]
         blocks.rotate(-1)
     return None
@@ -55,14 +63,11 @@ class Ring:
                 if len(self._blocks) >= min(_RING_BYTES // size, _RING_LENGTH):
                     self._blocks.pop()
                 self._blocks.appendleft(block := _Block(allocate(size), size, 0))
-            return block.memory
+            return block.lent()
 
 
 class Pool:
-    """Keeps up to `cap` bytes of allocations, and hands one out again once no array refers to it.
-
-    Every view holds its memory object, so the object's reference count tells when it is free.
-    """
+    """Keeps up to `cap` bytes of allocations, and lends one again once no array is on it."""
 
     def __init__(self, cap: int = CAP_BYTES) -> None:
         self.cap = cap
@@ -81,13 +86,13 @@ class Pool:
                 blocks = self._blocks.get((owner, fitting))
                 if blocks and (block := _idle(blocks, len(blocks))):
                     block.last_used = self._requests
-                    return block.memory
+                    return block.lent()
             self._make_room(size)
-            memory = allocate(size)
+            block = _Block(allocate(size), size, self._requests)
             blocks = self._blocks.setdefault((owner, size), collections.deque())
-            blocks.appendleft(_Block(memory, size, self._requests))
+            blocks.appendleft(block)
             self.held += size
-            return memory
+            return block.lent()
 
     def clear(self) -> None:
         with self._lock:
@@ -100,7 +105,7 @@ class Pool:
         listed = [(key, block) for key, blocks in self._blocks.items() for block in blocks]
         for key, block in sorted(listed, key=lambda entry: entry[1].last_used):
             stale = self._requests - block.last_used > _STALE_AFTER_REQUESTS
-            outgrown = 0.85 * size < block.size < size and block.references() == _UNSHARED
+            outgrown = 0.85 * size < block.size < size and block.borrower() is None
             if not stale and not outgrown and self.held + size <= self.cap:
                 continue
             self._blocks[key].remove(block)

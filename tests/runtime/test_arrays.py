@@ -1,3 +1,5 @@
+import gc
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -43,26 +45,47 @@ def test_a_view_keeps_its_memory_from_being_reused(device):
     assert_equal(view, np.zeros(4))
 
 
+class Memory:
+    """As dpctl's: made of a size, or as another handle of the same memory."""
+
+    def __init__(self, origin):
+        self.origin = origin
+
+
+def test_memory_stays_busy_for_the_finalisers_of_a_cycle():
+    read = []
+
+    class Holder:
+        def __del__(self):
+            others = [dk.zeros(5) for _ in range(20)]
+            read.append((dk.asnumpy(self.array).tolist(), len(others)))
+
+    holder = Holder()
+    holder.array, holder.itself = dk.ones(5), holder
+    del holder
+    gc.collect()
+    assert read == [([1] * 5, 20)]
+
+
 @pytest.mark.parametrize("kind", [Pool, Ring])
 def test_a_loop_over_many_live_arrays_stops_allocating(kind):
     pool, made, live = kind(), [], []
     owner = ["queue"] * (kind is Pool)
     for _ in range(20):
         before = len(made)
-        live = [pool.take(*owner, 64, lambda n: made.append(n) or bytearray(n)) for _ in range(200)]
-    assert len(made) == before and len(set(map(id, live))) == 200
+        live = [pool.take(*owner, 64, lambda n: made.append(n) or Memory(n)) for _ in range(200)]
+    assert len(made) == before and len({each.origin for each in live}) == 200
 
 
 def test_the_pool_reuses_idle_memory_and_keeps_to_its_cap():
     pool = Pool(cap=10_000)
-    first = pool.take("queue", 1000, bytearray)
-    second = pool.take("queue", 1000, bytearray)
-    assert second is not first
-    identity = id(first)
+    first, second = (pool.take("queue", 1000, Memory) for _ in range(2))
+    assert second.origin is not (memory := first.origin)
     del first
-    assert id(pool.take("queue", 990, bytearray)) == identity
+    assert pool.take("queue", 990, Memory).origin is memory
     for size in range(1000, 20_000, 700):
-        assert len(pool.take("queue", size, bytearray)) >= size
+        found = pool.take("queue", size, Memory).origin
+        assert getattr(found, "origin", found) >= size
         assert pool.held <= 10_000
 
 

@@ -12,7 +12,7 @@ from dpkernels.runtime.backend import Device
 from dpkernels.runtime.geometry import Array, Strided
 from dpkernels.runtime.sycl.backend import MEMORY_CLASSES, on_queue, usm_ndarray, wrap
 
-_USM_TYPES = {memory_class: name for name, memory_class in MEMORY_CLASSES.items()}
+_USM_TYPES = {kind: name for name, ours in MEMORY_CLASSES.items() for kind in ours.__mro__[:2]}
 
 
 def _locate(array: usm_ndarray) -> Device:

@@ -39,10 +39,23 @@ from dpkernels.runtime.sycl import blas, commands, intel_gpu, lapack, machine_co
 usm_ndarray: Any = (dpnp if "dpnp.tensor" in sys.modules else dpctl).tensor.usm_ndarray
 _ORDER_MANAGER = getattr(dpctl.utils, "SequentialOrderManager", None)
 
-MEMORY_CLASSES = {
-    "device": dpctl.memory.MemoryUSMDevice,
-    "shared": dpctl.memory.MemoryUSMShared,
-    "host": dpctl.memory.MemoryUSMHost,
+
+class DeviceMemory(dpctl.memory.MemoryUSMDevice):
+    __slots__ = ("token",)  # for the pool
+
+
+class SharedMemory(dpctl.memory.MemoryUSMShared):
+    __slots__ = ("token",)
+
+
+class HostMemory(dpctl.memory.MemoryUSMHost):
+    __slots__ = ("token",)
+
+
+MEMORY_CLASSES: dict[str, type[dpctl.memory.MemoryUSMDevice]] = {
+    "device": DeviceMemory,
+    "shared": SharedMemory,
+    "host": HostMemory,
 }
 _USM_PRECEDENCE = list(MEMORY_CLASSES)
 _ONE_THREAD_BYTES = 1 << 19  # below this, a CPU's queue takes longer to wake than to copy
