@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import numpy as np
 from ase import Atoms
@@ -12,38 +12,21 @@ from numpy.typing import DTypeLike
 
 import dpkernels as dk
 from dpkernels.atomistic.mace.model import MACE
-from dpkernels.atomistic.neighbourhood import Composition, Tabulation
-from dpkernels.atomistic.neighbours.skin import NeighbourList, Pairs
-from dpkernels.atomistic.potential import Params, Potential, atomic_virials, forces_of
+from dpkernels.atomistic.neighbours.skin import NeighbourList
+from dpkernels.atomistic.potential import Potential
 from dpkernels.atomistic.pretrained import Pretrained
+from dpkernels.atomistic.refining import Verdicts
 from dpkernels.atomistic.sevennet.model import SevenNet
-from dpkernels.atomistic.splines import Knots
-from dpkernels.atomistic.structure import capacity_for, species_of
-from dpkernels.kernels.store import bundle
-from dpkernels.kernels.store.ahead import with_parallel_compiles
+from dpkernels.atomistic.stepping import Stepper
+from dpkernels.atomistic.structure import capacity_for
+from dpkernels.runtime import arrays
 from dpkernels.runtime.devices import DeviceLike
-from dpkernels.runtime.geometry import Array
-from dpkernels.transforms.jit.compiled import Compiled
+from dpkernels.transforms.seals import Seals, is_real
 
 Results = dict[str, float | np.ndarray]
 
 _BATCH_ATOMS = 50_000
-_FEWEST_FOR_SPLINES = 24  # atoms, whose edges cost the networks as much as the knots do
 _PREDICTING = ("predict", "atomic_energies", "prepare")
-
-
-def _step(
-    model: Potential,
-    splines: bool,
-    params: Params,
-    species: Array,
-    composition: Composition,
-    pairs: Pairs,
-) -> tuple[Array, Array, Array]:
-    knots = Knots.up_to(model.cutoff, model.kink) if splines else None
-    structure, tabulation = pairs.structure(species), knots and Tabulation(knots, composition)
-    pulls, energies = model._pulls(params, structure, tabulation, whole=False)
-    return energies, forces_of(pulls, structure), atomic_virials(pulls, structure)
 
 
 def _results(
@@ -77,40 +60,38 @@ def _filled_up(structures: Sequence[Atoms], cutoff: float) -> list[Atoms]:
     return [*structures, Atoms(np.resize(structures[0].numbers[:1], len(positions)), positions)]
 
 
-class _Elements(NamedTuple):
-    numbers: np.ndarray
-    species: np.ndarray
-    on_device: tuple[Array, Composition]
+class _Weights:
+    """A model's parameters as they were for a result."""
 
-    @staticmethod
-    def of(model: Potential, numbers: np.ndarray) -> "_Elements":
-        species = species_of(numbers, model.element_rows)
-        present, kinds = np.unique(species, return_inverse=True)
-        placed = [dk.asarray(each, np.int64, model.device) for each in (species, present)]
-        composition = Composition(placed[1], dk.asarray(kinds, np.int32, model.device))
-        return _Elements(numbers.copy(), species, (placed[0], composition))
+    def __init__(self, model: Potential) -> None:
+        self._model, self._params, self._seals = model, dict(model.params), Seals()
+        placed = (dk.asarray(each, device=model.device) for each in self._params.values())
+        self._marks = [self._seals.of(arrays.describe(each)) for each in placed if each.size]
+
+    def are_those_of(self, model: Potential) -> bool:
+        same = model is self._model and model.params.keys() == self._params.keys()
+        return (
+            same
+            and all(x is self._params[name] and is_real(x) for name, x in model.params.items())
+            and not self._seals.broken(self._marks)
+        )
 
 
-class _Memory:
-    """What one step keeps for the next. It changes no result."""
-
-    def __init__(self, model: Potential, skin: float) -> None:
-        self.model = model
-        self._elements: _Elements | None = None
-        self.neighbours = NeighbourList(model.cutoff, skin, model.device, model.dtype)
-
-    def elements(self, structures: Sequence[Atoms]) -> _Elements:
-        numbers = np.concatenate([atoms.numbers for atoms in structures])
-        if self._elements is None or not np.array_equal(self._elements.numbers, numbers):
-            self._elements = _Elements.of(self.model, numbers)
-        return self._elements
+def _expect_no_overrides(model: Potential) -> None:
+    for name in _PREDICTING:
+        if getattr(type(model), name) is not getattr(Potential, name):
+            raise TypeError(
+                f"{type(model).__name__} overrides {name}, which a calculator does not call; "
+                "put the change into site_energies"
+            )
 
 
 class PotentialCalculator(Calculator):
     """Energies, forces and, if the cell has a volume, the stress of any `Potential`.
 
     With `jit`, each size of structure is traced once and then replayed. `splines` stand in for the
-    radial networks, by default in float32 from 24 atoms on. `skin` is in angstroms.
+    radial networks only where they agree with them, and by default only in float32 and where the
+    structure is large enough to repay them. `skin` is in angstroms.
     """
 
     implemented_properties: ClassVar[list[str]] = [
@@ -122,7 +103,8 @@ class PotentialCalculator(Calculator):
     ]
     _splines: bool | None = None
     _skin = 1.0
-    _memory: _Memory | None = None
+    _memory: tuple[Stepper, NeighbourList] | None = None
+    _weights: _Weights | None = None
 
     def __init__(
         self,
@@ -146,14 +128,10 @@ class PotentialCalculator(Calculator):
             splines,
             skin,
         )
-        self._memory = _Memory(self.model, skin)
-        self._compiled = Compiled(_step, static_argnums=[0, 1], warns=False)
+        self._recalled()
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_memory": None, "_compiled": None}
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        self.__dict__.update(state, _compiled=Compiled(_step, static_argnums=[0, 1], warns=False))
+        return {**vars(self), "_memory": None, "_weights": None}
 
     def set(self, **parameters: object) -> dict[str, object]:
         if parameters:
@@ -163,31 +141,21 @@ class PotentialCalculator(Calculator):
             )
         return {}
 
-    def _spline_settings(self, size: int) -> list[bool]:
-        """The last counts. A bundle also gets the kernels that another size would take."""
-        if self._splines is not None or self.model.dtype != np.float32:
-            return [bool(self._splines)]
-        repaid = size >= _FEWEST_FOR_SPLINES
-        return [not repaid, repaid] if bundle.recording() else [repaid]
+    def _neighbours(self, skin: float) -> NeighbourList:
+        return NeighbourList(self.model.cutoff, skin, self.model.device, self.model.dtype)
 
-    def _compute(self, structures: Sequence[Atoms], memory: _Memory) -> list[Results]:
-        model = self.model
-        if any(getattr(type(model), name) is not getattr(Potential, name) for name in _PREDICTING):
-            # What a subclass adds there may not be traceable, and must not be bypassed.
-            predicted = [model.predict(model.params, atoms) for atoms in structures]
-            fields = [[dk.asnumpy(x, np.float64) for x in each] for each in zip(*predicted)]
-            energies, forces = map(np.concatenate, fields[:2])
-            return list(_results(structures, energies, forces, np.array(fields[2])))
+    def _recalled(self) -> tuple[Stepper, NeighbourList]:
+        if self._memory is None or self._memory[0].model is not self.model:
+            _expect_no_overrides(self.model)
+            stepper = Stepper(self.model, self._jit, self._splines)
+            self._memory = stepper, self._neighbours(self._skin)
+        return self._memory
+
+    def _compute(self, structures: Sequence[Atoms], neighbours: NeighbourList) -> list[Results]:
+        model, stepper = self.model, self._recalled()[0]
         with model._naming_the_fault(structures):
-            elements, pairs = memory.elements(structures), memory.neighbours.pairs(structures)
-        for splines in self._spline_settings(len(elements.numbers)):
-            arguments = (model, splines, model.params, *elements.on_device, pairs)
-            found = (
-                with_parallel_compiles(self._compiled, *arguments)
-                if self._jit
-                else _step(*arguments)
-            )
-        energies, forces, virials = (dk.asnumpy(each).astype(np.float64) for each in found)
+            elements, pairs = stepper.elements(structures), neighbours.pairs(structures)
+        energies, forces, virials = stepper(elements, pairs)
         if model.reference_energies is not None:
             energies += np.asarray(model.reference_energies)[elements.species]
         firsts = np.cumsum([0, *map(len, structures[:-1])])
@@ -198,9 +166,22 @@ class PotentialCalculator(Calculator):
     ) -> None:
         self.results: Results = {}
         super().calculate(atoms, properties, system_changes)
-        if self._memory is None or self._memory.model is not self.model:
-            self._memory = _Memory(self.model, self._skin)
-        (self.results,) = self._compute([self.atoms], self._memory)
+        (self.results,) = self._compute([self.atoms], self._recalled()[1])
+        self._weights = _Weights(self.model)
+
+    def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
+        """ASE's changes, or else "parameters" if the model has changed since the last result."""
+        changes = super().check_state(atoms, tol)
+        if changes or self._weights is None or self._weights.are_those_of(self.model):
+            return changes
+        self._recalled()[0].verdicts = Verdicts()
+        return ["parameters"]
+
+    def get_property(
+        self, name: str, atoms: Atoms | None = None, allow_calculation: bool = True
+    ) -> float | np.ndarray | None:
+        """Without atoms, ASE would not ask what has changed."""
+        return super().get_property(name, self.atoms if atoms is None else atoms, allow_calculation)
 
     def evaluate(self, structures: Iterable[Atoms]) -> list[Results]:
         """A dict like `results` for each structure. They are computed together."""
@@ -211,7 +192,7 @@ class PotentialCalculator(Calculator):
         with self.model._naming_the_fault(listed):
             for batch in _batches(listed):
                 filled = _filled_up(batch, self.model.cutoff)
-                found += self._compute(filled, _Memory(self.model, 0))[:-1]
+                found += self._compute(filled, self._neighbours(0))[:-1]
         return found
 
     def get_hessian(self, atoms: Atoms | None = None) -> np.ndarray:
@@ -228,12 +209,12 @@ class SevenNetCalculator(PotentialCalculator):
         self,
         model: SevenNet | str | os.PathLike,
         device: DeviceLike = None,
-        dtype: DTypeLike = "float32",
+        dtype: DTypeLike = None,
         modal: str | None = None,
         **options: object,
     ) -> None:
         if not isinstance(model, SevenNet):
-            model = SevenNet.load(model, device, dtype)
+            model = SevenNet.load(model, device, "float32" if dtype is None else dtype)
         super().__init__(model._choosing(modal), device, dtype, **options)  # type: ignore[arg-type]
 
 
@@ -244,10 +225,10 @@ class MACECalculator(PotentialCalculator):
         self,
         model: MACE | str | os.PathLike,
         device: DeviceLike = None,
-        dtype: DTypeLike = "float32",
+        dtype: DTypeLike = None,
         head: str | None = None,
         **options: object,
     ) -> None:
         if not isinstance(model, MACE):
-            model = MACE.load(model, device, dtype)
+            model = MACE.load(model, device, "float32" if dtype is None else dtype)
         super().__init__(model._choosing(head), device, dtype, **options)  # type: ignore[arg-type]

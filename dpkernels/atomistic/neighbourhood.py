@@ -27,9 +27,26 @@ class Composition(NamedTuple):
     kinds: Array  # each atom's place among them
 
 
+class Table(NamedTuple):
+    """What one convolution reads. While probing, with the network's own rows at the probes."""
+
+    rows: Array
+    by_pairs: bool
+    probed: tuple[Array, Array] | None
+
+
 class Tabulation(NamedTuple):
     knots: Knots
     composition: Composition
+    probing: bool
+    tables: list[Table]  # as they are made
+
+    def repays_pairs(self) -> bool:
+        """Whether a table for each pair of elements has fewer rows than there are edges."""
+        kinds, atoms = map(len, self.composition)
+        return (
+            kinds == 1 or math.comb(kinds + 1, 2) * self.knots.rows <= _TYPICAL_NEIGHBOURS * atoms
+        )
 
 
 @dk.fuse
@@ -108,6 +125,11 @@ class Neighbourhood:
             return o3.TensorProductConv(product)(x, y, w, self.graph)
         values, slopes = basis._at_knots
         table = dk.matmul(Knots.table(*dk.jvp(network, (values,), (slopes,))), matrices[-1])
+        probed = None
+        if basis._tabulation.probing:
+            values, slopes = basis._at(basis._tabulation.knots.probes)
+            probed = dk.jvp(lambda x: dk.matmul(network(x), matrices[-1]), (values,), (slopes,))
+        basis._tabulation.tables.append(Table(table, basis._per_element is not None, probed))
         rows, shares = basis._located
         return tabulated_partials(x, y, shares, None, rows, table, form, self._edges, (Z,))[0]
 
@@ -123,10 +145,8 @@ class RadialBasis:
         self._tabulation = tabulation = edges._tabulation
         self._kinds = 1
         if tabulation is not None and per_element is not None:
-            self._kinds = kinds = len(tabulation.composition.present)
-            rows = math.comb(kinds + 1, 2) * tabulation.knots.rows
-            if kinds > 1 and rows > _TYPICAL_NEIGHBOURS * len(edges.species):
-                self._tabulation = None
+            self._kinds = len(tabulation.composition.present)
+            self._tabulation = tabulation if tabulation.repays_pairs() else None
 
     @functools.cached_property
     def values(self) -> Array:
@@ -137,23 +157,28 @@ class RadialBasis:
     @functools.cached_property
     def _at_knots(self) -> tuple[Array, Array]:
         assert self._tabulation is not None
-        (knots, composition), like = self._tabulation, self._edges.vectors
+        return self._at(self._tabulation.knots.points)
+
+    def _at(self, lengths: np.ndarray) -> tuple[Array, Array]:
+        """Values and slopes per step, for each pair of elements in turn."""
+        assert self._tabulation is not None
+        (knots, composition, *_), like = self._tabulation, self._edges.vectors
         pairs, sums = np.tril_indices(self._kinds), []
-        points = np.tile(knots.points, len(pairs[0]))[:, None]
+        points = np.tile(lengths, len(pairs[0]))[:, None]
         r, step = (
             dk.asarray(each, like.dtype, dk.device_of(like))
             for each in (points, np.full_like(points, knots.step))
         )
         if self._per_element is not None:
             own = dk.take(self._per_element, composition.present)
-            ends = (np.repeat(each, len(knots.points))[:, None] for each in pairs)
+            ends = (np.repeat(each, len(lengths))[:, None] for each in pairs)
             sums = [dk.add(*(dk.take(own, each) for each in ends))]
         return dk.jvp(lambda r: self._function(r, *sums), (r,), (step,))
 
     @functools.cached_property
     def _located(self) -> tuple[Array, Array]:
         assert self._tabulation is not None
-        knots, composition = self._tabulation
+        knots, composition, *_ = self._tabulation
         rows, shares = knots.locate(self._edges.lengths)
         if self._kinds > 1:
             rows = _first_row(rows, *self._edges._at_ends(composition.kinds), knots.rows)

@@ -16,8 +16,9 @@ from dpkernels.language.expression import Symbol
 from dpkernels.runtime.geometry import Array
 
 ROWS_PER_KNOT = 3
-_STEP = 1 / 64  # angstroms
-_FINEST_STEP = _STEP / 4
+_STEP = 1 / 64  # angstroms, before any refinement
+# Where in an interval the slope errs most, and then the value.
+PROBES = (0.5 - 12**-0.5, 0.5, 0.5 + 12**-0.5, 1.0)
 # Each row's share is a cubic in the position t within the interval. These are its coefficients.
 _CUBICS = np.array([[0, 6, 0, 0], [6, 0, 0, 0], [-9, 0, 12, -3], [4, 0, -8, 4]]) / 6
 
@@ -41,10 +42,10 @@ class Knots(NamedTuple):
     intervals: int
 
     @staticmethod
-    def up_to(cutoff: float, kink: float | None) -> "Knots | None":
+    def up_to(cutoff: float, kink: float | None, refinement: int) -> "Knots | None":
         """With a knot at the kink, or None if that is too near the cutoff."""
         span = cutoff - kink if kink is not None and 0 < kink < cutoff else cutoff
-        if (step := span / max(round(span / _STEP), 1)) < _FINEST_STEP:
+        if (step := span / max(round(span / _STEP), 1) / refinement) < _STEP / 4 / refinement:
             return None
         intervals = max(math.floor(cutoff / step - 0.5), 1)
         return Knots(cutoff - intervals * step, step, intervals)
@@ -57,6 +58,18 @@ class Knots(NamedTuple):
     def points(self) -> np.ndarray:
         """Each knot, and the point half a step on."""
         return self.first + self.step / 2 * np.arange(2 * (self.intervals + 1))
+
+    @property
+    def probes(self) -> np.ndarray:
+        """A few points in each interval."""
+        return self.first + self.step * np.add.outer(np.arange(self.intervals), PROBES).ravel()
+
+    def at_probes(self, table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A table's values and its slopes per step, by interval, probe and column."""
+        rows = table[np.add.outer(ROWS_PER_KNOT * np.arange(self.intervals), np.arange(4))]
+        cubics = _CUBICS, np.polynomial.polynomial.polyder(_CUBICS)
+        values, slopes = (np.polynomial.polynomial.polyval(PROBES, c).T @ rows for c in cubics)
+        return values, slopes
 
     @staticmethod
     def table(values: Array, slopes: Array) -> Array:

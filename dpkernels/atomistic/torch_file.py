@@ -28,6 +28,10 @@ _MAX_EXPANSION = 100  # torch does not compress, and weights hardly would
 # Training settings hold these. They are admitted as placeholders, which do nothing.
 _PLACEHOLDERS = {
     "torch.device",
+    "torch.Size",
+    "collections.Counter",
+    "__builtin__.set",
+    "builtins.set",
     "numpy.ndarray",
     "numpy.dtype",
     *(
@@ -143,6 +147,12 @@ def read_torch_file(
             ]
             if not folders:
                 raise pickle.UnpicklingError("it is an archive without data.pkl")
+            if nested is None and f"{folders[0]}/constants.pkl" in archive.namelist():
+                plain = path.name.replace("_compiled", "") if "_compiled" in path.name else ""
+                raise pickle.UnpicklingError(
+                    f"it is compiled TorchScript; open {plain or 'the model that it was made of'}, "
+                    "which training wrote too"
+                )
             order = f"{folders[0]}/byteorder"
             if order in archive.namelist() and archive.read(order) != b"little":
                 raise pickle.UnpicklingError("it was written on a big-endian machine")

@@ -44,7 +44,7 @@ def test_no_bit_depends_on_what_came_before(model):
         found, wanted = results_of(seasoned, atoms), results_of(fresh, atoms)
         for name in wanted:
             assert_equal(found[name], wanted[name])
-    assert 3 <= seasoned._memory.neighbours.searches <= 6
+    assert 3 <= seasoned._memory[1].searches <= 6
 
 
 def test_dynamics_conserves_energy():
@@ -62,7 +62,7 @@ def test_dynamics_conserves_energy():
         [(atoms.get_total_energy(), atoms.get_kinetic_energy()) for _ in run]
     ).T
     assert np.ptp(total) < 1e-3 * np.ptp(kinetic)
-    assert 2 < atoms.calc._memory.neighbours.searches < 20
+    assert 2 < atoms.calc._memory[1].searches < 20
 
 
 def test_the_splines_error(device):
@@ -78,12 +78,54 @@ def test_the_splines_error(device):
     assert_results(found, exact, 1e-4)
 
 
+def uses_splines(calculator, atoms):
+    with dk.profile() as profile:
+        calculator.calculate(atoms)
+    return any(event.name == "sum_by_sender" for event in profile.events)
+
+
 def test_splines_are_the_default_from_24_atoms_on():
-    model = mace("mp", dk.default_device())
-    for size, splines in ((23, False), (24, True)):
-        atoms = crystal((2, 2, 2))[:size]
-        default, named = (atomistic.MACECalculator(model, splines=x) for x in (None, splines))
-        assert_equal(default.get_forces(atoms), named.get_forces(atoms))
+    calculator = atomistic.SevenNetCalculator(sevennet_checkpoint("sevennet-0"))
+    silicon = bulk("Si", cubic=True).repeat((3, 1, 1))
+    assert uses_splines(calculator, silicon) and not uses_splines(calculator, silicon[:23])
+
+
+@pytest.mark.parametrize("gain", [1, 2, 4])
+def test_sharp_networks_get_finer_knots_or_none(gain):
+    model, atoms = copy.deepcopy(mace("mp", dk.default_device())), crystal()
+    calculator = atomistic.MACECalculator(model, splines=True)
+    calculator.calculate(atoms)
+    for name in ("layer0.radial0", "layer0.radial1", "layer1.radial0", "layer1.radial1"):
+        model.params[name] *= gain
+    exact = dk.asnumpy(model.predict(model.params, atoms).forces)
+    assert_close(calculator.evaluate([atoms])[0]["forces"], exact, 2e-5)
+    assert_close(calculator.get_forces(atoms), exact, 2e-5)
+
+
+def test_a_result_does_not_depend_on_its_companions():
+    calculator = atomistic.SevenNetCalculator(sevennet_checkpoint("sevennet-mf-0"), modal="PBE")
+    pair = ase.Atoms("CuO", [[0, 0, 0], [0, 0, 0.95]])
+    for copies in (15, 60):
+        found = calculator.evaluate([pair] * copies)[0]
+        assert_close(found["forces"], calculator.get_forces(pair), 5e-6)
+
+
+def test_a_calculator_keeps_the_models_precision():
+    model = mace("mp", dk.default_device(), "float64")
+    assert atomistic.MACECalculator(model).model is model
+
+
+def test_changed_parameters_are_never_answered_from_the_last_result():
+    model, atoms = copy.deepcopy(mace("mp", dk.default_device())), crystal()
+    atoms.calc = atomistic.MACECalculator(model)
+    start = atoms.get_potential_energy()
+    with dk.profile() as profile:
+        atoms.get_forces()
+    assert {event.name for event in profile.events} <= {"digest"}
+    model.params = {**model.params, "shift": model.params["shift"] + 1}
+    assert atoms.get_potential_energy() - start == pytest.approx(len(atoms), 1e-5)
+    model.params["shift"] += 1
+    assert atoms.calc.get_potential_energy() - start == pytest.approx(2 * len(atoms), 1e-5)
 
 
 def test_the_backward_pass_in_several_spans(device, monkeypatch):

@@ -1,5 +1,8 @@
+import collections
+import pickle
 import shutil
 import sys
+import zipfile
 
 import pytest
 
@@ -60,11 +63,32 @@ def test_a_modality_must_be_named():
         atomistic.SevenNetCalculator(unpacked("sevennet-base.pth"), modal="pbe")
 
 
-def test_a_subclass_is_not_bypassed():
+def test_a_subclass_that_would_be_bypassed_is_refused():
     class Doubled(atomistic.SevenNet):
         def atomic_energies(self, params, structure):
             return dk.multiply(super().atomic_energies(params, structure), 2)
 
-    case = expected("sevennet")["base"][""]
-    calculator = atomistic.SevenNetCalculator(Doubled.load(unpacked("sevennet-base.pth")))
-    assert_close(calculator.get_forces(atoms_of(case)) / 2, case["forces"], 2e-5)
+    with pytest.raises(TypeError, match=r"Doubled overrides atomic_energies.*site_energies"):
+        atomistic.SevenNetCalculator(Doubled.load(unpacked("sevennet-base.pth")))
+
+
+def test_a_checkpoint_with_a_schedulers_counter_opens(tmp_path):
+    """MultiStepLR keeps its milestones in one."""
+    counter = pickle.dumps(collections.Counter({10: 1}), 2)[2:-1].replace(b"q\0", b"")
+    source = unpacked("sevennet-base.pth")
+    with zipfile.ZipFile(source) as old, zipfile.ZipFile(tmp_path / "run.pth", "w") as new:
+        for name in old.namelist():
+            data = old.read(name)
+            entry = b"Vmilestones\n" + counter + b"s."
+            new.writestr(name, data[:-1] + entry if name.endswith("data.pkl") else data)
+    found, wanted = (atomistic.SevenNet.load(x).params for x in (tmp_path / "run.pth", source))
+    assert_close(found["shift"], dk.asnumpy(wanted["shift"]), 0)
+
+
+def test_a_compiled_model_points_to_the_plain_one(tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "water_compiled.model", "w") as archive:
+        for name in ("data.pkl", "constants.pkl"):
+            archive.writestr(f"water/{name}", b"N.")
+    for load in (atomistic.MACE.load, atomistic.load_potential):
+        with pytest.raises(ValueError, match=r"TorchScript; open water\.model"):
+            load(path)

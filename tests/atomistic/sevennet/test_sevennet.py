@@ -70,7 +70,7 @@ def test_a_changing_edge_count_meets_few_programs(model):
         moved.rattle(0.1, seed=seed)
         counts.add(model.prepare(moved).graph.num_edges)
         assert_close(compiled.get_forces(moved), eager.get_forces(moved), 1e-4)
-    assert len(compiled._compiled._traces._cache) <= 2 < len(counts)
+    assert len(compiled._memory[0]._compiled._traces._cache) <= 2 < len(counts)
 
 
 def test_forces_match_finite_differences(model, rng):
