@@ -224,9 +224,11 @@ class _Reader:
         if "container" in node:
             kind, members = _CONTAINERS[node["container"]], map(self.tree, node["members"])
             keys = map(self.tree, node["keys"])
-            if not issubclass(kind, dict):
-                return kind(members)
-            made = kind(_FACTORIES[node["factory"]]) if "factory" in node else kind()
+            if kind in (tuple, list):
+                return (tuple if kind is tuple else list)(members)
+            made: dict = kind()  # type: ignore[assignment]
+            if "factory" in node:
+                made = collections.defaultdict(_FACTORIES[node["factory"]])
             for key, member in zip(keys, members, strict=True):
                 made[key] = member
             return made

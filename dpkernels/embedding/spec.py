@@ -73,6 +73,8 @@ class Spec:
         return spec
 
     def checked_rounding(self, caller: str, stochastic: object) -> bool:
+        if stochastic is None:
+            return self.dtype == "float16"
         if not isinstance(stochastic, bool | np.bool_):
             raise TypeError(f"{caller}: stochastic_rounding is True or False, got {stochastic!r}")
         if stochastic and self.dtype != "float16":

@@ -11,13 +11,14 @@ from dpkernels import language as dl
 from dpkernels.core.registry import custom_op
 from dpkernels.embedding.lookup import pooling, stepping
 from dpkernels.embedding.lookup.bags import Bags
-from dpkernels.embedding.lookup.updates import GOLDEN, MOMENTS, mixed
+from dpkernels.embedding.lookup.updates import MOMENTS
 from dpkernels.embedding.optimizers import Optimizer
 from dpkernels.embedding.spec import Spec, packed
 from dpkernels.functions.elementwise.catalogue import astype, written_densely
 from dpkernels.kernels.kernel import builtin_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language.types import Item, Memory
+from dpkernels.random.hashing import GOLDEN, mixed
 from dpkernels.runtime import arrays, modes
 from dpkernels.runtime.backend import Device
 from dpkernels.runtime.geometry import Array

@@ -63,7 +63,7 @@ class TableBatchedEmbedding:
         device: Any = None,
         optimizer: Optimizer | None = None,
         bad_indices: str = "raise",
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool | None = None,
     ) -> None:
         spec = Spec.checked(_NAME, tables, feature_table_map, pooling, dtype, bad_indices)
         self.optimizer = checked_optimizer(_NAME, optimizer)

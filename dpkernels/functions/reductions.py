@@ -283,21 +283,28 @@ def _logsumexp_reference(x: np.ndarray, axis: Axes | None, keepdims: bool) -> np
     return total.reshape(reduced_shape(x.shape, reduced_axes("logsumexp", x, axis), keepdims))
 
 
-@logsumexp.register_vjp
-def _logsumexp_gradient(
-    grad: Array, out: Array, x: Array, axis: Axes | None, keepdims: bool
-) -> tuple:
+_tied_at_infinity = fixed(
+    lambda x, total: where(abs(total) == math.inf, where(x == total, 0, -math.inf).astype("f4"), x),
+    "logsumexp",
+)
+
+
+def _shares(x: Array, out: Array, axis: Axes | None) -> Array:
     """Not exp(x - out): far from 0, `out` has lost the logarithm of the count."""
-    shares = ops.dk.softmax(astype(x, promotion.working(x.dtype)), axis)
-    return multiply(_spread(grad, x, axis), shares), None, None
+    wide = astype(x, promotion.working(x.dtype))
+    return ops.dk.softmax(_tied_at_infinity(wide, as_constant(_spread(out, x, axis))), axis)
 
 
-@logsumexp.register_jvp
-def _logsumexp_tangent(
-    tangents: tuple, out: Array, x: Array, axis: Axes | None, keepdims: bool
-) -> Array:
-    shares = ops.dk.softmax(astype(x, promotion.working(x.dtype)), axis)
-    return sum(multiply(tangents[0], shares), axis, keepdims)
-
-
+logsumexp.register_vjp(
+    lambda grad, out, x, axis, keepdims: (
+        multiply(_spread(grad, x, axis), _shares(x, out, axis)),
+        None,
+        None,
+    )
+)
+logsumexp.register_jvp(
+    lambda tangents, out, x, axis, keepdims: sum(
+        multiply(tangents[0], _shares(x, out, axis)), axis, keepdims
+    )
+)
 logsumexp.register_samples(_samples)

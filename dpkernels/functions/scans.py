@@ -16,12 +16,15 @@ from dpkernels.core.registry import custom_op
 from dpkernels.core.rules import declare_linear, keeps_leading_axes
 from dpkernels.functions import creation, teams
 from dpkernels.functions.arranging import along, flat_unless, flip, moveaxis
-from dpkernels.functions.elementwise.catalogue import astype, contiguous, muladd, multiply
+from dpkernels.functions.elementwise import catalogue
+from dpkernels.functions.elementwise.catalogue import astype, contiguous, where
 from dpkernels.functions.elementwise.evaluation import STREAM_BYTES
+from dpkernels.functions.elementwise.op import ElementwiseOp, fixed
 from dpkernels.functions.reducers.kernels import plus
 from dpkernels.functions.shapes import concatenate
 from dpkernels.kernels.kernel import Kernel, serial_kernel
 from dpkernels.language import promotion
+from dpkernels.language.expression import Symbol, apply
 from dpkernels.language.types import Item, Lanes, Memory
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array
@@ -122,9 +125,51 @@ def _running_sums(x: Array) -> Array:
     return _scanned(plus, x)
 
 
+_FRACTION = 30  # bits of a logarithm in fixed point
+
+
+def _logarithm(x: Symbol) -> Symbol:
+    counts = catalogue.isfinite(x) & (x != 0)
+    return (catalogue.log2(where(counts, abs(x), 1)) * 2.0**_FRACTION).astype("i8")
+
+
+_logarithms = fixed(_logarithm, "cumprod")
+
+
+@functools.cache
+def _rescalings(dtype: np.dtype) -> tuple[ElementwiseOp, ElementwiseOp]:
+    """From factors to those whose running products stay near 1, and from such products back."""
+    reach = np.finfo(dtype).maxexp * 5 // 2
+
+    def doubled(x: Symbol, times: Symbol) -> Symbol:
+        times = catalogue.clip(times, -reach, reach).astype(dtype)
+        third = catalogue.trunc(times / 3)
+        return x * apply("exp2", times - 2 * third) * apply("exp2", third) * apply("exp2", third)
+
+    def lowered(x: Symbol, sums: Symbol) -> Symbol:
+        return doubled(x, (sums - _logarithm(x) >> _FRACTION) - (sums >> _FRACTION))
+
+    return fixed(lowered, "cumprod"), fixed(
+        lambda y, sums: doubled(y, sums >> _FRACTION), "cumprod"
+    )
+
+
 @custom_op("dk::_running_products", prepared=True)
 def _running_products(x: Array) -> Array:
-    return _scanned(_times, x)
+    """Later factors are multiplied apart from earlier ones, and as they are could overflow."""
+    if x.dtype.kind != "f":
+        return _scanned(_times, x)
+    sums, (lowered, restored) = _running_sums(_logarithms(x)), _rescalings(x.dtype)
+    return restored(_scanned(_times, lowered(x, sums)), sums)
+
+
+def _absorbing(a: Symbol, b: Symbol) -> Symbol:
+    """a * b for products of factors: a zero among them outweighs an overflow."""
+    clash = ((a == 0) & catalogue.isinf(b)) | ((b == 0) & catalogue.isinf(a))
+    return where(clash, 0, a) * where(clash, 0, b)
+
+
+_joined = fixed(_absorbing, "cumprod")
 
 
 def _shifted(x: Array, steps: int, fill: int, keep_all: bool = False) -> Array:
@@ -137,19 +182,19 @@ def _shifted(x: Array, steps: int, fill: int, keep_all: bool = False) -> Array:
 def _recurrence(factors: Array, terms: Array) -> Array:
     """y[i] = factors[i] * y[i - 1] + terms[i], by doubling. Nothing divides, so zeros are safe."""
     for level in range(max(terms.shape[-1] - 1, 1).bit_length()):
-        terms = muladd(factors, _shifted(terms, 1 << level, 0), terms)
-        factors = multiply(factors, _shifted(factors, 1 << level, 1))
+        terms = catalogue.add(_joined(factors, _shifted(terms, 1 << level, 0)), terms)
+        factors = _joined(factors, _shifted(factors, 1 << level, 1))
     return terms
 
 
 @_running_products.register_vjp
 def _products_gradient(grad: Array, out: Array, x: Array) -> tuple:
     later = _recurrence(_shifted(flip(x, -1), 1, 0), flip(grad, -1))
-    return (multiply(_shifted(out, 1, 1), flip(later, -1)),)
+    return (_joined(_shifted(out, 1, 1), flip(later, -1)),)
 
 
 _running_products.register_jvp(
-    lambda tangents, out, x: _recurrence(x, multiply(_shifted(out, 1, 1), tangents[0]))
+    lambda tangents, out, x: _recurrence(x, _joined(_shifted(out, 1, 1), tangents[0]))
 )
 _running_products.register_reference(lambda x: np.cumprod(x, -1))
 _running_products.register_samples(lambda: [(np.array([[2, -1, 0, 3, 1], [1, 0, 2, 0, 4]], "f4"),)])

@@ -3,19 +3,23 @@
 import builtins
 import functools
 import math
+from collections.abc import Iterable, Sequence
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from dpkernels.core.placement import placed
+from dpkernels.core.tracer import as_constant
 from dpkernels.functions import reductions
 from dpkernels.functions.arranging import along, moveaxis
 from dpkernels.functions.elementwise import catalogue
-from dpkernels.functions.elementwise.catalogue import astype, equal, not_equal
+from dpkernels.functions.elementwise.catalogue import astype, equal, not_equal, where
 from dpkernels.functions.elementwise.op import fixed
 from dpkernels.functions.reductions import inexact_type, reduced_axes, reduced_shape
 from dpkernels.functions.scans import cumulative_prod
 from dpkernels.functions.shapes import reshape
 from dpkernels.language import promotion
+from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array, Axes, Shape
 from dpkernels.runtime.programs.numbers import derive
 from dpkernels.transforms.jit.compiled import Compiled
@@ -35,16 +39,45 @@ def prod(
     return reshape(catalogue.copy(along(running, -1, -1)), reduced_shape(x.shape, axes, keepdims))
 
 
-_deviation = fixed(lambda x, mean: (x - mean) ** 2, "var")
+_square_root = fixed(lambda x: where(x == 0, 0, catalogue.sqrt(where(x == 0, 1, x))), "norm")
+_wide_square = fixed(lambda x: x.astype("f8") ** 2, "norm")
+_scaled_square = fixed(lambda x, scale: (x / scale) ** 2, "norm")
+as_scale = fixed(lambda top: where(catalogue.isfinite(top) & (top > 0), top, 1), "norm")
+
+
+def length(
+    parts: Sequence[Array], axes: Shape | None = None, keepdims: bool = False, over: float = 1.0
+) -> Array:
+    """sqrt(sum of the parts' squares / over), whose gradient at 0 is 0. So that no square overflows
+    or vanishes, they are taken in float64 or, where that is no wider, of scaled numbers."""
+    dtype = np.result_type(np.float32, *(x.dtype for x in parts))
+    parts = [x for x in parts if x.size] or parts[:1]
+
+    def root(squares: Iterable[Array]) -> Array:
+        sums = (reductions.sum(x, axes, keepdims) for x in squares)
+        return _square_root(catalogue.divide(functools.reduce(catalogue.add, sums), over))
+
+    if not parts[0].size:
+        return astype(root(parts), dtype)
+    if dtype == np.float32 and arrays.device_of(parts[0]).limits.float64:
+        return astype(root(map(_wide_square, parts)), dtype)
+    tops = (
+        reductions.max(catalogue.absolute(as_constant(x)), axes, axes is not None) for x in parts
+    )
+    scale = as_scale(astype(functools.reduce(catalogue.maximum, tops), dtype))
+    found = root(_scaled_square(x, scale) for x in parts)
+    return catalogue.multiply(found, reshape(scale, found.shape))
 
 
 @functools.partial(Compiled, static_argnums=(2, 3, 4), warns=False)
 def _spread(x: Array, freedom: float, axes: Shape, keepdims: bool, root: bool) -> Array:
     """Compiled, so that the squares are summed as they are made."""
     wide = astype(x, promotion.working(dtype := inexact_type(x)))
-    squares = _deviation(wide, reductions.mean(wide, axes, True))
-    variance = catalogue.divide(reductions.sum(squares, axes, keepdims), freedom)
-    return astype(catalogue.sqrt(variance) if root else variance, dtype)
+    deviations = catalogue.subtract(wide, reductions.mean(wide, axes, True))
+    if root:
+        return astype(length([deviations], axes, keepdims, freedom), dtype)
+    squares = reductions.sum(catalogue.square(deviations), axes, keepdims)
+    return astype(catalogue.divide(squares, freedom), dtype)
 
 
 def _freedom(name: str, count: int, correction: float, ddof: float) -> float:

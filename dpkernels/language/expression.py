@@ -110,7 +110,8 @@ class Symbol:
 
         __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __add__
         __pow__ = __lt__ = __le__ = __gt__ = __ge__ = __add__
-        __invert__ = __neg__
+        __floordiv__ = __mod__ = __and__ = __or__ = __rshift__ = __add__
+        __invert__ = __abs__ = __neg__
 
 
 def index_of(steps: dict[Step, int], value: object) -> int:

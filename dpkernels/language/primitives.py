@@ -59,8 +59,19 @@ def _power_derivative(f: Any, g: Any, y: Any, a: Any, b: Any) -> tuple:
 
 def _angle_derivative(f: Any, g: Any, y: Any, a: Any, b: Any) -> tuple:
     """a * a + b * b would overflow, or vanish, long before the derivative does."""
-    length = f("hypot", a, b)
+    length = _unless_zero(f, f("hypot", a, b))
     return g * (b / length / length), -g * (a / length / length)
+
+
+def _unless_zero(f: Any, length: Any) -> Any:
+    """At the origin, lengths and angles have the gradient 0, by convention."""
+    return f("where", length == 0, 1, length)
+
+
+def _logaddexp_derivative(f: Any, g: Any, y: Any, a: Any, b: Any) -> tuple:
+    """Equal infinities share the gradient, as other equals do."""
+    lead = f("where", f("logical_and", a == b, f("isinf", y)), 0, a - b)
+    return g * f("sigmoid", lead), g * f("sigmoid", -lead)
 
 
 def _bell(f: Any, x: Any) -> Any:
@@ -154,7 +165,7 @@ PRIMITIVES: dict[str, Primitive] = {
         Rule.INEXACT,
         "max({0}, {1}) + math.log1p(math.exp(dl.where({0} == {1}, 0, -abs({0} - {1}))))",
         np.logaddexp,
-        lambda f, g, y, a, b: (g * f("sigmoid", a - b), g * f("sigmoid", b - a)),
+        _logaddexp_derivative,
     ),
     "erf": _math("erf", lambda f, y, x: 2 / math.sqrt(math.pi) * f("exp", -x * x)),
     "_erfc": _math("erfc", lambda f, y, x: -2 / math.sqrt(math.pi) * f("exp", -x * x)),
@@ -170,7 +181,7 @@ PRIMITIVES: dict[str, Primitive] = {
         Rule.INEXACT,
         "math.hypot({0}, {1})",
         np.hypot,
-        lambda f, g, y, a, b: (g * (a / y), g * (b / y)),
+        lambda f, g, y, a, b: (g * (a / _unless_zero(f, y)), g * (b / _unless_zero(f, y))),
     ),
     # The first operand, in the type that the two promote to.
     "_promoted": Primitive(

@@ -39,7 +39,7 @@ class EighResult(NamedTuple):
     eigenvectors: Array
 
 
-def _by_vendor(
+def by_vendor(
     name: str, given: Sequence[Array], tails: Sequence[Shape], **options: bool
 ) -> list[Array]:
     """Each result has the stack's axes, and then those of its tail."""
@@ -55,37 +55,37 @@ def _by_vendor(
     return [reshape(x, (*stack, *tail)) for x, tail in zip(results, tails, strict=True)]
 
 
-def _anywhere(flags: Array) -> bool:
+def anywhere(flags: Array) -> bool:
     return bool(arrays.asnumpy(statistics.any(flags)))
 
 
 def _unless_singular(a: Array, result: Array) -> Array:
-    if _anywhere(catalogue.logical_not(catalogue.isfinite(result))) and _anywhere(
+    if anywhere(catalogue.logical_not(catalogue.isfinite(result))) and anywhere(
         catalogue.equal(slogdet(a).sign, 0)
     ):
         raise LinAlgError("Singular matrix")
     return result
 
 
-def _well_conditioned(rng: np.random.Generator) -> np.ndarray:
+def well_conditioned(rng: np.random.Generator) -> np.ndarray:
     x = rng.standard_normal((2, 4, 4), np.float32) / 4
     return x + np.diag(np.array([2, 4, 6, 8], np.float32))
 
 
-def _of_stacks(op: Op) -> Op:
+def of_stacks(op: Op) -> Op:
     keeps_leading_axes(op)
-    op.register_samples(lambda rng: [(_well_conditioned(rng),)])
+    op.register_samples(lambda rng: [(well_conditioned(rng),)])
     return op
 
 
-def _scalars(x: Array) -> Array:
+def scalars(x: Array) -> Array:
     return expand_dims(x, (-2, -1))
 
 
 @custom_op("dk::_solve")
 def solve(a: Array, b: Array) -> Array:
     """For matrices with the same leading axes."""
-    return _unless_singular(a, *_by_vendor("solve", [a, b], [b.shape[-2:]]))
+    return _unless_singular(a, *by_vendor("solve", [a, b], [b.shape[-2:]]))
 
 
 @solve.register_vjp
@@ -97,13 +97,13 @@ def _solve_gradient(grad: Array, x: Array, a: Array, b: Array, needs: Sequence[b
 solve.register_jvp(lambda moved, x, a, b: solve(a, subtract(moved[1], matmul(moved[0], x))))
 solve.register_batch(lambda size, flags, *given: solve(*map(stacked, (size, size), flags, given)))
 solve.register_reference(lambda a, b: np.linalg.solve(a, b))
-solve.register_samples(lambda rng: [(_well_conditioned(rng), rng.standard_normal((2, 4, 3), "f4"))])
+solve.register_samples(lambda rng: [(well_conditioned(rng), rng.standard_normal((2, 4, 3), "f4"))])
 
 
-@_of_stacks
+@of_stacks
 @custom_op("dk::_inv")
 def inv(a: Array) -> Array:
-    return _unless_singular(a, *_by_vendor("inv", [a], [a.shape[-2:]]))
+    return _unless_singular(a, *by_vendor("inv", [a], [a.shape[-2:]]))
 
 
 inv.register_vjp(lambda grad, y, a: (negative(matmul(transposed(y), matmul(grad, transposed(y)))),))
@@ -111,10 +111,10 @@ inv.register_jvp(lambda moved, y, a: negative(matmul(y, matmul(moved[0], y))))
 inv.register_reference(lambda a: np.linalg.inv(a))
 
 
-@_of_stacks
+@of_stacks
 @custom_op("dk::_slogdet")
 def slogdet(a: Array) -> SlogdetResult:
-    sign, logarithm = _by_vendor("slogdet", [a], [(), ()])
+    sign, logarithm = by_vendor("slogdet", [a], [(), ()])
     sign = where(catalogue.equal(logarithm, -math.inf), 0, sign) if a.shape[-1] else add(sign, 1)
     return SlogdetResult(sign, logarithm)
 
@@ -123,21 +123,10 @@ def _log_slope(a: Array, tangent: Array) -> Array:
     return reductions.sum(diagonal(solve(a, tangent)), -1)
 
 
-slogdet.register_vjp(lambda grad, out, a: (multiply(_scalars(grad[1]), transposed(inv(a))),))
+slogdet.register_vjp(lambda grad, out, a: (multiply(scalars(grad[1]), transposed(inv(a))),))
 slogdet.register_jvp(lambda moved, out, a: (None, _log_slope(a, moved[0])))
 slogdet.register_reference(lambda a: tuple(np.linalg.slogdet(a)))
 
-
-@_of_stacks
-@custom_op("dk::_det")
-def det(a: Array) -> Array:
-    (found,) = _by_vendor("det", [a], [()])
-    return found if a.shape[-1] else add(found, 1)
-
-
-det.register_vjp(lambda grad, y, a: (multiply(_scalars(multiply(grad, y)), transposed(inv(a))),))
-det.register_jvp(lambda moved, y, a: multiply(y, _log_slope(a, moved[0])))
-det.register_reference(lambda a: np.linalg.det(a))
 
 _lower_half = fixed(
     lambda x, row, column: where(row > column, x, where(row == column, x / 2, 0)), "lower_half"
@@ -159,11 +148,11 @@ def _mirrored(x: Array) -> Array:
     return add(half, transposed(half))
 
 
-@_of_stacks
+@of_stacks
 @custom_op("dk::_cholesky")
 def cholesky(a: Array) -> Array:
-    (factor,) = _by_vendor("cholesky", [a], [a.shape[-2:]])
-    if _anywhere(catalogue.logical_not(catalogue.greater(diagonal(factor), 0))):
+    (factor,) = by_vendor("cholesky", [a], [a.shape[-2:]])
+    if anywhere(catalogue.logical_not(catalogue.greater(diagonal(factor), 0))):
         raise LinAlgError("Matrix is not positive definite")
     return factor
 
@@ -197,10 +186,19 @@ def _signs_on_host(vectors: np.ndarray) -> np.ndarray:
     return np.sign(np.take_along_axis(vectors, np.abs(vectors).argmax(-1)[..., None], -1))
 
 
-@_of_stacks
+_mirrored_lower = fixed(lambda x, mirror, row, column: where(row >= column, x, mirror), "eigh")
+
+
+def _expect_finite(a: Array, subject: str) -> None:
+    if anywhere(catalogue.logical_not(catalogue.isfinite(a))):
+        raise LinAlgError(f"{subject} did not converge: the matrix holds NaN or infinity")
+
+
+@of_stacks
 @custom_op("dk::_eigh")
 def eigh(a: Array) -> EighResult:
-    values, vectors = _by_vendor("eigh", [a], [a.shape[-1:], a.shape[-2:]])
+    _expect_finite(a := _mirrored_lower(a, transposed(a), *_grid(a)), "Eigenvalues")
+    values, vectors = by_vendor("eigh", [a], [a.shape[-1:], a.shape[-2:]])
     return EighResult(values, multiply(vectors, transposed(_signs(transposed(vectors)))))
 
 
@@ -240,13 +238,14 @@ def _eigh_tangent(moved: tuple, out: EighResult, a: Array) -> tuple:
     return diagonal(mixing), _turned(v, mixing, values)
 
 
-@_of_stacks
+@of_stacks
 @custom_op("dk::_svd")
 def svd(a: Array) -> tuple[Array, Array, Array]:
     """The thin one, of matrices that are no wider than tall: U, the values, and V."""
     rows, columns = a.shape[-2:]
     tails = [(rows, columns), (columns,), (columns, columns)]
-    u, values, v = _by_vendor("svd", [a], tails, full_matrices=False)
+    _expect_finite(a, "SVD")
+    u, values, v = by_vendor("svd", [a], tails, full_matrices=False)
     signs = transposed(_signs(v))
     return multiply(u, signs), values, multiply(transposed(v), signs)
 
@@ -284,5 +283,5 @@ def _svd_tangent(moved: tuple, out: tuple, a: Array) -> tuple:
     return of_u, diagonal(mixing), _turned(v, add(right, transposed(right)), squares)
 
 
-svd.register_samples(lambda rng: [(_well_conditioned(rng)[..., :3],)])
+svd.register_samples(lambda rng: [(well_conditioned(rng)[..., :3],)])
 eigh.rules.takes_absent_cotangents = svd.rules.takes_absent_cotangents = True

@@ -22,7 +22,7 @@ from dpkernels.functions.elementwise.evaluation import broadcast_shape
 from dpkernels.functions.elementwise.op import fixed
 from dpkernels.functions.products.matmul import matmul
 from dpkernels.functions.shapes import broadcast_to, stack
-from dpkernels.linalg import factorisations
+from dpkernels.linalg import determinants, factorisations
 from dpkernels.linalg.factorisations import EighResult, SlogdetResult
 from dpkernels.plumbing.choices import choice
 from dpkernels.runtime import arrays
@@ -64,7 +64,7 @@ def inv(x: Array, /) -> Array:
 @placed("x")
 def det(x: Array, /) -> Array:
     """Each matrix's determinant."""
-    return factorisations.det(_real("det", x))
+    return determinants.det(_real("det", x))
 
 
 @placed("x")

@@ -5,9 +5,17 @@ import math
 from collections.abc import Callable
 
 from dpkernels.core.placement import placed
+from dpkernels.core.tracer import as_constant
 from dpkernels.functions import reductions, statistics
 from dpkernels.functions.arranging import moveaxis
-from dpkernels.functions.elementwise.catalogue import absolute, astype, power, sqrt, square, where
+from dpkernels.functions.elementwise.catalogue import (
+    absolute,
+    astype,
+    divide,
+    multiply,
+    power,
+    where,
+)
 from dpkernels.functions.elementwise.op import fixed
 from dpkernels.functions.reductions import inexact_type, reduced_axes, reduced_shape
 from dpkernels.functions.shapes import checked_axes, reshape
@@ -16,7 +24,6 @@ from dpkernels.linalg.matrices import svdvals
 from dpkernels.runtime.geometry import Array, Axes
 from dpkernels.transforms.jit.compiled import Compiled
 
-_square_root = fixed(lambda x: where(x == 0, 0, sqrt(where(x == 0, 1, x))), "norm")
 _root = fixed(lambda x, exponent: where(x == 0, 0, where(x == 0, 1, x) ** exponent), "norm")
 
 
@@ -34,14 +41,17 @@ def _vector_norm(x: Array, axes: tuple, keepdims: bool, ord: float) -> Array:
     dtype = (x := _magnitudes(x)).dtype
     x = astype(x, promotion.working(dtype))
     if ord == 2:
-        found = _square_root(reductions.sum(square(x), axes, keepdims))
+        found = statistics.length([x], axes, keepdims)
     elif ord == 0:
         found = statistics.count_nonzero(x, axes, keepdims=keepdims)
     elif ord in _OF_MAGNITUDES:
         found = _OF_MAGNITUDES[ord](absolute(x), axes, keepdims)
     else:
-        found = reductions.sum(power(absolute(x), ord), axes, keepdims)
+        extreme = _largest if ord > 0 or not x.size else reductions.min
+        scale = statistics.as_scale(extreme(absolute(as_constant(x)), axes, True))
+        found = reductions.sum(power(absolute(divide(x, scale)), ord), axes, keepdims)
         found = _root(found, 1 / ord) if ord > 0 else power(found, 1 / ord)
+        found = multiply(found, reshape(scale, found.shape))
     return astype(found, dtype)
 
 

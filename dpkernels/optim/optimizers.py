@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dpkernels.core.tracer import is_array
-from dpkernels.functions import creation, reductions
+from dpkernels.functions import creation, reductions, statistics
 from dpkernels.functions.elementwise.catalogue import (
     Operand,
     add,
@@ -17,12 +17,12 @@ from dpkernels.functions.elementwise.catalogue import (
     muladd,
     multiply,
     sqrt,
-    square,
     where,
 )
 from dpkernels.functions.elementwise.op import fixed
 from dpkernels.language import promotion
 from dpkernels.language.expression import Symbol
+from dpkernels.optim.rounding import added_without_bias, marked
 from dpkernels.optim.schedules import Schedule
 from dpkernels.plumbing.trees import Tree, leaves, spread, tree_leaves, tree_map, with_leaves
 from dpkernels.runtime import arrays
@@ -85,6 +85,18 @@ def _like(number: Operand, model: Array) -> Operand:
     return astype(number, model.dtype) if is_array(number) else derive(float, number)  # type: ignore[arg-type]
 
 
+def _wide(x: Array) -> Array:
+    return astype(x := arrays.asarray(x), promotion.working(x.dtype))
+
+
+def _with_marks(updates: Tree, count: Array, models: Tree) -> Tree:
+    """`models` are the parameters or their gradients, of which float16 ones round at random."""
+    steps = zip(tree_leaves(updates), tree_leaves(models))
+    is_half = lambda x: getattr(x, "dtype", None) == np.float16  # noqa: E731
+    found = iter([marked(step, count) if is_half(model) else step for step, model in steps])
+    return tree_map(lambda _: next(found), updates)
+
+
 def _now(rate: Rate, count: Array) -> Operand:
     return rate(count) if callable(rate) else rate
 
@@ -107,7 +119,8 @@ def sgd(
             (trace,) = _each(lambda g, t: (muladd(t, momentum, g),), 1, gradients, state.trace)
             ahead = lambda g, t: muladd(t, momentum, g) if nesterov else t  # noqa: E731
             directions = tree_map(ahead, gradients, trace)
-        updates = tree_map(lambda x: _descent(x, _like(rate, x)), directions)
+        updates = tree_map(lambda x: _descent(x, _like(rate, x)), tree_map(_wide, directions))
+        updates = _with_marks(updates, state.count, gradients if params is None else params)
         return updates, SGDState(_following(state.count), trace)
 
     return GradientTransformation(init, update)
@@ -161,6 +174,7 @@ def adam(
             return _adam(g, mu, nu, b1, b2, *corrections(mu.dtype), eps, eps_root, _like(rate, mu))
 
         updates, mu, nu = _each(step, 3, gradients, state.mu, state.nu)
+        updates = _with_marks(updates, count, gradients if params is None else params)
         return updates, AdamState(count, mu, nu)
 
     return GradientTransformation(init, update)
@@ -190,15 +204,17 @@ def adamw(
 
         steps, state = plain.update(gradients, state)
         chosen = with_leaves(params, map(bool, spread(flags, params)))
-        return _each(decayed, 1, steps, params, chosen)[0], state
+        (steps,) = _each(decayed, 1, steps, params, chosen)
+        return _with_marks(steps, state.count, params), state
 
     return GradientTransformation(plain.init, update)
 
 
 def global_norm(tree: Tree) -> Operand:
     """The length of all leaves as one vector."""
-    wide = (astype(x, promotion.working(x.dtype)) for x in map(arrays.asarray, tree_leaves(tree)))
-    return sqrt(functools.reduce(add, (reductions.sum(square(x)) for x in wide), 0.0))
+    parts = [arrays.asarray(x) for x in tree_leaves(tree)]
+    parts = [astype(x, reductions.inexact_type(x)) for x in parts]
+    return statistics.length(parts) if parts else sqrt(0.0)
 
 
 _shrinking = fixed(lambda norm, most: where(norm <= most, 1, most / norm), "clip_by_global_norm")
@@ -230,9 +246,11 @@ def chain(*transformations: GradientTransformation) -> GradientTransformation:
 
 
 def apply_updates(params: Tree, updates: Tree) -> Tree:
-    """The sums, in the parameters' types."""
+    """The sums, in the parameters' types. float16 ones are rounded at random, without bias."""
 
     def moved(value: Array, step: Array) -> tuple[Array]:
+        if getattr(value, "dtype", None) == np.float16 and is_array(step):
+            return (added_without_bias(value, step),)
         found = add(value, step)
         return (astype(found, getattr(value, "dtype", found.dtype)),)
 

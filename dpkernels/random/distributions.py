@@ -7,9 +7,10 @@ from numpy.typing import DTypeLike
 
 from dpkernels.core.placement import placed
 from dpkernels.core.tracer import as_constant, is_array
-from dpkernels.functions.arranging import moveaxis
+from dpkernels.functions import reductions
+from dpkernels.functions.arranging import moveaxis, unstack
 from dpkernels.functions.elementwise import catalogue
-from dpkernels.functions.elementwise.catalogue import Operand, astype, log, maximum, where
+from dpkernels.functions.elementwise.catalogue import Operand, astype, log, where
 from dpkernels.functions.elementwise.evaluation import broadcast_shape
 from dpkernels.functions.elementwise.op import fixed
 from dpkernels.functions.indexing.segments import take
@@ -17,6 +18,7 @@ from dpkernels.functions.ordering.extremes import argmax
 from dpkernels.functions.ordering.sort import argsort
 from dpkernels.functions.shapes import checked_axes, stack
 from dpkernels.language import promotion
+from dpkernels.language.expression import Symbol
 from dpkernels.random.philox import drawn
 from dpkernels.runtime import arrays, devices
 from dpkernels.runtime.backend import Device
@@ -24,7 +26,7 @@ from dpkernels.runtime.devices import DeviceLike
 from dpkernels.runtime.geometry import Array, Axes, Shape
 from dpkernels.runtime.programs.numbers import derive
 
-_NUMBERS, _SPLITTING, _MIXING, _FOLDING = range(4)  # a key's streams
+_NUMBERS, _SPLITTING, _MIXING, _FOLDING, _FURTHER_DIGITS = range(5)  # a key's streams
 
 
 def _as_64_bits(name: str, number: int) -> np.uint64:
@@ -92,7 +94,12 @@ def _expect_within(name: str, shape: Shape, *parameters: object) -> None:
         raise ValueError(f"{name}: parameters of the shapes {shapes} do not fit the shape {shape}")
 
 
-_stretched = fixed(lambda unit, low, high: unit * (high - low) + low, "uniform")
+def _between(unit: Symbol, low: Symbol, high: Symbol) -> Symbol:
+    found = unit * (high - low) + low
+    return where(catalogue.isfinite(found), found, unit * high + (1 - unit) * low)
+
+
+_stretched = fixed(_between, "uniform")
 
 
 @placed("key", "minval", "maxval")
@@ -124,14 +131,49 @@ def _expect_probability(p: float) -> None:
         raise ValueError(f"bernoulli: p must be from 0 to 1, got {p}")
 
 
+def _with_further_digits(name: str, key: Array, shape: Axes) -> list[Array]:
+    """Two float32 that stand for first + second * 2**-24. One alone misjudges rare events."""
+    streams = (_NUMBERS, _FURTHER_DIGITS)
+    return [_drawn(name, key, stream, "uniform", shape, np.float32) for stream in streams]
+
+
+def _is_below(first: Symbol, second: Symbol, p: Symbol) -> Symbol:
+    head, steps = catalogue.floor(p * 2.0**24), first * 2.0**24
+    return (steps < head) | ((steps == head) & (second + 2.0**-25 < p * 2.0**24 - head))
+
+
+_below = fixed(_is_below, "bernoulli")
+
+
 @placed("key", "p")
 def bernoulli(key: Array, p: Operand = 0.5, shape: Axes | None = None) -> Array:
     """Flags that are true with probability `p`."""
-    unit = uniform(key, getattr(p, "shape", ()) if shape is None else shape)
-    _expect_within("bernoulli", unit.shape, p)
+    drawn = _with_further_digits(
+        "bernoulli", key, getattr(p, "shape", ()) if shape is None else shape
+    )
+    _expect_within("bernoulli", drawn[0].shape, p)
     if not is_array(p):
         derive(_expect_probability, p)
-    return catalogue.less(unit, p)
+    return _below(*drawn, astype(p, np.float32) if getattr(p, "dtype", None) == "f2" else p)  # type: ignore[arg-type]
+
+
+def _upper_half(a: Symbol, b: Symbol) -> Symbol:
+    """Of the 128-bit product."""
+    mask = 2**32 - 1
+    middle = (a >> 32) * (b & mask) + ((a & mask) * (b & mask) >> 32)
+    other = (a & mask) * (b >> 32) + (middle & mask)
+    return (a >> 32) * (b >> 32) + (middle >> 32) + (other >> 32)
+
+
+def _evenly_below(word: Symbol, high: Symbol, low: Symbol, span: Symbol) -> Symbol:
+    """A word past the last whole multiple of the span would favour small remainders. There, the
+    span is multiplied by a fraction of 128 further bits."""
+    rest, part = word % span, high * span
+    scaled = _upper_half(high, span) + (part + _upper_half(low, span) < part)
+    return where(word - rest <= ~(span - 1), rest, scaled)
+
+
+_evenly = fixed(_evenly_below, "randint")
 
 
 def _span(low: int, high: int, dtype: np.dtype) -> np.uint64:
@@ -152,12 +194,15 @@ def randint(
         raise TypeError(f"randint: the type and the bounds must be integers, got {kinds}")
     _expect_within("randint", words.shape, minval, maxval)
     if is_array(minval) or is_array(maxval):
-        low, high = (arrays.asarray(x, np.int64, arrays.device_of(key)) for x in (minval, maxval))
-        span = astype(where(catalogue.less(low, high), catalogue.subtract(high, low), 1), np.uint64)
+        low, high = (arrays.asarray(x, device=arrays.device_of(key)) for x in (minval, maxval))
         start = astype(low, np.uint64)
+        span = where(catalogue.less(low, high), catalogue.subtract(astype(high, "u8"), start), 1)
     else:
         span, start = derive(_span, minval, maxval, dtype), derive(_as_64_bits, "randint", minval)
-    return astype(catalogue.add(catalogue.remainder(words, span), start), dtype)
+    if dtype.itemsize < 8 or (type(span) is np.uint64 and span <= 2**32):  # even within 2**-32
+        return astype(catalogue.add(catalogue.remainder(words, span), start), dtype)
+    further = _drawn("randint", key, _FURTHER_DIGITS, "bits", (2, *words.shape), np.uint64)
+    return astype(catalogue.add(_evenly(words, *unstack(further), span), start), dtype)
 
 
 @placed("key")
@@ -169,7 +214,13 @@ def permutation(key: Array, x: int | Array, axis: int = 0) -> Array:
     return take(x, permutation(key, len(moveaxis(x, axis, 0))), axis)  # type: ignore[arg-type]
 
 
-_with_gumbel = fixed(lambda x, u: x - log(-log(maximum(u, 2.0**-25))), "categorical")
+def _perturbed(x: Symbol, top: Symbol, first: Symbol, second: Symbol) -> Symbol:
+    """Plus Gumbel's noise, which far from 0 would be lost in rounding."""
+    rest = catalogue.minimum((1 - first) - second * 2.0**-24, 1 - 2.0**-24)
+    return x - where(catalogue.isfinite(top), top, 0) - log(-catalogue.log1p(-rest))
+
+
+_with_gumbel = fixed(_perturbed, "categorical")
 
 
 @placed("key", "logits")
@@ -178,4 +229,6 @@ def categorical(key: Array, logits: Array, axis: int = -1, shape: Axes | None = 
     rows = moveaxis(as_constant(logits), axis, -1)
     whole = (*arrays.checked_shape(rows.shape[:-1] if shape is None else shape), rows.shape[-1])
     _expect_within("categorical", whole, rows)
-    return argmax(_with_gumbel(rows, uniform(key, whole)), -1)
+    rows = astype(rows, promotion.working(reductions.inexact_type(rows)))
+    top = reductions.max(rows, -1, True) if rows.size else 0.0
+    return argmax(_with_gumbel(rows, top, *_with_further_digits("categorical", key, whole)), -1)

@@ -61,7 +61,7 @@ def halves(start, **options):
 def test_small_steps_add_up_only_with_stochastic_rounding(device):
     runs = [
         halves(1.0, optimizer=SGD(1e-4), stochastic_rounding=stochastic, seed=seed)
-        for stochastic, seed in [(False, 0), (True, 0), (True, 0), (True, 1)]
+        for stochastic, seed in [(False, 0), (None, 0), (True, 0), (True, 1)]
     ]
     batch = [dk.asarray(each) for each in (np.ones((1, 1024), "f4"), *ONE_ROW)]
     for step in (runs[0].step, runs[1].step, dk.jit(runs[2].step), runs[3].step):

@@ -3,7 +3,7 @@ import pytest
 
 import dpkernels as dk
 from tests.optim.recipes import RECIPES, trained
-from tests.support import DATA, assert_close, assert_equal
+from tests.support import DATA, assert_close
 
 
 @pytest.mark.parametrize("wrap", [lambda step: step, dk.jit], ids=["eager", "jit"])
@@ -19,7 +19,9 @@ def test_float16_parameters_stay_so_and_keep_float32_moments():
     params, optimizer = dk.ones(3, np.float16), dk.optim.adam(0.01)
     updates, state = optimizer.update(dk.full(3, 1e-4, np.float16), optimizer.init(params))
     assert state.nu.dtype == np.float32
-    assert_equal(dk.optim.apply_updates(params, updates), np.full(3, 0.99, np.float16))
+    moved = dk.optim.apply_updates(params, updates)
+    assert moved.dtype == np.float16
+    assert_close(moved, [0.99] * 3, 2**-11)
 
 
 def test_a_learning_rate_has_a_gradient():
@@ -45,3 +47,26 @@ def test_refusals():
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [dk.optim.sgd(1e-4), dk.optim.sgd(lambda count: dk.astype(count * 0 + 1e-4, "f4")),
+     dk.optim.adam(1e-4), dk.optim.adamw(1e-4, weight_decay=0.0)],
+)  # fmt: skip
+def test_float16_parameters_learn_from_small_steps(optimizer):
+    @dk.jit
+    def step(w, state):
+        updates, state = optimizer.update(dk.ones_like(w), state, w)
+        return dk.optim.apply_updates(w, updates), state
+
+    run = (w := dk.ones(2000, "f2"), optimizer.init(w))
+    for _ in range(500):
+        run = step(*run)
+    found = dk.asnumpy(run[0]).astype("f8")
+    assert run[0].dtype == np.float16 and abs(found.mean() - 0.95) < 5e-4 and found.std() < 0.006
+
+
+def test_a_small_rate_survives_float16_gradients():
+    optimizer, gradient = dk.optim.sgd(1e-8), dk.full(3, 1000, "f2")
+    assert_close(optimizer.update(gradient, optimizer.init(gradient))[0], [-1e-5] * 3, 1e-3)

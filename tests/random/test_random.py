@@ -121,3 +121,40 @@ def test_refusals():
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+def test_integers_are_even_over_most_of_their_type():
+    key, low = dk.random.key(0), -(2**63)
+    for bounds in [(low, 2**62), (dk.asarray(low), dk.asarray(2**62))]:
+        drawn = dk.asnumpy(dk.random.randint(key, 60_000, *bounds))
+        shares = np.histogram(drawn, 6, (low, 2**62))[0] / 60_000
+        np.testing.assert_allclose(shares, 1 / 6, atol=0.006)
+    words = dk.asnumpy(dk.random.bits(key, 99, "u8"))
+    assert_equal(dk.random.randint(key, 99, 0, 2**40 + 1), words % np.uint64(2**40 + 1))
+    high = dk.asarray(np.array(2**64 - 1, "u8"))
+    assert dk.asnumpy(dk.random.randint(key, 99, 5, high, "u8")).max() > 2**63
+
+
+def test_rare_events_are_as_rare_as_asked():
+    """Where the first 24 bits tie with p, the further ones decide."""
+    key = dk.random.key(1)
+    first = dk.asnumpy(dk.random.uniform(key, 40_000)).astype("f8")
+    for share in (0, 1 / 60, 0.5):
+        drawn = dk.random.bernoulli(key, dk.asarray(first + share * 2.0**-24))
+        assert dk.asnumpy(drawn).mean() == pytest.approx(share, rel=0.15)
+    assert_equal(dk.random.bernoulli(key, 0.3, 40_000), first < 0.3)
+    for share, wanted in [(1e-9, False), (1 - 1e-9, True)]:
+        assert bool(dk.random.bernoulli(key, float(first[0] + share * 2.0**-24))) == wanted
+
+
+def test_logits_far_from_zero_draw_as_those_near_it():
+    draw = lambda logit: dk.random.categorical(dk.random.key(2), dk.full(4, logit, "f4"), shape=999)  # noqa: E731
+    assert_equal(draw(-3e7), dk.asnumpy(draw(0)))
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+def test_uniform_spans_most_of_a_type(dtype):
+    edge = float(np.finfo(dtype).max) * 0.9
+    drawn = dk.asnumpy(dk.random.uniform(dk.random.key(3), 9999, dtype, -edge, edge))
+    shares = np.histogram(drawn.astype("f8") / edge, 4, (-1, 1))[0] / 9999
+    np.testing.assert_allclose(shares, 0.25, atol=0.02)

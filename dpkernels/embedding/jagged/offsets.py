@@ -9,6 +9,7 @@ import numpy as np
 from dpkernels import language as dl
 from dpkernels.core.registry import custom_op
 from dpkernels.core.rules import keeps_leading_axes
+from dpkernels.embedding.lookup.narrowing import without_wrapping
 from dpkernels.functions.creation import iota
 from dpkernels.functions.elementwise.catalogue import astype, subtract
 from dpkernels.functions.indexing.alarm import Alarm, expect_integers
@@ -169,13 +170,20 @@ def located(offsets: Array, count: int) -> tuple[Array, Array]:
     return rows, subtract(iota(count, arrays.device_of(offsets)), starts)
 
 
+def _in_type_of(model: Array, caller: str, found: Array) -> Array:
+    if model.dtype.kind not in "iu" or model.dtype.itemsize == 8:
+        return astype(found, model.dtype)
+    problem = f"{caller}: the result would reach {{value}}, past {model.dtype}; pass int64"
+    return without_wrapping(found, model.dtype, OverflowError, problem)
+
+
 @custom_op("fbgemm::offsets_range", composite=True)
 def offsets_range(offsets: Array, range_size: int) -> Array:
     """0, 1, 2, ..., starting again at each offset."""
     expect_vector("offsets_range", "offsets", offsets)
     size = size_of("offsets_range", "range_size", range_size, offsets)
     starts = _checked(offsets, Bounds("offsets_range", "offsets", size, "range_size"))
-    return astype(located(starts, size)[1], offsets.dtype)
+    return _in_type_of(offsets, "offsets_range", located(starts, size)[1])
 
 
 @custom_op("fbgemm::asynchronous_complete_cumsum", composite=True)
@@ -185,19 +193,22 @@ def asynchronous_complete_cumsum(t_in: Array) -> Array:
         raise ValueError(
             f"asynchronous_complete_cumsum: t_in must be 1-D or 2-D, got shape {t_in.shape}"
         )
-    return cumulative_sum(t_in, axis=-1, dtype=t_in.dtype, include_initial=True)
+    sums = cumulative_sum(t_in, axis=-1, include_initial=True)
+    return _in_type_of(t_in, "asynchronous_complete_cumsum", sums)
 
 
 @custom_op("fbgemm::asynchronous_inclusive_cumsum", composite=True)
 def asynchronous_inclusive_cumsum(t_in: Array) -> Array:
     """The running sums of all elements, in their shape."""
-    return reshape(cumulative_sum(reshape(t_in, (t_in.size,)), dtype=t_in.dtype), t_in.shape)
+    sums = cumulative_sum(reshape(t_in, (t_in.size,)))
+    return reshape(_in_type_of(t_in, "asynchronous_inclusive_cumsum", sums), t_in.shape)
 
 
 @custom_op("fbgemm::asynchronous_exclusive_cumsum", composite=True)
 def asynchronous_exclusive_cumsum(t_in: Array) -> Array:
     """The sum of all earlier elements, in their shape."""
-    return reshape(asynchronous_complete_cumsum(reshape(t_in, (t_in.size,)))[:-1], t_in.shape)
+    sums = cumulative_sum(reshape(t_in, (t_in.size,)), include_initial=True)[:-1]
+    return reshape(_in_type_of(t_in, "asynchronous_exclusive_cumsum", sums), t_in.shape)
 
 
 offsets_range.register_samples(lambda: [(np.array([0, 2, 2, 5], np.int32), 7)])

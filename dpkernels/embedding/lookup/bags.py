@@ -25,6 +25,7 @@ from dpkernels.embedding.lookup.layout import (
     Lookup,
     Table,
 )
+from dpkernels.embedding.lookup.narrowing import without_wrapping
 from dpkernels.functions.elementwise.catalogue import astype, contiguous
 from dpkernels.functions.indexing.alarm import Alarm, expect_integers
 from dpkernels.kernels.kernel import builtin_kernel, serial_kernel
@@ -52,6 +53,9 @@ def index_vector(caller: str, name: str, values: Any) -> Array:
     expect_integers(caller, name, values)
     if values.ndim != 1:
         raise ValueError(f"{caller}: {name} must be 1-D, got shape {values.shape}")
+    if values.dtype == np.uint64:
+        problem = f"{caller}: {name}[{{at}}] is {{value}}, out of range for any table"
+        return without_wrapping(values, np.dtype(np.int64), IndexError, problem)
     return contiguous(values if values.dtype in _INDEX_TYPES else astype(values, np.int64))
 
 

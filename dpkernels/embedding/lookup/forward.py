@@ -19,13 +19,21 @@ from dpkernels.functions.elementwise.catalogue import contiguous
 from dpkernels.functions.indexing.alarm import Alarm
 from dpkernels.kernels.kernel import Kernel, serial_kernel
 from dpkernels.kernels.launch import launch
-from dpkernels.language.types import Item, Memory
+from dpkernels.language.types import Item, Lanes, Memory
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array, Strided
 
 LONG_BATCH = 1 << 18  # indices that keep a GPU busy while the host prepares its next call
+PIECE = 256  # rows of a bag that share an accumulator
 _BYTES_AHEAD = 8192  # how far a CPU prefetches
 _CACHED_BYTES = 8 << 20  # tables this small come from the last cache, and need less warning
+
+
+def carefully_added(total: Lanes, lost: Lanes, piece: Lanes) -> tuple:
+    """Kahan's step: the new total, and what its rounding lost."""
+    piece += lost
+    following = total + piece
+    return following, dl.where(math.isfinite(following), piece - (following - total), 0)
 
 
 def rows_ahead(row_bytes: int) -> int:
@@ -51,6 +59,29 @@ def _pool_kernel(width: int, weighted: bool, padded: bool, tuning: str) -> Kerne
     # branch in the loop it no longer waits for several rows at once.
     step, lead = (1, 0) if tuning == "cpu" else (-1, lanes - 1)
 
+    def add_rows(source: tuple, first: int, end: int) -> tuple:
+        """Their sum, how many are padding, and whether an index is bad."""
+        weights, indices, factors, padding, rows, start, count = source
+        cached = weights.size * weights.itemsize <= _CACHED_BYTES
+        distance = ahead // 2 if cached else ahead
+        total, skipped, bad = dl.full(lanes, 0, weights.dtype), 0, False
+        for at in range(first, end):
+            if prefetches:
+                coming = dl.load(indices, min(at + distance, indices.size - 1), 1)
+                if cached:
+                    dl.prefetch(weights, start + coming * width, reach, True)
+                else:
+                    dl.prefetch(weights, start + coming * width, reach)
+            index = dl.load(indices, at, 1)
+            if padded and index == padding:
+                skipped += 1
+                continue
+            inside = dl.uint64(dl.int64(index)) < rows
+            bad |= not inside
+            row = dl.load(weights, start + dl.where(inside, index, 0) * width, lanes, step, count)
+            total = dl.fma(row, dl.load(factors, at, 1), total) if weighted else total + row
+        return total, skipped, bad
+
     @serial_kernel
     def pool_bags(
         item: Item, weights: Memory, indices: Memory, offsets: Memory, factors: Memory,
@@ -64,30 +95,18 @@ def _pool_kernel(width: int, weighted: bool, padded: bool, tuning: str) -> Kerne
         rows, bad = dl.uint64(blocks[block, ROWS]), False
         if blocks[block, ROWS] == 0:
             bad, end = end > first, first
-        cached = weights.size * weights.itemsize <= _CACHED_BYTES
-        distance = ahead // 2 if cached else ahead
         for column in range(member * lanes + lead, width, team * lanes):
             count = lanes if exact else width - column
-            start, length = blocks[block, START] + column, end - first
-            total = dl.full(lanes, 0, weights.dtype)
-            for at in range(first, end):
-                if prefetches:
-                    coming = dl.load(indices, min(at + distance, indices.size - 1), 1)
-                    if cached:
-                        dl.prefetch(weights, start + coming * width, reach, True)
-                    else:
-                        dl.prefetch(weights, start + coming * width, reach)
-                index = dl.load(indices, at, 1)
-                if padded and index == padding:
-                    length -= 1
-                    continue
-                inside = dl.uint64(dl.int64(index)) < rows
-                bad |= not inside
-                place = start + dl.where(inside, index, 0) * width
-                row = dl.load(weights, place, lanes, step, count)
-                total = dl.fma(row, dl.load(factors, at, 1), total) if weighted else total + row
+            source = weights, indices, factors, padding, rows, blocks[block, START] + column, count
+            total, skipped, wrong = add_rows(source, first, min(first + PIECE, end))
+            lost = dl.full(lanes, 0, weights.dtype)
+            for at in range(first + PIECE, end, PIECE):
+                piece, more, worse = add_rows(source, at, min(at + PIECE, end))
+                total, lost = carefully_added(total, lost, piece)
+                skipped, wrong = skipped + more, wrong | worse
+            bad |= wrong
             if pooling == MEAN:
-                total /= max(length, 1)
+                total /= max(end - first - skipped, 1)
             dl.store(out, target + column, total, step, count)
         if bad:
             alarm[0] = 1

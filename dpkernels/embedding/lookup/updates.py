@@ -10,12 +10,10 @@ import numpy as np
 from dpkernels import language as dl
 from dpkernels.kernels.kernel import builtin_kernel
 from dpkernels.language.types import Item, Lanes, Memory
+from dpkernels.random.hashing import GOLDEN, mixed, to_a_neighbouring_half
 from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.numbers import Number
 
-GOLDEN, _MIX_A, _MIX_B = map(
-    np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
-)
 ADAM_STEPS, NOISE = range(2)  # the counters
 MOMENTS = {"adagrad": 1, "adam": 2}  # for each weight
 
@@ -41,25 +39,10 @@ class Trained(NamedTuple):
     rounds_at_random: bool = False
 
 
-def mixed(state: Lanes) -> Lanes:
-    """SplitMix64's output function."""
-    state = (state ^ state >> dl.uint64(30)) * _MIX_A
-    state = (state ^ state >> dl.uint64(27)) * _MIX_B
-    return state ^ state >> dl.uint64(31)
-
-
 @builtin_kernel
 def advance(item: Item, is_adam: bool, counters: Memory) -> None:
     counters[ADAM_STEPS] += dl.int64(is_adam)
     counters[NOISE] = dl.int64(mixed(dl.uint64(counters[NOISE]) + GOLDEN))
-
-
-def _to_a_neighbouring_half(x: Lanes, draw: Lanes) -> Lanes:
-    """One of the two float16 around x, with chances that make its mean x."""
-    power = dl.bitcast(dl.cast(dl.bitcast(x, dl.int32) & 0x7F800000, dl.int32), dl.float32)
-    gap = min(max(power * dl.float32(2**-10), dl.float32(2**-24)), dl.float32(32))
-    below = math.floor(x / gap)
-    return dl.where(draw < x / gap - below, below + dl.float32(1), below) * gap
 
 
 @functools.cache
@@ -96,9 +79,7 @@ def row_writer(rule: str, lanes: int, rounds_at_random: bool) -> Callable[..., N
         moved = (1 - rate * l2 - lr * decoupled) * row - rate * direction
         if rounds_at_random:
             elements = dl.uint64(at) + dl.load(numbers, 0, lanes)
-            bits = mixed(dl.uint64(counters[NOISE]) + elements * GOLDEN) >> dl.uint64(40)
-            draw = dl.cast(dl.cast(bits, dl.int32), dl.float32) * dl.float32(2**-24)
-            moved = _to_a_neighbouring_half(moved, draw)
+            moved = to_a_neighbouring_half(moved, dl.uint64(counters[NOISE]) + elements * GOLDEN)
         dl.store(weights, at, moved, 1, count)
 
     return write

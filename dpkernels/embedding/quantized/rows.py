@@ -20,7 +20,7 @@ from dpkernels.core.rules import folded, unfolded
 from dpkernels.core.tracer import is_differentiated
 from dpkernels.embedding.lookup import layout
 from dpkernels.embedding.lookup.bags import Bags, conclude, even_offsets, find_bag
-from dpkernels.embedding.lookup.forward import flat, rows_ahead
+from dpkernels.embedding.lookup.forward import PIECE, carefully_added, flat, rows_ahead
 from dpkernels.embedding.lookup.joining import Joined, own_elements
 from dpkernels.embedding.lookup.layout import (
     MEAN,
@@ -139,18 +139,41 @@ def _pool_kernel(width: int, bits: int, weighted: bool, tuning: str) -> Kernel:
     stride, nibbles = row_bytes(width, bits), bits == 4
     codes, ahead, prefetches = stride - bits, rows_ahead(stride), tuning == "cpu"
 
+    def add_rows(source: tuple, first: int, end: int) -> tuple:
+        """The sums of the even and of the odd columns, and whether an index is bad."""
+        table, indices, factors, rows, start, byte, count = source
+        even = odd = dl.full(lanes, 0.0)
+        offset, bad = 0.0, False
+        for at in range(first, end):
+            if prefetches:
+                coming = start + dl.load(indices, min(at + ahead, indices.size - 1), 1) * stride
+                dl.prefetch(table, coming + byte, lanes)
+                dl.prefetch(table, coming + stride - 1)
+            index = dl.load(indices, at, 1)
+            inside = dl.uint64(dl.int64(index)) < rows
+            bad |= not inside
+            row = start + dl.where(inside, index, 0) * stride
+            values = dl.int32(dl.load(table, row + byte, lanes, 1, count))
+            if nibbles:
+                scale = dl.from_half_bits(_read_short(table, row + codes))
+                bias = dl.from_half_bits(_read_short(table, row + codes + 2))
+            else:
+                scale, bias = _read_float(table, row + codes), _read_float(table, row + codes + 4)
+            if weighted:
+                scale, bias = scale * factors[at], bias * factors[at]
+            offset += bias
+            if nibbles:
+                even = dl.fma(dl.float32(values & 15), scale, even)
+                odd = dl.fma(dl.float32(values >> 4), scale, odd)
+            else:
+                even = dl.fma(dl.float32(values), scale, even)
+        return even + offset, odd + offset, bad
+
     @serial_kernel
     def pool_codes(
-        item: Item,
-        table: Memory,
-        indices: Memory,
-        offsets: Memory,
-        factors: Memory,
-        blocks: Memory,
-        pooling: int,
-        out: Memory,
-        alarm: Memory,
-    ) -> None:
+        item: Item, table: Memory, indices: Memory, offsets: Memory, factors: Memory,
+        blocks: Memory, pooling: int, out: Memory, alarm: Memory,
+    ) -> None:  # fmt: skip
         block, bag, member, first, end, target = find_bag(
             item, team, blocks, offsets, indices.size, pooling
         )
@@ -159,40 +182,21 @@ def _pool_kernel(width: int, bits: int, weighted: bool, tuning: str) -> Kernel:
         rows, start, bad = dl.uint64(blocks[block, ROWS]), blocks[block, START], False
         for byte in range(member * lanes, codes, team * lanes):
             count = lanes if exact else codes - byte
-            even = odd = dl.full(lanes, 0.0)
-            offset = 0.0
-            for at in range(first, end):
-                if prefetches:
-                    coming = start + dl.load(indices, min(at + ahead, indices.size - 1), 1) * stride
-                    dl.prefetch(table, coming + byte, lanes)
-                    dl.prefetch(table, coming + stride - 1)
-                index = dl.load(indices, at, 1)
-                inside = dl.uint64(dl.int64(index)) < rows
-                bad |= not inside
-                row = start + dl.where(inside, index, 0) * stride
-                values = dl.int32(dl.load(table, row + byte, lanes, 1, count))
-                if nibbles:
-                    scale = dl.from_half_bits(_read_short(table, row + codes))
-                    bias = dl.from_half_bits(_read_short(table, row + codes + 2))
-                else:
-                    scale, bias = (
-                        _read_float(table, row + codes),
-                        _read_float(table, row + codes + 4),
-                    )
-                if weighted:
-                    scale, bias = scale * factors[at], bias * factors[at]
-                offset += bias
-                if nibbles:
-                    even = dl.fma(dl.float32(values & 15), scale, even)
-                    odd = dl.fma(dl.float32(values >> 4), scale, odd)
-                else:
-                    even = dl.fma(dl.float32(values), scale, even)
+            source = table, indices, factors, rows, start, byte, count
+            even, odd, wrong = add_rows(source, first, min(first + PIECE, end))
+            even_lost = odd_lost = dl.full(lanes, 0.0)
+            for at in range(first + PIECE, end, PIECE):
+                more_even, more_odd, worse = add_rows(source, at, min(at + PIECE, end))
+                even, even_lost = carefully_added(even, even_lost, more_even)
+                odd, odd_lost = carefully_added(odd, odd_lost, more_odd)
+                wrong |= worse
+            bad |= wrong
             length = max(end - first, 1) if pooling == MEAN else 1
             if nibbles:
-                dl.store(out, target + 2 * byte, (even + offset) / length, 2, count)
-                dl.store(out, target + 2 * byte + 1, (odd + offset) / length, 2, width // 2 - byte)
+                dl.store(out, target + 2 * byte, even / length, 2, count)
+                dl.store(out, target + 2 * byte + 1, odd / length, 2, width // 2 - byte)
             else:
-                dl.store(out, target + byte, (even + offset) / length, 1, count)
+                dl.store(out, target + byte, even / length, 1, count)
         if bad:
             alarm[0] = 1
 

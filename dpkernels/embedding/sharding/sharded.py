@@ -110,7 +110,7 @@ class ShardedEmbedding:
         optimizer: Optimizer | None = None,
         bad_indices: str = "raise",
         plan: Any = None,
-        stochastic_rounding: bool = False,
+        stochastic_rounding: bool | None = None,
     ) -> None:
         self._mpi = Collectives(comm)
         with self._mpi.together():

@@ -15,7 +15,7 @@ from dpkernels.core.rules import declare_linear, keeps_leading_axes
 from dpkernels.core.tasks import Named
 from dpkernels.core.tracer import Tracer
 from dpkernels.functions.elementwise import evaluation
-from dpkernels.functions.elementwise.op import ElementwiseOp, builtin
+from dpkernels.functions.elementwise.op import ElementwiseOp, builtin, fixed
 from dpkernels.language import promotion
 from dpkernels.language.expression import Expression, Symbol, apply
 from dpkernels.language.primitives import PRIMITIVES
@@ -78,14 +78,37 @@ bitwise_xor, invert = BY_NAME["bitwise_xor"], BY_NAME["invert"]
 left_shift, right_shift = BY_NAME["left_shift"], BY_NAME["right_shift"]
 
 
+def _to_decimals(x: Symbol, scale: Symbol) -> Symbol:
+    """What would overflow has no such decimals."""
+    scaled = x * scale
+    return where(isfinite(scaled), apply("round", scaled) / scale, x)
+
+
+def _to_whole_multiple(x: Symbol, step: Symbol) -> Symbol:
+    below, rest = x // step, x % step
+    return (below + (rest + (below & 1) > step // 2)) * step
+
+
+_decimal_rounding = fixed(_to_decimals, "round")
+_float_rounding = fixed(lambda x, step: apply("round", x / step) * step, "round")
+_whole_rounding = fixed(_to_whole_multiple, "round")
+
+
 def round(x: Array, /, decimals: int = 0) -> Array:
     """To the nearest multiple of 10**-decimals, and of two such the even one."""
-    whole, scale = BY_NAME["round"], 10.0 ** abs(decimals)
-    if not decimals or (decimals > 0 and promotion.strong(promotion.type_of(x)).kind != "f"):
-        return whole(x)
-    if decimals > 0:
-        return divide(whole(multiply(x, scale)), scale)
-    return astype(multiply(whole(divide(x, scale)), scale), x.dtype)
+    if not decimals:
+        return BY_NAME["round"](x)
+    if (dtype := promotion.strong(promotion.type_of(x))).kind != "f" and decimals > 0:
+        return BY_NAME["round"](x)
+    if dtype.kind == "f":
+        wide = astype(x, np.float32) if dtype == np.float16 else x
+        scale = min(10 ** abs(decimals), float(np.finfo(promotion.working(dtype)).max))
+        found = (_decimal_rounding if decimals > 0 else _float_rounding)(wide, float(scale))
+        return found if wide is x else astype(found, dtype)
+    widest, step = np.uint64 if dtype.kind == "u" else np.int64, 10**-decimals
+    if step > np.iinfo(widest).max:
+        return multiply(x, 0)
+    return astype(_whole_rounding(x, widest(step)), dtype)
 
 
 @functools.partial(builtin, domain=_POSITIVE)
@@ -125,22 +148,16 @@ class _Clip(ElementwiseOp):
         min: Operand | None = None,
         max: Operand | None = None,
         out: Array | None = None,
-        *,
-        low: Operand | None = None,
-        high: Operand | None = None,
     ) -> Array:
-        if (min is not None and low is not None) or (max is not None and high is not None):
-            raise TypeError("clip: min and low name one bound, and so do max and high")
-        low, high = low if min is None else min, high if max is None else max
-        if low is None:
-            return positive(x, out) if high is None else minimum(x, high, out)
-        return maximum(x, low, out) if high is None else super().__call__(x, low, high, out)
+        if min is None:
+            return positive(x, out) if max is None else minimum(x, max, out)
+        return maximum(x, min, out) if max is None else super().__call__(x, min, max, out)
 
 
 @functools.partial(builtin, kind=_Clip)
-def clip(x: Symbol, low: Symbol, high: Symbol) -> Symbol:
+def clip(x: Symbol, min: Symbol, max: Symbol) -> Symbol:
     """x, held between two bounds, of which either may be None."""
-    return minimum(maximum(x, low), high)
+    return minimum(maximum(x, min), max)
 
 
 vars(clip)["__signature__"] = inspect.signature(clip.__call__)

@@ -11,6 +11,7 @@ import numpy as np
 from dpkernels.core.tasks import ElementwiseTask, Named
 from dpkernels.functions.elementwise import generator
 from dpkernels.functions.elementwise.statements import Operand, infer
+from dpkernels.functions.indexing.limits import expect_between
 from dpkernels.kernels.arguments import Integers
 from dpkernels.kernels.launch import launch
 from dpkernels.language import promotion
@@ -23,6 +24,7 @@ from dpkernels.runtime.programs.numbers import derive, example
 
 _USUAL_RANK = 3
 _SHORT_ROW = 8
+_NEGATIVE = "integers cannot be raised to the negative power"
 STREAM_BYTES = 16 << 20  # an output this large will not stay in a CPU's cache anyway
 
 COPY = Named("copy", ("x",), Expression.trace(lambda x: x, 1))
@@ -58,14 +60,24 @@ def kinds_of(operands: Sequence[Any]) -> tuple[Operand, ...]:
 
 def _expect_natural(name: str, exponent: object) -> None:
     if isinstance(exponent, (int, np.integer)) and exponent < 0:
-        raise ValueError(f"{name}: integers cannot be raised to the negative power {exponent}")
+        raise ValueError(f"{name}: {_NEGATIVE} {exponent}")
 
 
-def expect_natural_exponents(task: ElementwiseTask, exponents: Sequence[int]) -> None:
-    for index in exponents:
-        kind, detail, *_ = task.function.expression.steps[index]
-        exponent = task.operands[index] if kind == "input" else getattr(detail, "value", None)
-        derive(_expect_natural, task.function.name, None if type(exponent) is Strided else exponent)
+def _expect_natural_exponents(
+    function: Named, operands: Sequence[object], casts: dict[int, list[np.dtype]]
+) -> None:
+    name, expression = function.name, function.expression
+    for index in casts:
+        operation, *given = expression.steps[index]
+        if operation != "power" or casts[index][0].kind != "i":
+            continue
+        kind, detail, *_ = expression.steps[given[1]]
+        if kind == "constant" or (kind == "input" and type(operands[detail]) is not Strided):
+            derive(_expect_natural, name, detail.value if kind == "constant" else operands[detail])
+            continue
+        alone = function._replace(expression=expression._replace(results=(given[1],)))
+        (exponents,) = evaluate(alone, operands, [None])
+        expect_between(exponents, 0, 2**63 - 1, ValueError, f"{name}: {_NEGATIVE} {{value}}")
 
 
 def launch_task(task: ElementwiseTask) -> None:
@@ -75,7 +87,6 @@ def launch_task(task: ElementwiseTask) -> None:
     generated = generator.generate(
         function, kinds_of(operands), dtypes, rank, device.tuning, device.limits.float64
     )
-    expect_natural_exponents(task, generated.exponents)
     walked: list[Any] = [*(operands[n] for n in generated.arrays), *targets]
     sizes, walks = _collapsed(shape, [each.broadcast(shape).strides for each in walked], rank)
     arguments: list[object] = []
@@ -151,9 +162,10 @@ def evaluate(function: Named, operands: Sequence[Any], outs: Sequence[Array | No
         operands = [*operands, *on_host(*operands)]
     expression, device = function.expression, _device(operands, given)
     try:
-        kinds = infer(expression, kinds_of(operands), device.limits.float64).kinds
+        kinds, casts = infer(expression, kinds_of(operands), device.limits.float64)
     except TypeError as error:
         raise TypeError(f"{name}: {error}") from None
+    _expect_natural_exponents(function, operands, casts)
     results = list(outs)
     by_shape: dict[Shape, list[tuple[int, Strided]]] = {}
     for number, (index, read) in enumerate(zip(expression.results, inputs_read(expression))):

@@ -24,7 +24,6 @@ class Generated(NamedTuple):
     span: int  # elements per work-item
     arrays: list[int]  # the inputs that it reads
     scalars: list[tuple[int, np.dtype, Conversion]]  # the inputs that it takes by value
-    exponents: list[int]  # the steps that are exponents of integers
 
 
 class _Walked(NamedTuple):
@@ -101,4 +100,4 @@ def generate(
             with source.block("else" if on_cpu else None):
                 store("")
     kernel = source.kernel(name, body.uses_float64, lanes * body.width)
-    return Generated(kernel, span, list(read), list(body.scalars), body.exponents)
+    return Generated(kernel, span, list(read), list(body.scalars))

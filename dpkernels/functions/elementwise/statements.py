@@ -53,9 +53,6 @@ def infer(expression: Expression, operands: tuple[Operand, ...], float64: bool) 
 
 
 def integer_power(base: int, exponent: int) -> Lanes:
-    """A negative exponent, which only an array can bring here, truncates the result."""
-    if exponent < 0 and abs(base) != 1:
-        return 0
     result, factor, left = dl.int64(1), dl.int64(base), dl.uint64(exponent)
     while left:
         if left & dl.uint64(1):
@@ -94,7 +91,6 @@ class Statements:
         self.lines: list[str] = []
         self._used: set[np.dtype] = set()
         self._needs_scalars = False
-        self.exponents: list[int] = []  # the steps that are exponents of integers
         for index in expression.ancestors(expression.results):
             step = self._steps[index]
             if step[0] == "input" and operands[step[1]][1]:
@@ -154,7 +150,6 @@ class Statements:
         self._needs_scalars |= kind in "iu" and name in _SCALAR_ONLY
         if name == "power" and kind in "iu":
             self._source.define("integer_power", integer_power)
-            self.exponents += [step[2]] * (kind == "i")
         template = EXACT_EXPRESSIONS.get((name, kind), PRIMITIVES[name].expression)
         text = template.format(*texts, dtype=_dtype_name(result))
         # numba widens scalar integers, where NumPy wraps them.

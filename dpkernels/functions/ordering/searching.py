@@ -96,6 +96,12 @@ def searchsorted(
     right = choice("searchsorted", "side", side, ("left", "right")) == "right"
     rows, values = _as_arrays(x1 if sorter is None else take(x1, sorter), x2)
     dtype = arrays.device_of(rows).narrowed(result_type(rows, values))
+    if dtype.kind == "f" and {rows.dtype.kind, values.dtype.kind} == {"i", "u"}:
+        # No type holds both, so values that the rows' type lacks go to its ends.
+        dtype, is_signed = np.dtype(f"{rows.dtype.kind}8"), rows.dtype.kind == "i"
+        found = _search(astype(rows, dtype), astype(values, dtype), right)
+        beyond = catalogue.less(astype(values, np.int64), 0)
+        return catalogue.where(beyond, rows.size * is_signed, found)
     rows = compared("searchsorted", astype(rows, dtype), 0)
     return _search(rows, astype(as_constant(values), dtype), right)
 

@@ -15,6 +15,7 @@ from dpkernels.functions.elementwise import catalogue
 from dpkernels.functions.elementwise.catalogue import Operand, astype, multiply
 from dpkernels.functions.products.matmul import matmul
 from dpkernels.functions.shapes import broadcast_to, checked_axes, reshape, transpose
+from dpkernels.language import promotion
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array, Axes
 
@@ -116,8 +117,9 @@ def _in_pairs(terms: list[_Term], wanted: list[Label]) -> Array:
     """Each time the pair with the least result, beyond what the two hold now."""
     sizes = _sizes(terms)
     dtype = arrays.device_of(terms[0].array).narrowed(result_type(*(x for x, _ in terms)))
+    wide = promotion.working(dtype) if dtype.kind == "f" and len(terms) > 1 else dtype
     terms = [
-        _Term(broadcast_to(astype(x, dtype), [sizes[label] for label in labels]), labels)
+        _Term(broadcast_to(astype(x, wide), [sizes[label] for label in labels]), labels)
         for x, labels in terms
     ]
 
@@ -132,7 +134,7 @@ def _in_pairs(terms: list[_Term], wanted: list[Label]) -> Array:
         first, second = pair = min(itertools.combinations(range(len(terms)), 2), key=growth)
         terms[first] = _contracted(terms[first], terms[second], needed_after(pair), sizes)
         del terms[second]
-    return terms[0].with_only(wanted).laid_out(*([label] for label in wanted))
+    return astype(terms[0].with_only(wanted).laid_out(*([label] for label in wanted)), dtype)
 
 
 def einsum(subscripts: str, /, *operands: Array) -> Array:
@@ -185,5 +187,7 @@ def vecdot(x1: Array, x2: Array, /, *, axis: int = -1) -> Array:
     a, b = (moveaxis(x, axis, -1) for x in (x1, x2))
     if a.shape[-1] != b.shape[-1]:
         raise ValueError(f"vecdot: the shapes {x1.shape} and {x2.shape} differ along axis {axis}")
+    dtype = arrays.device_of(a).narrowed(result_type(a, b))
+    a = astype(a, promotion.working(dtype)) if dtype.kind == "f" else a
     terms = multiply(catalogue.conj(a) if a.dtype.kind == "c" else a, b)
-    return astype(reductions.sum(terms, -1), terms.dtype)
+    return astype(reductions.sum(terms, -1), dtype)

@@ -22,6 +22,7 @@ from dpkernels.runtime.programs.steps import Kind, Step, perform
 
 _MOST_TERMS = 1 << 24
 _SHORT_SUM = 1024
+_LONG_SUM = 4096  # beyond it, the one accumulator that BLAS may use loses digits
 
 
 def _stored(x: Strided) -> Factor | None:
@@ -35,7 +36,7 @@ def _stored(x: Strided) -> Factor | None:
     ):
         leading = between if lines > 1 else length
         step = stack[-1][1] if stack else lines * leading
-        if (within == 1 or length == 1) and leading >= length and even and step >= lines * leading:
+        if (within == 1 or length == 1) and leading >= length and even and step >= length:
             return Factor(transposed, leading, step)
     return None
 
@@ -110,9 +111,22 @@ def matmul(a: Array, b: Array) -> Array:
         left = reshape(left, (math.prod(left.shape[:-1]), left.shape[-1]))
     elif leading:
         left, right = (broadcast_to(x, leading + x.shape[-2:]) for x in (left, right))
+    piece = min(max(16 * min(left.shape[-2], right.shape[-1]), 256), 4 * _LONG_SUM)
+    if left.shape[-1] > max(_LONG_SUM, 2 * piece):
+        return astype(reshape(_in_pieces(left, right, piece), shape), dtype)
     out = arrays.allocate(shape, working, arrays.device_of(a))
     multiply_into(arrays.view(out, (*left.shape[:-1], right.shape[-1])), left, right)
     return astype(out, dtype)
+
+
+def _in_pieces(a: Array, b: Array, piece: int) -> Array:
+    """The sum of the products of `piece` terms each, which take far less room than a and b."""
+    (*stack, rows, depth), columns = a.shape, b.shape[-1]
+    count, cut = depth // piece, [depth - depth % piece]
+    (a, last_a), (b, last_b) = split(a, cut, -1), split(b, cut, -2)
+    a = swap_axes(reshape(a, (*stack, rows, count, piece)), -2, -3)
+    total = reductions.sum(matmul(a, reshape(b, (*stack, count, piece, columns))), -3)
+    return add(total, matmul(last_a, last_b)) if depth % piece else total
 
 
 def _by_sums(a: Array, b: Array, results: int) -> Array:

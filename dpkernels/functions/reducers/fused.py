@@ -28,7 +28,6 @@ class _Generated(NamedTuple):
     kernel: Kernel
     arrays: list[int]
     scalars: list[tuple[int, np.dtype, Conversion]]
-    exponents: list[int]
 
 
 def _load_by_lane(x: Memory, start: int, step: int, count: int, lanes: int) -> Lanes:
@@ -88,7 +87,6 @@ def _generate(
         outer.kernel(name, body.uses_float64, lanes * (body.width + 3)),  # and its running sums
         list(read),
         list(body.scalars),
-        body.exponents,
     )
 
 
@@ -126,7 +124,6 @@ class RowReducer(NamedTuple):
         generated = _generate(
             self.operation, function, kinds, out.dtype, out.device.tuning, out.device.limits.float64
         )
-        evaluation.expect_natural_exponents(task, generated.exponents)
         arguments: list[object] = []
         for array in (operands[n] for n in generated.arrays):
             assert isinstance(array, Strided)
