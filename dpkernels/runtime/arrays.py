@@ -1,5 +1,6 @@
 """Making, moving and viewing dpnp, usm_ndarray and CuPy arrays alike."""
 
+import ctypes
 import dataclasses
 import functools
 import importlib
@@ -269,10 +270,14 @@ def native(x: Any) -> Array:
 def _download(array: Strided) -> np.ndarray:
     device, itemsize, (low, high) = array.device, array.dtype.itemsize, array.reach()
     if not array.contiguous and array.nbytes:
-        if (high - low) * itemsize <= 2 * array.nbytes + _SPARSE_BYTES:
-            steps = [stride * itemsize for stride in array.strides]
+        steps, length = [stride * itemsize for stride in array.strides], (high - low) * itemsize
+        if length <= 2 * array.nbytes + _SPARSE_BYTES:
             span = _download(array.flat(low, high))
             return np.ndarray(array.shape, array.dtype, span, -low * itemsize, steps).copy()
+        if device.kind == "cpu":  # whose memory is the host's
+            _download(array.flat(0, 1))  # which waits for whoever writes it
+            memory = memoryview((ctypes.c_char * length).from_address(array.byte_range()[0]))
+            return np.ndarray(array.shape, array.dtype, memory, -low * itemsize, steps).copy()
         gather = profiling.timed("ascontiguousarray", device, device.call_library)
         array = describe(gather("ascontiguousarray", real_view(array)))
     host = np.empty(array.shape, array.dtype)

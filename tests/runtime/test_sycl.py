@@ -97,3 +97,27 @@ def test_importing_loads_nothing_heavy():
         "'ml_dtypes'} & set(sys.modules))"
     )
     assert run_python("-c", program).stdout == "set()\n"
+
+
+@not_on_windows("mallinfo2")
+def test_calls_of_dpnp_do_not_leak(tmp_path):
+    script = """
+        import ctypes
+        import dpkernels as dk
+        from dpkernels.runtime.sycl import blas
+
+        class Info(ctypes.Structure):
+            _fields_ = [("unused", ctypes.c_size_t * 7), ("taken", ctypes.c_size_t * 3)]
+
+        info = ctypes.CDLL(None).mallinfo2
+        info.restype = Info
+        blas.multiplier = lambda product, wait: None  # as on Windows and on Intel's GPUs
+        wide, small, growth = dk.ones((40, 9000), "f4"), dk.eye(8, dtype="f4"), []
+        for _ in range(5):
+            before = info().taken[0]
+            for _ in range(400):
+                dk.asnumpy(wide[:, 3]), dk.matmul(small, small)
+            growth.append(info().taken[0] - before)
+        assert min(growth) < 400 * 16, growth
+    """
+    run_python(write_script(tmp_path, script))

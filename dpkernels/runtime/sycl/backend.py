@@ -33,10 +33,11 @@ from dpkernels.runtime.backend import (
     Shelf,
 )
 from dpkernels.runtime.geometry import Array, Shape
-from dpkernels.runtime.sycl import blas, commands, intel_gpu, lapack, machine_code
+from dpkernels.runtime.sycl import blas, commands, intel_gpu, lapack, machine_code, queue_copies
 
 # usm_ndarray moved from dpctl to dpnp, and dpnp became asynchronous, after the pinned versions.
 usm_ndarray: Any = (dpnp if "dpnp.tensor" in sys.modules else dpctl).tensor.usm_ndarray
+
 _ORDER_MANAGER = getattr(dpctl.utils, "SequentialOrderManager", None)
 
 
@@ -63,6 +64,7 @@ _HUGE_PAGE_BYTES = 1 << 21
 
 wrap = dpnp.ndarray._create_from_usm_ndarray
 memory_pool = pool.Pool()
+queue_copies.stop_leak()
 _forked = False
 
 

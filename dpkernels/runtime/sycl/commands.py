@@ -36,6 +36,9 @@ _submit = c_function(
 )
 _memcpy = c_function("DPCTLQueue_Memcpy", c_void_p, c_void_p, c_void_p, c_void_p, c_size_t)
 _memset = c_function("DPCTLQueue_Memset", c_void_p, c_void_p, c_void_p, ctypes.c_uint8, c_size_t)
+capsule = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, ctypes.c_char_p, c_void_p)(
+    ("PyCapsule_New", ctypes.pythonapi)
+)
 _wait = c_function("DPCTLEvent_Wait", None, c_void_p)
 _delete = c_function("DPCTLEvent_Delete", None, c_void_p)
 _wait_for_queue = c_function("DPCTLQueue_Wait", None, c_void_p)

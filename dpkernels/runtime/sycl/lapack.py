@@ -6,13 +6,13 @@ process at some later call.
 
 import ctypes
 import functools
-from ctypes import c_char_p, c_int, c_void_p
+from ctypes import c_int, c_void_p
 
 import dpctl
 import dpnp
 import numpy as np
 
-from dpkernels.runtime.sycl.commands import c_function
+from dpkernels.runtime.sycl.commands import c_function, capsule
 
 _IN_NUMPYS_WORDS = {
     **dict.fromkeys(("solve", "inv"), "Singular matrix"),
@@ -20,9 +20,6 @@ _IN_NUMPYS_WORDS = {
 }
 _create = c_function("DPCTLQueue_Create", c_void_p, c_void_p, c_void_p, c_void_p, c_int)
 _hand_over_errors = c_function("DPCTLEvent_WaitAndThrow", None, c_void_p)
-_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, c_char_p, c_void_p)(
-    ("PyCapsule_New", ctypes.pythonapi)
-)
 _CAPSULE_NAME = b"SyclQueueRef"
 _ignore = ctypes.CFUNCTYPE(None, c_int)(lambda code: None)  # the caller reads the results instead
 
@@ -30,7 +27,7 @@ _ignore = ctypes.CFUNCTYPE(None, c_int)(lambda code: None)  # the caller reads t
 @functools.cache
 def _forgiving_queue(context: dpctl.SyclContext, device: dpctl.SyclDevice) -> dpctl.SyclQueue:
     handle = _create(context.addressof_ref(), device.addressof_ref(), _ignore, 0)
-    return dpctl.SyclQueue(_capsule(handle, _CAPSULE_NAME, None))
+    return dpctl.SyclQueue(capsule(handle, _CAPSULE_NAME, None))
 
 
 def call(
