@@ -17,31 +17,11 @@ import numpy as np
 OWN = "dpkernels"
 DEVICE_LIBRARIES = frozenset({"dpnp", "dpctl", "cupy", "cupyx", "numba", "numba_dpex"})
 _INSTALLED = tuple({sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")})
-_UNREPEATABLE = {
-    *[
-        "time",
-        "time_ns",
-        "perf_counter",
-        "perf_counter_ns",
-        "monotonic",
-        "monotonic_ns",
-        "process_time",
-    ],
-    *[
-        "now",
-        "today",
-        "utcnow",
-        "urandom",
-        "uuid1",
-        "uuid4",
-        "token_bytes",
-        "token_hex",
-        "randbits",
-        "randbelow",
-    ],
-    *["open", "input", "eval", "exec", "globals", "getenv", "read_text", "read_bytes"],
-    *["load", "loadtxt", "genfromtxt", "fromfile"],
-}
+_UNREPEATABLE = """
+    time time_ns perf_counter perf_counter_ns monotonic monotonic_ns process_time now today utcnow
+    urandom uuid1 uuid4 token_bytes token_hex randbits randbelow
+    open input eval exec globals getenv read_text read_bytes load loadtxt genfromtxt fromfile
+"""
 _SEEDED_BY_CHANCE = (np.random.default_rng, np.random.RandomState, random.Random)
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 # Nothing in these changes, or nothing that a result could depend on.
@@ -54,7 +34,7 @@ INERT = (
 def package_of(value: object) -> str:
     """That of a module, a class or a function; of anything else, that of its class."""
     if isinstance(value, types.FunctionType):
-        name = value.__globals__.get("__name__")
+        name = value.__globals__.get("__name__") or "__main__"  # none, if `exec` made it
     elif isinstance(value, types.ModuleType):
         name = value.__name__
     else:
@@ -96,7 +76,7 @@ def is_device_array(value: object) -> bool:
 def is_unrepeatable(function: object, has_arguments: bool) -> bool:
     """Of a library's function: whether it asks a clock, a file or the system."""
     name = getattr(function, "__name__", None)
-    return name in _UNREPEATABLE or (not has_arguments and function in _SEEDED_BY_CHANCE)
+    return name in _UNREPEATABLE.split() or (not has_arguments and function in _SEEDED_BY_CHANCE)
 
 
 def state_of(generator: random.Random | np.random.Generator | np.random.RandomState) -> object:
