@@ -1,4 +1,4 @@
-# Every target does its own set-up. PYTHON may be any of 3.10 to 3.13.
+# Every target does its own set-up. PYTHON may be any of 3.10 to 3.14.
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
@@ -19,7 +19,6 @@ test: $(VENV)/installed $(WEIGHTS) $(RATINGS)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 # The fuzzers of `make test`, for many more seeds. Their kernels stay out of the cache.
-# A process keeps every kernel that it has compiled, so each round has its own.
 fuzz: $(VENV)/installed
 	rm -rf build/fuzz-cache
 	status=0; for round in $$(seq $(SEED) $$(($(SEED) + $(ROUNDS) - 1))); do \
