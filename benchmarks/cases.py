@@ -119,6 +119,15 @@ _ATTENTION = _case(
     ("length 8,192", None, "ours", "attention", {"length": 8192}),
     memory=True,
 )
+_CHECKS = [
+    _case(
+        f"checked {name}",
+        "tutorial",
+        {"name": name, "length": length},
+        ("checked=False", None, "ours", "tutorial", {"checked": False}),
+    )
+    for name, length in [("muladd", 4096), ("row_norms", 4096), ("attention", 2048)]
+]
 
 
 def _training(step_target: float) -> list[Case]:
@@ -260,6 +269,7 @@ def on_cpu(avx512: bool) -> list[Case]:
         *_TRANSFORMING,
         *_training(1),
         _ATTENTION,
+        *_CHECKS,
         _case("distilgpt2, logits of 128", "gpt2", {"tokens": 0}, ("transformers", None))._replace(
             tolerance=1e-4
         ),
@@ -347,4 +357,5 @@ def on_gpu() -> list[Case]:
         *_TRANSFORMING,
         *_training(2),
         _ATTENTION,
+        *_CHECKS,
     ]

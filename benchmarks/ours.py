@@ -377,6 +377,13 @@ def attention(length: int) -> Call:
     return lambda: attention(q, k, v)
 
 
+def tutorial(name: str, length: int, checked: bool = True) -> Call:
+    from benchmarks.tutorials import launcher
+
+    shapes = {"muladd": (length**2,), "row_norms": (length, length), "attention": (8, length, 64)}
+    return launcher(name, checked, *_normal(shapes[name]))
+
+
 def top_k(rows: int, size: int, k: int) -> Call:
     (x,) = _normal((rows, size))
     return lambda: dk.top_k(x, min(k, size))[0]

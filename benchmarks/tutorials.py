@@ -1,0 +1,44 @@
+"""The tutorials' kernels, with their index checks and without."""
+
+import math
+
+import dpkernels as dk
+from dpkernels import language as dl
+from examples import attention
+
+
+def muladd(item, a, b, c, out):
+    i = item.get_id(0)
+    out[i] = a[i] * b[i] + c
+
+
+def row_norms(item, x, out):
+    row, lane = item.get_id(0), item.get_local_id(1)
+    partial = dl.local_array(64, x.dtype)
+    total = 0.0
+    for column in range(lane, x.shape[1], 64):
+        total += x[row, column] ** 2
+    partial[lane] = total
+    dl.barrier(item)
+    if lane == 0:
+        for other in range(1, 64):
+            total += partial[other]
+        out[row] = math.sqrt(total)
+
+
+def launcher(name: str, checked: bool, x: dk.Array):
+    """For an x of (8, length, 64), or for the first tutorial of any size."""
+    if name == "attention":
+        tune = dk.autotune(attention.CONFIGS, key="q", checked=checked)
+        kernel, out = tune(attention.attention_kernel._kernel), dk.empty_like(x)
+
+        def grid(given: dict) -> tuple[int, int, int]:
+            queries = given["queries"]
+            return -(-x.shape[1] // queries), 8 * given["team"], queries // given["lanes"]
+
+        return lambda: dk.launch(kernel, grid, x, x, x, out, width=64) or out
+    if name == "muladd":
+        kernel, out = dk.kernel(muladd, checked=checked), dk.empty_like(x)
+        return lambda: dk.launch(kernel, x.shape, x, x, 1.0, out) or out
+    kernel, out = dk.kernel(row_norms, checked=checked), dk.empty(len(x))
+    return lambda: dk.launch(kernel, (len(x), 64), x, out, local_size=(1, 64)) or out
