@@ -1,18 +1,20 @@
 """The tutorials' kernels, with their index checks and without."""
 
 import math
+from collections.abc import Callable
 
 import dpkernels as dk
 from dpkernels import language as dl
+from dpkernels.language.types import Item, Memory
 from examples import attention
 
 
-def muladd(item, a, b, c, out):
+def muladd(item: Item, a: Memory, b: Memory, c: float, out: Memory) -> None:
     i = item.get_id(0)
     out[i] = a[i] * b[i] + c
 
 
-def row_norms(item, x, out):
+def row_norms(item: Item, x: Memory, out: Memory) -> None:
     row, lane = item.get_id(0), item.get_local_id(1)
     partial = dl.local_array(64, x.dtype)
     total = 0.0
@@ -26,7 +28,7 @@ def row_norms(item, x, out):
         out[row] = math.sqrt(total)
 
 
-def launcher(name: str, checked: bool, x: dk.Array):
+def launcher(name: str, checked: bool, x: dk.Array) -> Callable[[], dk.Array]:
     """For an x of (8, length, 64), or for the first tutorial of any size."""
     if name == "attention":
         tune = dk.autotune(attention.CONFIGS, key="q", checked=checked)

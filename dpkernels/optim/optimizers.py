@@ -85,16 +85,18 @@ def _like(number: Operand, model: Array) -> Operand:
     return astype(number, model.dtype) if is_array(number) else derive(float, number)  # type: ignore[arg-type]
 
 
-def _wide(x: Array) -> Array:
-    return astype(x := arrays.asarray(x), promotion.working(x.dtype))
+def _is_half(x: object) -> bool:
+    return getattr(x, "dtype", None) == np.float16
 
 
-def _with_marks(updates: Tree, count: Array, models: Tree) -> Tree:
-    """`models` are the parameters or their gradients, of which float16 ones round at random."""
-    steps = zip(tree_leaves(updates), tree_leaves(models))
-    is_half = lambda x: getattr(x, "dtype", None) == np.float16  # noqa: E731
-    found = iter([marked(step, count) if is_half(model) else step for step, model in steps])
-    return tree_map(lambda _: next(found), updates)
+def _widened(x: Array) -> Array:
+    return astype(x, np.float32) if _is_half(x) else x
+
+
+def _with_marks(updates: Tree, count: Array, gradients: Tree, params: Tree) -> Tree:
+    """On the updates of float16 parameters, which their gradients show if they are not given."""
+    models = params if any(map(_is_half, leaves(params))) else gradients
+    return tree_map(lambda x, model: marked(x, count) if _is_half(model) else x, updates, models)
 
 
 def _now(rate: Rate, count: Array) -> Operand:
@@ -119,8 +121,8 @@ def sgd(
             (trace,) = _each(lambda g, t: (muladd(t, momentum, g),), 1, gradients, state.trace)
             ahead = lambda g, t: muladd(t, momentum, g) if nesterov else t  # noqa: E731
             directions = tree_map(ahead, gradients, trace)
-        updates = tree_map(lambda x: _descent(x, _like(rate, x)), tree_map(_wide, directions))
-        updates = _with_marks(updates, state.count, gradients if params is None else params)
+        updates = tree_map(lambda x: _descent(x, _like(rate, x)), tree_map(_widened, directions))
+        updates = _with_marks(updates, state.count, gradients, params)
         return updates, SGDState(_following(state.count), trace)
 
     return GradientTransformation(init, update)
@@ -174,7 +176,7 @@ def adam(
             return _adam(g, mu, nu, b1, b2, *corrections(mu.dtype), eps, eps_root, _like(rate, mu))
 
         updates, mu, nu = _each(step, 3, gradients, state.mu, state.nu)
-        updates = _with_marks(updates, count, gradients if params is None else params)
+        updates = _with_marks(updates, count, gradients, params)
         return updates, AdamState(count, mu, nu)
 
     return GradientTransformation(init, update)
@@ -205,7 +207,7 @@ def adamw(
         steps, state = plain.update(gradients, state)
         chosen = with_leaves(params, map(bool, spread(flags, params)))
         (steps,) = _each(decayed, 1, steps, params, chosen)
-        return _with_marks(steps, state.count, params), state
+        return _with_marks(steps, state.count, gradients, params), state
 
     return GradientTransformation(plain.init, update)
 
@@ -249,7 +251,7 @@ def apply_updates(params: Tree, updates: Tree) -> Tree:
     """The sums, in the parameters' types. float16 ones are rounded at random, without bias."""
 
     def moved(value: Array, step: Array) -> tuple[Array]:
-        if getattr(value, "dtype", None) == np.float16 and is_array(step):
+        if _is_half(value) and is_array(step):
             return (added_without_bias(value, step),)
         found = add(value, step)
         return (astype(found, getattr(value, "dtype", found.dtype)),)

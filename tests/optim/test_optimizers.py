@@ -70,3 +70,10 @@ def test_float16_parameters_learn_from_small_steps(optimizer):
 def test_a_small_rate_survives_float16_gradients():
     optimizer, gradient = dk.optim.sgd(1e-8), dk.full(3, 1000, "f2")
     assert_close(optimizer.update(gradient, optimizer.init(gradient))[0], [-1e-5] * 3, 1e-3)
+
+
+def test_mixed_precisions_keep_their_places():
+    params, optimizer = {"b": dk.ones(2, "f2"), "a": dk.ones(3)}, dk.optim.sgd(0.5)
+    updates, _ = optimizer.update(params, optimizer.init(params), params)
+    assert_equal(updates["a"], [-0.5] * 3)
+    assert_close(updates["b"], [-0.5] * 2, 2**-11)

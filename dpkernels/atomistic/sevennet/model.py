@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 import dpkernels as dk
 from dpkernels import o3
 from dpkernels.atomistic.neighbourhood import Neighbourhood
-from dpkernels.atomistic.potential import Params, Prediction, precision
+from dpkernels.atomistic.potential import Params, precision
 from dpkernels.atomistic.pretrained import Pretrained, of_layer
 from dpkernels.atomistic.radial import bessel, polynomial_cutoff, xplor_cutoff
 from dpkernels.atomistic.sevennet.architecture import Settings, layers_of, parameter_shapes
@@ -20,8 +20,6 @@ from dpkernels.language.expression import Symbol
 from dpkernels.plumbing.tensor_files import refusing_damage
 from dpkernels.runtime.devices import DeviceLike
 from dpkernels.runtime.geometry import Array
-
-__all__ = ["Prediction", "SevenNet"]
 
 
 @dk.fuse
