@@ -43,7 +43,7 @@ class Level(ABC):
 
     def __init__(self) -> None:
         self.depth, self.open = next(_depths), True
-        self._recording = modes.current().recording
+        self.recording = modes.current().recording
         self._superseded: writes.Regions[object] = writes.Regions()
         self._inputs: writes.Regions[object] = writes.Regions()
 
@@ -82,7 +82,7 @@ class Level(ABC):
             raise RuntimeError(f"{op.name}: a traced array outlived {self.leak}")
         if self._superseded:
             self.refuse_if_superseded(op.name, [arguments[n] for n in op.schema.array_positions])
-        if self._recording is not modes.current().recording:
+        if self.recording is not modes.current().recording:
             raise ForeignTracerError(f"the op that called {op.name}")
         return self.apply(op, arguments)
 

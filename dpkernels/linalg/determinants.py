@@ -10,7 +10,7 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from dpkernels.core.registry import custom_op
-from dpkernels.core.rules import stacked
+from dpkernels.core.rules import stacked, total
 from dpkernels.core.tracer import as_constant
 from dpkernels.functions import creation, reductions
 from dpkernels.functions.arranging import along, diagonal, expand_dims, flip
@@ -130,8 +130,8 @@ def _curvature_gradient(
 def _curvature_tangent(
     moved: tuple, out: Array, a: Array, e: Array, needs: Sequence[bool]
 ) -> Array:
-    linear = _curvature(a, moved[1])
-    return add(linear, _third_derivative(a, e, moved[0])) if needs[0] else linear
+    linear = _curvature(a, moved[1]) if needs[1] else None
+    return total([linear, _third_derivative(a, e, moved[0]) if needs[0] else None])
 
 
 _curvature.register_batch(

@@ -80,7 +80,7 @@ class Tape(Level):
         writes.watch(self)
 
     def expose(self, value: Array) -> None:
-        if self.open and self._recording is None and is_real(array := innermost(value)):
+        if self.open and self.recording is None and is_real(array := innermost(value)):
             self.exposed.append(self.seals.of(arrays.describe(array)))
 
     def _seal(self, call: Call) -> None:
@@ -139,7 +139,7 @@ class Tape(Level):
         self.expect_traceable(op.name, members := members_of(result))
         slots = range(self.slots, self.slots + len(members))
         self.entries.append(call := Call(op, arguments, result, sources, slots, kept, []))
-        if self._recording is None:
+        if self.recording is None:
             self._seal(call)
         if members is result:
             return rebuilt(result, [self.trace(member) for member in result])

@@ -5,6 +5,7 @@ import pytest
 
 import dpkernels as dk
 from dpkernels.atomistic import calculator as calculator_module
+from dpkernels.kernels.store import bundle
 from dpkernels.o3.product import tabulated
 from tests.atomistic.models import ase, assert_results, atomistic, crystal, mace, results_of
 from tests.support import assert_close, assert_equal, sevennet_checkpoint
@@ -84,6 +85,7 @@ def uses_splines(calculator, atoms):
     return any(event.name == "sum_by_sender" for event in profile.events)
 
 
+@pytest.mark.skipif(bundle.recording() is not None, reason="a bundle gets both ways")
 def test_splines_are_the_default_from_24_atoms_on():
     calculator = atomistic.SevenNetCalculator(sevennet_checkpoint("sevennet-0"))
     silicon = bulk("Si", cubic=True).repeat((3, 1, 1))

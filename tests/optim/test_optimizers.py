@@ -3,7 +3,7 @@ import pytest
 
 import dpkernels as dk
 from tests.optim.recipes import RECIPES, trained
-from tests.support import DATA, assert_close
+from tests.support import DATA, assert_close, assert_equal
 
 
 @pytest.mark.parametrize("wrap", [lambda step: step, dk.jit], ids=["eager", "jit"])

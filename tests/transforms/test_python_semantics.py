@@ -329,7 +329,9 @@ def test_ctrl_c_leaves_numpy_arguments_all_written(device, monkeypatch):
     step, asnumpy = dk.jit(lambda x, y: (x.__iadd__(1), y.__iadd__(1))), arrays.asnumpy
     x, y = np.zeros(2, "f4"), np.zeros(2, "f4")
     step(x, y)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(arrays, "asnumpy", interrupting)
         step(x, y)
+    signal.signal(signal.SIGINT, previous)
     assert_equal([x, y], 2)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import dpkernels as dk
+from dpkernels.kernels.store import bundle
 from tests.atomistic.sevennet.archives import write_torch_archive
 from tests.support import DATA, assert_close, sevennet_checkpoint
 
@@ -70,7 +71,8 @@ def test_a_changing_edge_count_meets_few_programs(model):
         moved.rattle(0.1, seed=seed)
         counts.add(model.prepare(moved).graph.num_edges)
         assert_close(compiled.get_forces(moved), eager.get_forces(moved), 1e-4)
-    assert len(compiled._memory[0]._compiled._traces._cache) <= 2 < len(counts)
+    ways = 2 if bundle.recording() else 1  # a bundle gets the networks too
+    assert len(compiled._memory[0]._compiled._traces._cache) / ways <= 2 < len(counts)
 
 
 def test_forces_match_finite_differences(model, rng):
