@@ -76,6 +76,7 @@ def loss(params, heads, windows):
 
 @functools.partial(dk.jit, static_argnums=(1, 2))
 def _next_token(params, heads, temperature, key, tokens, start, caches):
+    caches = [list(pair) for pair in caches]  # jit refuses changes to its arguments' lists
     last = logits(params, heads, tokens, start, caches)[:, -1:]
     if not temperature:
         return dk.argmax(last, -1), caches

@@ -26,7 +26,7 @@ def test_any_name_will_do(device):
 @pytest.mark.parametrize(("target", "suffix"), [("spirv", "spv"), ("ptx", "ptx")])
 def test_binaries_bear_the_kernels_name(target, suffix, tmp_path, monkeypatch):
     def rescaled(x):
-        return 3 * x + len(target) / 7
+        return 3 * x + 1 / 7 if target == "ptx" else 3 * x - 1 / 7
 
     out = dk.zeros(1)
     monkeypatch.setenv("_DPKERNELS_RECORDING", f"{target}:{tmp_path}")

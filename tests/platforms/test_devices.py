@@ -99,6 +99,7 @@ def test_a_failed_build_and_a_failed_command_are_reported(monkeypatch):
     out = dk.zeros(1, device="opencl:cpu")
     commands = sys.modules["dpkernels.runtime.sycl.commands"]
     with monkeypatch.context() as patch:
+        patch.setattr("dpkernels.runtime.sycl.machine_code._kernel_in", lambda *given: None)
         patch.setattr(commands, "_build", lambda *given: None)
         with pytest.raises(dk.CompileError, match=r"opencl:cpu:0 .* cannot build unbuildable"):
             dk.launch(unbuildable, 1, out)
