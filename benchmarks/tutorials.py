@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import dpkernels as dk
 from dpkernels import language as dl
+from dpkernels.kernels.capture import python_function
 from dpkernels.language.types import Item, Memory
 from examples import attention
 
@@ -32,7 +33,7 @@ def launcher(name: str, checked: bool, x: dk.Array) -> Callable[[], dk.Array]:
     """For an x of (8, length, 64), or for the first tutorial of any size."""
     if name == "attention":
         tune = dk.autotune(attention.CONFIGS, key="q", checked=checked)
-        kernel, out = tune(attention.attention_kernel._kernel), dk.empty_like(x)
+        kernel, out = tune(python_function(attention.attention_kernel._kernel)), dk.empty_like(x)
 
         def grid(given: dict) -> tuple[int, int, int]:
             queries = given["queries"]

@@ -44,7 +44,7 @@ CONFIGS = [
 ]
 
 
-@dk.autotune(CONFIGS, key="q")
+@dk.autotune(CONFIGS, key="q", checked=False)
 def attention_kernel(
     item,
     q,
