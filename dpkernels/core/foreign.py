@@ -19,51 +19,11 @@ from dpkernels.runtime.programs.virtual import Buffer
 
 # What only looks at an array's geometry, or gives a view of it.
 HARMLESS = frozenset(
-    [
-        "shape",
-        "dtype",
-        "ndim",
-        "size",
-        "itemsize",
-        "nbytes",
-        "strides",
-        "flags",
-        "device",
-        "usm_type",
-        "sycl_queue",
-        "sycl_device",
-        "sycl_context",
-        "get_array",
-        "__len__",
-        "__iter__",
-        "__getitem__",
-        "__init__",
-        "__repr__",
-        "__str__",
-        "T",
-        "mT",
-        "real",
-        "imag",
-        "reshape",
-        "ravel",
-        "transpose",
-        "swapaxes",
-        "squeeze",
-        "diagonal",
-        "view",
-        "moveaxis",
-        "expand_dims",
-        "broadcast_to",
-        "flip",
-        "matrix_transpose",
-        "permute_dims",
-        "atleast_1d",
-        "atleast_2d",
-        "asarray",
-        "result_type",
-        "finfo",
-        "iinfo",
-    ]
+    """shape dtype ndim size itemsize nbytes strides flags device usm_type sycl_queue sycl_device
+    sycl_context get_array __len__ __iter__ __getitem__ __init__ __repr__ __str__ T mT real imag
+    reshape ravel transpose swapaxes squeeze diagonal view moveaxis expand_dims broadcast_to flip
+    matrix_transpose permute_dims atleast_1d atleast_2d asarray result_type finfo iinfo
+    _create_from_usm_ndarray""".split()  # noqa: SIM905
 )
 _SHAPED_ALIKE = ("empty_like", "zeros_like", "ones_like")
 _Tracing = Callable[[FrameType, str, object], object]

@@ -36,7 +36,10 @@ class _Debts:
         plain, array = as_constant(target), arrays.describe(innermost(target))
         apart = plain.twin(False) if isinstance(plain, Traced) else real_view(array)
         self.regions.add(array, None)
-        self.owed[id(innermost(value))] = _Owed(apart, weakref.ref(innermost(target)), value)
+        original = getattr(
+            innermost(target), "_array_obj", innermost(target)
+        )  # dpnp's has no weakref
+        self.owed[id(innermost(value))] = _Owed(apart, weakref.ref(original), value)
 
     def settle(self) -> None:
         for target, original, value in reversed(self.owed.values()):

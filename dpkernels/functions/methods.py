@@ -74,13 +74,22 @@ def _update(name: str, x: Traced, other: object) -> Any:
     return catalogue.BY_NAME[BINARY_OPERATORS[name]](x, other, x)
 
 
+def _is_in_c_order(x: Array) -> bool:
+    strides = arrays.describe(innermost(x)).strides
+    return in_c_order(x.shape, strides[len(strides) - x.ndim :])
+
+
+def _ravel(x: Traced) -> Array:
+    is_view = x.home.ravels_in_place or _is_in_c_order(x)
+    return shapes.reshape(x if is_view else catalogue.copy(x), (x.size,))
+
+
 def _numpy_copies(name: str, x: Array, given: tuple, result: Traced) -> bool:
     """Where a device's array gives a view."""
     if name == "__getitem__":
         return not result.ndim and not any(part is ... for part in trees.leaves(given))
-    strides = arrays.describe(innermost(x)).strides
     flattens = name == "ravel" or any(each is np.ravel for each in given[:1])
-    return flattens and not in_c_order(x.shape, strides[len(strides) - x.ndim :])
+    return flattens and not _is_in_c_order(x)
 
 
 def as_numpy_would(method: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -123,7 +132,7 @@ _METHODS: dict[str, Any] = {
     "reshape": lambda x, *shape: shapes.reshape(x, _spread_out(shape)),
     "transpose": lambda x, *axes: shapes.transpose(x, _spread_out(axes) if axes else None),
     "swapaxes": shapes.swap_axes,
-    "ravel": lambda x: shapes.reshape(x, (x.size,)),
+    "ravel": _ravel,
     "astype": lambda x, dtype: (
         catalogue.copy(x) if x.dtype == dtype else catalogue.astype(x, dtype)
     ),

@@ -99,6 +99,7 @@ class Backend(ABC):
     context: object  # the same for devices that can use each other's arrays and kernels
     limits: Limits
     pointer_of: Callable[[Array], int]
+    ravels_in_place = False  # whether `ravel` may give a view of an array that is not in C order
 
     @abstractmethod
     def allocator(self, shape: Shape, dtype: np.dtype) -> Callable[[], Array]: ...

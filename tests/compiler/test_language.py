@@ -380,7 +380,8 @@ def test_pythons_floats_keep_their_precision_until_they_meet_a_float32(device):
         precise, 1, dk.asarray([246913578]), dk.asarray([0.1, 0.1], "f4"), 1e-12, whole, reals
     )
     assert_equal(whole[:6], [123456789, 246913578, 246913578, 246913578, 1, 0])
-    assert whole[6] == np.float32(246913578) * np.float32(0.5)  # that result may be a float32
+    in_float32 = np.float32(246913578) * np.float32(0.5)  # since that result may be a float32
+    assert int(dk.asnumpy(whole)[6]) == in_float32
     running = np.cumsum(np.full(1000, tenth))[-1]
     assert_equal(reals, np.array([(1 + 1e-12) - 1, running, 1, 0, 0.25, 0.7], "f4"))
 

@@ -21,7 +21,7 @@ def test_a_long_product_is_as_accurate_as_a_sum(left, right):
         np.testing.assert_allclose(dk.asnumpy(multiply(a, b)), left[-1] / 10, 4e-6)
 
 
-@pytest.mark.parametrize("turned", itertools.product([False, True], repeat=2))
+@pytest.mark.parametrize("turned", list(itertools.product([False, True], repeat=2)))
 def test_long_products_in_every_layout(turned):
     a, b = (np.random.default_rng(n).standard_normal((n, 9001), "f4") for n in (3, 5))
     x, y = (dk.asarray(z.T.copy()).T if t else dk.asarray(z) for z, t in zip((a, b), turned))

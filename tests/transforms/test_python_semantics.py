@@ -172,7 +172,8 @@ def test_a_change_to_a_container_is_refused(device, way):
         tree = {"w": (w := vector(1)), "rest": [Layer(w)]}
         with pytest.raises(TypeError, match=r"changes a \w+ among its arguments"):
             way(lambda tree, change=change: change(tree) or dk.sum(tree["w"]))(tree)
-        assert tree == {"w": w, "rest": [Layer(w)]}
+        (layer,) = tree["rest"]
+        assert tree["w"] is w and layer.w is w and vars(layer).keys() == vars(Layer(w)).keys()
 
 
 @tree_ways

@@ -112,6 +112,7 @@ class SyclDevice(Device):
         )
         self._largest_allocation = hardware.max_mem_alloc_size if self.kind == "gpu" else math.inf
         self._usm_type = usm_type
+        self.ravels_in_place = dpnp.__version__.startswith("0.15")
         self.handle = queue.addressof_ref()
         self._direct_bytes = _ONE_THREAD_BYTES if self.kind == "cpu" else 0
         self._rings: dict[int, pool.Ring] = collections.defaultdict(pool.Ring)

@@ -41,6 +41,10 @@ def call(
         found = getattr(dpnp.linalg, name)(*given, **options)
     except dpnp.linalg.LinAlgError as error:
         raise np.linalg.LinAlgError(_IN_NUMPYS_WORDS.get(name, str(error))) from None
+    except RuntimeError as error:
+        if "singular" not in str(error):  # which is how current dpnp reports one of a stack
+            raise
+        raise np.linalg.LinAlgError(_IN_NUMPYS_WORDS[name]) from None
     finally:
         apart.wait()
         done = apart.submit_barrier()
