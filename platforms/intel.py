@@ -14,6 +14,7 @@ from typing import NamedTuple
 from unittest import mock
 
 from benchmarks import cases, run
+from dpkernels.compiler.request import Facts
 from dpkernels.kernels.kernel import Kernel
 from dpkernels.runtime.sycl import intel_gpu
 from platforms import debian
@@ -81,8 +82,8 @@ def _report(title: str, kernels: list[Compiled]) -> bool:
 def _of_the_benchmark() -> list[Compiled]:
     found, load = {}, Kernel._build
 
-    def noting(kernel: Kernel, device: object, code: bytes, facts: dict, pointers: int) -> object:
-        found[code] = Compiled(kernel.__name__, code, facts["uses_float64"], kernel._sums)
+    def noting(kernel: Kernel, device: object, code: bytes, facts: Facts, pointers: int) -> object:
+        found[code] = Compiled(kernel.__name__, code, facts.uses_float64, kernel.options.sums)
         return load(kernel, device, code, facts, pointers)
 
     with (

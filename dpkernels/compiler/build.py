@@ -1,14 +1,14 @@
-"""One compile: a request of plain data in, a binary and its facts per target out."""
+"""One compile: a job in, a binary and its facts per target out."""
 
 import contextlib
 import re
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from llvmlite import binding
 from numba import types
 from numba.core import cgutils
+from numba.core.compiler import CompileResult
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.core.target_extension import target_override
@@ -19,6 +19,7 @@ from dpkernels.compiler.frontend import entry, explanations, rebuild
 from dpkernels.compiler.lowering import checks, memory
 from dpkernels.compiler.lowering.cooperation import ASKS_FOR_ITS_GROUP, WORK_GROUP
 from dpkernels.compiler.lowering.kernel_types import Item
+from dpkernels.compiler.request import Facts, Job, Request, SourceLine
 from dpkernels.compiler.targets import linking, ptx, spirv
 from dpkernels.errors import CompileError, located_error
 
@@ -46,21 +47,19 @@ def _own_settings() -> Iterator[None]:
         cgutils.get_item_pointer2, cgutils.pointer_add, config.DPEX_OPT = stock
 
 
-def _typed(request: dict[str, Any]) -> tuple[rebuild.Rebuilt, Any]:
-    kinds = (Item(request["rank"]), *map(entry.numba_type, request["arguments"]))
-    program = rebuild.Rebuilt(
-        request["program"], request["places"], request["floats"], request["checks_errors"]
-    )
+def _typed(request: Request, places: Sequence[SourceLine]) -> tuple[rebuild.Rebuilt, CompileResult]:
+    kinds = (Item(request.rank), *map(entry.numba_type, request.arguments))
+    program = rebuild.Rebuilt(request.program, places, request.floats, request.checks_errors)
     try:
         program.kernel.compile(kinds)
     except CompileError:
         raise
     except Exception as error:
-        raise explanations.explained(error, request["places"], program.suspects) from None
+        raise explanations.explained(error, places, program.suspects) from None
     compiled = program.kernel.overloads[kinds]
     if compiled.signature.return_type != types.none:
         cause = "a kernel cannot return a value; write it to an array"
-        raise located_error(cause, *request["places"][0])
+        raise located_error(cause, *places[0])
     return program, compiled
 
 
@@ -69,26 +68,25 @@ def _may_fail(module: binding.ModuleRef) -> bool:
     return b"readnone" not in set(record.attributes)
 
 
-def _facts(plain: binding.ModuleRef, arrays: int) -> dict[str, Any]:
-    """What a launch must know, read from the optimised module."""
+def _written(plain: binding.ModuleRef, arrays: int) -> list[int]:
     parameters = list(plain.get_function("entry").arguments)[:arrays]
     untouched = {b"readonly", b"readnone"}
-    sizes, text = binding.create_target_data(plain.data_layout), str(plain)
-    summed = re.findall(rf"(\w+) @\w+__spirv_Group\w+\(i32 {WORK_GROUP},", text)
-    return {
-        "written": [n for n, p in enumerate(parameters) if not untouched & set(p.attributes)],
-        "local_bytes": sum(
-            sizes.get_pointee_abi_size(variable.type)
-            for variable in plain.global_variables
-            if "addrspace(3)" in str(variable.type)
-        ),
-        "exchanged_bytes": max((linking.vector_bytes(kind)[1] for kind in summed), default=0),
-        "uses_float64": re.search(r"(?<![%\w.])double\b", text) is not None,
-    }
+    return [n for n, each in enumerate(parameters) if not untouched & set(each.attributes)]
+
+
+def _local_bytes(plain: binding.ModuleRef) -> int:
+    sizes = binding.create_target_data(plain.data_layout)
+    kinds = (variable.type for variable in plain.global_variables)
+    return sum(sizes.get_pointee_abi_size(kind) for kind in kinds if "addrspace(3)" in str(kind))
+
+
+def _exchanged_bytes(plain: str) -> int:
+    summed = re.findall(rf"(\w+) @\w+__spirv_Group\w+\(i32 {WORK_GROUP},", plain)
+    return max((linking.vector_bytes(kind)[1] for kind in summed), default=0)
 
 
 def _refuse_host_calls(
-    plain: binding.ModuleRef, places: list[list], suspects: explanations.Suspects
+    plain: binding.ModuleRef, places: Sequence[SourceLine], suspects: explanations.Suspects
 ) -> None:
     for function in linking.declarations(plain):
         if not re.match(r"_Z\d|llvm\.", function.symbol):
@@ -96,14 +94,15 @@ def _refuse_host_calls(
             raise explanations.suspected(suspects, cause, *places[0])
 
 
-def compile_request(request: dict[str, Any]) -> list[tuple[bytes, dict[str, Any]]]:
+def compile_job(job: Job) -> list[tuple[bytes, Facts]]:
+    request, places, targets = job
     with global_compiler_lock, _own_settings():
-        program, compiled = _typed(request)
+        program, compiled = _typed(request, places)
         compiled.library.finalize()
         body = compiled.library.final_module
         text = str(body)
-        rank, arguments = request["rank"], request["arguments"]
-        local = any(argument[0] == "local" for argument in arguments)
+        rank, arguments = request.rank, request.arguments
+        local = any(argument.kind == "local" for argument in arguments)
         cooperative = local or _COOPERATION.search(text) is not None
 
         printed = ["printed"] * ("dpk.printed" in text)
@@ -120,23 +119,30 @@ def compile_request(request: dict[str, Any]) -> list[tuple[bytes, dict[str, Any]
             linking.define_checks(module, errors, indices, stops)
             return module
 
-        indices, errors = request["checks_indices"], request["checks_errors"]
+        indices, errors = request.checks_indices, request.checks_errors
         if errors and not indices:
             errors = _may_fail(spirv.finish(linked(spirv.position, True, False), for_host=False))
         plain = spirv.finish(linked(spirv.position, False, False), for_host=False)
-        _refuse_host_calls(plain, request["places"], program.suspects)
-        facts = _facts(plain, sum(argument[0] == "array" for argument in arguments))
-        facts.update(
-            may_fail=errors, variables=program.doubted, names_float64=program.names_float64
+        _refuse_host_calls(plain, places, program.suspects)
+        optimised = str(plain)
+        facts = Facts(
+            symbol=request.symbol,
+            formats=entry.value_formats(rank, arguments),
+            written=_written(plain, sum(argument.kind == "array" for argument in arguments)),
+            local_bytes=_local_bytes(plain),
+            exchanged_bytes=_exchanged_bytes(optimised),
+            uses_float64=re.search(r"(?<![%\w.])double\b", optimised) is not None,
+            names_float64=program.names_float64,
+            needs_groups=cooperative or ASKS_FOR_ITS_GROUP in text,
+            may_fail=errors,
+            variables=program.doubted,
+            prints=program.prints if printed else [],
         )
-        facts.update(needs_groups=cooperative or ASKS_FOR_ITS_GROUP in text)
-        facts.update(formats=entry.value_formats(rank, arguments))
-        facts.update(symbol=request["symbol"], prints=program.prints if printed else [])
         # The driver's vectoriser only takes explicit vectors apart, and sub-groups are its lanes.
-        explicit = not request["vectorise"] or re.search(r"<\d+ x ", text) is not None
+        explicit = not request.vectorise or re.search(r"<\d+ x ", text) is not None
         vectorise = not explicit or re.search("__spirv_(Group|Subgroup|BuiltIn)", text) is not None
-        symbol, results = request["symbol"], []
-        for target in request["targets"]:
+        symbol, results = request.symbol, []
+        for target in targets:
             if target == "ptx":
                 code = ptx.translate(linked(ptx.position, errors, indices), symbol)
             else:

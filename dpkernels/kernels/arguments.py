@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dpkernels.compiler.request import Argument
 from dpkernels.runtime import arrays, devices
 from dpkernels.runtime.backend import Device
 from dpkernels.runtime.geometry import Strided, Traced
@@ -64,11 +65,11 @@ def _scalar(value: Any, values: list[Any]) -> type | tuple:
     )
 
 
-def described(signature: tuple, device: Device, floats: str) -> tuple[list, str]:
+def described(signature: tuple, device: Device, floats: str) -> tuple[list[Argument], str]:
     """The signature as the compiler's data, and what Python's floats are in such a launch: as the
     kernel asks, unless an argument is float64 or the device has no such type."""
 
-    def names(part: Any) -> list:
+    def names(part: type | tuple) -> Argument:
         if isinstance(part, type):
             wide = floats in ("float64", "numba")
             python = {
@@ -76,10 +77,15 @@ def described(signature: tuple, device: Device, floats: str) -> tuple[list, str]
                 float: "float64" if wide else "float" if floats == "python" else "float32",
                 complex: "complex128" if wide else "complex64",
             }
-            return ["scalar", python.get(part) or device.narrowed(part).name]
-        if part[0] == "tuple":
-            return ["tuple", *map(names, part[1:])]
-        return ["array", str(part[1]), *part[2:]] if part[0] == "array" else list(part)
+            return Argument("scalar", python.get(part) or device.narrowed(part).name)
+        match part:
+            case ("tuple", *members):
+                return Argument("tuple", members=list(map(names, members)))
+            case ("array", dtype, rank, contiguous):
+                return Argument("array", str(dtype), rank, contiguous)
+            case ("local", dtype, shape):
+                return Argument("local", dtype, len(shape), shape=shape)
+        return Argument("none")
 
     if floats == "python" and not device.limits.float64:
         floats = "float32"

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from dpkernels.compiler.request import CapturedFunction, SourceLine
 from dpkernels.errors import CompileError, located_error
 from dpkernels.kernels.parameters import constant_names, defaults_of
 from dpkernels.kernels.text import source_of
@@ -47,8 +48,8 @@ class Capture:
 
     def __init__(self, kernel: types.FunctionType, constants: Mapping[str, object]) -> None:
         self._kernel, self._constants = kernel, constants
-        self.program: list[dict[str, Any]] = []
-        self.places: list[tuple[str, int]] = []
+        self.program: list[CapturedFunction] = []
+        self.places: list[SourceLine] = []
         self._numbers: dict[types.FunctionType, int] = {}
         self._open: list[types.FunctionType] = []
         self.snapshot = Snapshot()  # of every helper and constant
@@ -61,7 +62,7 @@ class Capture:
             value.listing(name) if isinstance(value, Formula) else f"{name} = {value!r}"
             for name, value in self._shown.items()
         ]
-        functions = [textwrap.dedent(record["source"]) for record in reversed(self.program)]
+        functions = [textwrap.dedent(record.source) for record in reversed(self.program)]
         return "\n\n".join(
             filter(None, ["\n".join(constants) + "\n" * bool(constants), *functions])
         )
@@ -76,17 +77,16 @@ class Capture:
         if not is_own(function):  # a notebook's autoreload changes these in place
             for attribute in ("__code__", "__defaults__", "__kwdefaults__"):
                 self.snapshot.data(self.snapshot.attribute(function, attribute))
-        record: dict[str, Any] = {"source": source, "names": {}, "defaults": {}}
-        record["constants"] = constant_names(function)
+        record = CapturedFunction(source, {}, {}, constant_names(function))
         self.program.append(record)
-        self.places.append((function.__code__.co_filename, first_line))
+        self.places.append(SourceLine(function.__code__.co_filename, first_line))
         self._open.append(function)
         body = definition(source, first_line).body
         pending: list[ast.AST] = list(reversed(body))
         while pending:
             node = pending.pop()
             if name := dotted_name(node):
-                self._bind(function, name.split("."), record["names"], node.lineno)  # type: ignore[attr-defined]
+                self._bind(function, name.split("."), record.names, node.lineno)  # type: ignore[attr-defined]
             else:
                 annotation = getattr(node, "annotation", None)
                 children = [
@@ -94,7 +94,7 @@ class Capture:
                 ]
                 pending += reversed(children)
         for name, value in defaults_of(function).items() if function is not self._kernel else ():
-            record["defaults"][name] = self._encoded(f"the default of {name}", value, first_line)
+            record.defaults[name] = self._encoded(f"the default of {name}", value, first_line)
         self._open.pop()
         return self._numbers[function]
 
@@ -103,7 +103,7 @@ class Capture:
         # What never changes goes to a snapshot that nobody looks at.
         watching = Snapshot() if is_own(function) else self.snapshot
         if function is self._kernel and root in self._constants:
-            value: Any = self._constants[root]
+            value: object = self._constants[root]
         elif root in code.co_freevars:
             cell = (function.__closure__ or ())[code.co_freevars.index(root)]
             value = watching.attribute(cell, "cell_contents")

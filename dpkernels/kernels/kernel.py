@@ -16,6 +16,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from dpkernels.compiler.request import Argument, Facts, Request
 from dpkernels.errors import CompileError, KernelUnavailableError, PrecisionWarning, UnfitError
 from dpkernels.kernels import text
 from dpkernels.kernels.arguments import described
@@ -73,16 +74,15 @@ def _symbol(name: str) -> str:
     return "dk_" + re.sub(r"\W+", "_", name.encode("unicode_escape").decode())[:_LONGEST_SYMBOL]
 
 
-def _bytes_of(argument: list) -> int:
-    kind, *details = argument
-    if kind == "array":
-        return 8 + 8 * details[1] * (1 if details[2] else 2)
-    if kind == "scalar":
-        return max(np.dtype(details[0]).itemsize, 4 if details[0] == "float32" else 8)
-    return sum(map(_bytes_of, details)) if kind == "tuple" else 0
+def _bytes_of(argument: Argument) -> int:
+    if argument.kind == "array":
+        return 8 + 8 * argument.rank * (1 if argument.contiguous else 2)
+    if argument.kind == "scalar":
+        return max(np.dtype(argument.dtype).itemsize, 4 if argument.dtype == "float32" else 8)
+    return sum(map(_bytes_of, argument.members))
 
 
-def _argument_bytes(rank: int, arguments: list, checked: bool) -> int:
+def _argument_bytes(rank: int, arguments: list[Argument], checked: bool) -> int:
     return 8 * ((1 if rank == 1 else 3 * rank) + checked) + sum(map(_bytes_of, arguments))
 
 
@@ -171,16 +171,11 @@ class Kernel(Immutable):
         name, limits, options = self.__name__, device.limits, self.options
         arguments, floats = described(signature, device, options.floats)
         errors = checked or options.checks_errors
-        request = {
-            "symbol": _symbol(name),
-            "program": capture.program,
-            "rank": rank,
-            "arguments": arguments,
-            "floats": floats,
-            "checks_indices": checked or options.checks_indices,
-            "checks_errors": errors,
-            "vectorise": options.vectorise,
-        }
+        indices = checked or options.checks_indices
+        request = Request(
+            _symbol(name), capture.program, rank, arguments, floats, indices, errors,
+            options.vectorise,
+        )  # fmt: skip
         # A GPU's compiler would refuse it without a word, and after a long time.
         if (needed := _argument_bytes(rank, arguments, errors)) > limits.argument_bytes:
             raise ValueError(
@@ -189,40 +184,47 @@ class Kernel(Immutable):
             )
         on_host = device.kind == "cpu" and device.tuning == "cpu"
         target = "spirv-host" if on_host else device.target
-        pointers = sum(argument[0] == "array" for argument in arguments)
+        pointers = sum(argument.kind == "array" for argument in arguments)
         if (binary := lookup.obtain(name, request, capture.places, target)) is None:
             return Loaded(_Awaited(), capture, False, list(range(pointers)))
         code, facts = binary
-        exchanged = facts["exchanged_bytes"] * limits.exchange_slots
-        if (needed := facts["local_bytes"] + exchanged) > limits.local_bytes:
+        exchanged = facts.exchanged_bytes * limits.exchange_slots
+        if (needed := facts.local_bytes + exchanged) > limits.local_bytes:
             share = f" ({exchanged:,} for its group operations)" * bool(exchanged)
             raise UnfitError(
                 f"{name} needs {needed:,} bytes of local memory{share}, and "
                 f"{device.filter_string} has {limits.local_bytes:,}"
             )
-        if facts["uses_float64"] and not limits.float64:
+        if facts.uses_float64 and not limits.float64:
             raise TypeError(f"{name} computes in float64, which {device.filter_string} lacks")
-        if facts["uses_float64"] and facts["names_float64"] and floats in ("float32", "python"):
+        if facts.uses_float64 and facts.names_float64 and floats in ("float32", "python"):
             warnings.warn_explicit(
                 f"{name} has no float64 argument but computes in float64, which is slow or "
                 "missing on GPUs; look for a float64 constant or cast",
                 PrecisionWarning,
                 *capture.places[0],
             )
-        records = bool(facts["prints"]) + facts["may_fail"]
-        known = ("needs_groups", "written", "prints", "may_fail", "variables")
+        records = bool(facts.prints) + facts.may_fail
         launcher = self._build(device, code, facts, pointers + records)
-        return Loaded(launcher, capture, *(facts[each] for each in known))
+        return Loaded(
+            launcher,
+            capture,
+            facts.needs_groups,
+            facts.written,
+            facts.prints,
+            facts.may_fail,
+            facts.variables,
+        )
 
-    def _build(self, device: Device, code: bytes, facts: dict, pointers: int) -> Launcher:
+    def _build(self, device: Device, code: bytes, facts: Facts, pointers: int) -> Launcher:
         # int64 and uint64 may compile to the same code, and yet are passed differently.
-        build = device.context, hashlib.sha256(code).digest(), facts["formats"]
+        build = device.context, hashlib.sha256(code).digest(), facts.formats
         if (launcher := _built.get(build)) is None:
             try:
                 launcher = _built[build] = device.load(
                     code,
-                    facts["symbol"],
-                    facts["formats"],
+                    facts.symbol,
+                    facts.formats,
                     pointers,
                     self.options.sums,
                     cache.Shelf(),

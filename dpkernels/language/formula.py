@@ -11,11 +11,19 @@ import inspect
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 from dpkernels.language.expression import Expression, Symbol, index_of
 
 _OPERATIONS = {"add": ("add", "+"), "multiply": ("mul", "*")}
+
+
+class FormulaTable(TypedDict):
+    """A formula as JSON's data."""
+
+    lengths: list[int]
+    steps: list[tuple]
+    results: Sequence[int]
 
 
 class Term(Symbol):
@@ -88,7 +96,7 @@ class Formula:
     def _places(self) -> list[tuple[int, int]]:
         return [(a, element) for a, length in enumerate(self.lengths) for element in range(length)]
 
-    def table(self) -> dict[str, object]:
+    def table(self) -> FormulaTable:
         """As plain data, for the compiler."""
         places = self._places()
 
@@ -100,7 +108,9 @@ class Formula:
             return _OPERATIONS[name][0], *details
 
         steps = [row(*step) for step in self.expression.steps]
-        return {"lengths": self.lengths, "steps": steps, "results": self.expression.results}
+        return FormulaTable(
+            lengths=list(self.lengths), steps=steps, results=self.expression.results
+        )
 
     def listing(self, name: str) -> str:
         """As a Python function, for a person."""

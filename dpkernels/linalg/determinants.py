@@ -121,15 +121,14 @@ def _third_derivative(a: Array, e: Array, g: Array) -> Array:
 def _curvature_gradient(
     grad: Array, out: Array, a: Array, e: Array, needs: Sequence[bool]
 ) -> tuple:
-    return _third_derivative(a, e, grad) if needs[0] else None, _curvature(a, grad) if needs[
-        1
-    ] else None
+    for_a = _third_derivative(a, e, grad) if needs[0] else None
+    return for_a, _curvature(a, grad) if needs[1] else None
 
 
 @_curvature.register_jvp
 def _curvature_tangent(
     moved: tuple, out: Array, a: Array, e: Array, needs: Sequence[bool]
-) -> Array:
+) -> Array | None:
     linear = _curvature(a, moved[1]) if needs[1] else None
     return total([linear, _third_derivative(a, e, moved[0]) if needs[0] else None])
 

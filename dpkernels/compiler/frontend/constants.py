@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
+from dpkernels.compiler.request import CapturedFunction
 from dpkernels.errors import CompileError, located_error
 from dpkernels.language.source import definition, dotted_name, parameters_of
 
@@ -94,7 +95,7 @@ class Folder(ast.NodeTransformer):
         function: ast.FunctionDef,
         names: dict[str, list],
         fixed: Sequence[str],
-        program: list[dict],
+        program: Sequence[CapturedFunction],
         filename: str,
     ) -> None:
         self._names, self._program, self._filename = names, program, filename
@@ -292,19 +293,19 @@ class Folder(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         kind, number, *_ = [*self._called(node), None]
         spread = any(isinstance(each, ast.Starred) for each in node.args)
-        if kind == "function" and self._program[number]["constants"] and not spread:
+        if kind == "function" and self._program[number].constants and not spread:
             self._specialise(node, number)
         return self.generic_visit(node)
 
     def _specialise(self, node: ast.Call, number: int) -> None:
         """An argument that is no constant here, such as `x.dtype`, is passed as any other."""
         record = self._program[number]
-        parameters = parameters_of(definition(record["source"], 1))
+        parameters = parameters_of(definition(record.source, 1))
         given = dict(zip(parameters, node.args)) | {str(k.arg): k.value for k in node.keywords}
         constants = {}
-        for name in record["constants"]:
-            if name not in given and name in record["defaults"]:
-                constants[name] = record["defaults"][name]
+        for name in record.constants:
+            if name not in given and name in record.defaults:
+                constants[name] = record.defaults[name]
             elif name in given and self._is_known(given[name]):
                 constants[name] = _encoded(self._value(given[name]))
         taken = [given[name] for name in constants if name in given]

@@ -7,58 +7,65 @@ members.
 """
 
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 from llvmlite import ir
 from numba import types
+from numba.core.compiler import CompileResult
 
 from dpkernels.compiler.lowering import cooperation, kernel_types, scratch
 from dpkernels.compiler.lowering.emitter import Emitter, Value
 from dpkernels.compiler.lowering.kernel_types import GLOBAL, I64, ITEM, ITEM_FIELDS, LOCAL, Item
+from dpkernels.compiler.request import Argument
 
 # (emitter, range, group size, number of groups) -> ITEM_FIELDS, each with a value per axis
 Position = Callable[[Emitter, list, list, list], dict[str, list]]
+_CODES = {
+    "float": "d", "float32": "f", "float64": "d", "complex64": "ff", "complex128": "dd",
+    "uint64": "Q",
+}  # fmt: skip
 _FORMATS = {"q": I64, "Q": I64, "f": ir.FloatType(), "d": ir.DoubleType()}
 
 
-def numba_type(argument: list) -> types.Type:
-    kind, *details = argument
-    if kind == "tuple":
-        return types.Tuple([numba_type(member) for member in details])
-    if kind == "none":
+def numba_type(argument: Argument) -> types.Type:
+    if argument.kind == "tuple":
+        return types.Tuple([numba_type(member) for member in argument.members])
+    if argument.kind == "none":
         return types.none
-    dtype = kernel_types.scalar_type(details[0])
-    if kind == "array":
-        return kernel_types.array_type(dtype, details[1], "C" if details[2] else "A", GLOBAL)
-    return kernel_types.array_type(dtype, len(details[1]), "C", LOCAL) if kind == "local" else dtype
+    dtype = kernel_types.scalar_type(argument.dtype)
+    if argument.kind == "scalar":
+        return dtype
+    layout, space = (
+        "C" if argument.contiguous else "A",
+        GLOBAL if argument.kind == "array" else LOCAL,
+    )
+    return kernel_types.array_type(dtype, argument.rank, layout, space)
 
 
-def _formats(argument: list) -> str:
-    kind, *details = argument
-    if kind == "tuple":
-        return "".join(map(_formats, details))
-    if kind == "array":
-        return "q" * details[1] * (1 if details[2] else 2)
-    special = {"float32": "f", "float64": "d", "complex64": "ff", "complex128": "dd", "uint64": "Q"}
-    special["float"] = "d"
-    return special.get(details[0], "q") if kind == "scalar" else ""
+def _formats(argument: Argument) -> str:
+    if argument.kind == "array":
+        return "q" * argument.rank * (1 if argument.contiguous else 2)
+    if argument.kind == "scalar":
+        return _CODES.get(argument.dtype, "q")
+    return "".join(map(_formats, argument.members))
 
 
-def value_formats(rank: int, arguments: list[list]) -> str:
+def value_formats(rank: int, arguments: Sequence[Argument]) -> str:
     """The `struct` code of each parameter that follows the pointers."""
     return "q" * (1 if rank == 1 else 3 * rank) + "".join(map(_formats, arguments))
 
 
-def _unpack(e: Emitter, argument: list, pointers: Iterator[Any], values: Iterator[Any]) -> Value:
+def _unpack(
+    e: Emitter, argument: Argument, pointers: Iterator[ir.Value], values: Iterator[ir.Value]
+) -> Value:
     kind, context, builder = numba_type(argument), e.context, e.builder
-    match argument[0]:
+    match argument.kind:
         case "none":
             return Value(kind, context.get_dummy_value())
         case "local":
-            return scratch.shared_array(e, argument[2], kind.dtype)
+            return scratch.shared_array(e, argument.shape, kind.dtype)
         case "tuple":
-            return e.pack([_unpack(e, member, pointers, values) for member in argument[1:]])
+            return e.pack([_unpack(e, member, pointers, values) for member in argument.members])
         case "scalar" if isinstance(kind, types.Complex):
             number = context.make_complex(builder, kind)
             number.real, number.imag = next(values), next(values)
@@ -83,9 +90,9 @@ def _unpack(e: Emitter, argument: list, pointers: Iterator[Any], values: Iterato
 
 
 def entry_module(
-    compiled: Any,
+    compiled: CompileResult,
     rank: int,
-    arguments: list[list],
+    arguments: Sequence[Argument],
     position: Position,
     records: list[str],
     guard: bool,
@@ -95,7 +102,7 @@ def entry_module(
     pointer_types = [
         context.get_data_type(numba_type(argument).dtype).as_pointer(GLOBAL)
         for argument in arguments
-        if argument[0] == "array"
+        if argument.kind == "array"
     ] + [I64.as_pointer(GLOBAL)] * len(records)
     value_types = [_FORMATS[code] for code in value_formats(rank, arguments)]
     entry = ir.Function(

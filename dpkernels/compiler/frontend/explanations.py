@@ -1,8 +1,9 @@
 """numba's report of a failure, as one sentence and the user's line."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from dpkernels.compiler.request import SourceLine
 from dpkernels.errors import CompileError, located_error
 
 Suspects = Mapping[tuple[str, int], str]  # by file and line, what its syntax alone suggests
@@ -52,7 +53,7 @@ def suspected(suspects: Suspects, cause: str, filename: str, line: int) -> Compi
     return located_error(cause, filename, line)
 
 
-def explained(error: Exception, places: list[list], suspects: Suspects) -> CompileError:
+def explained(error: Exception, places: Sequence[SourceLine], suspects: Suspects) -> CompileError:
     """numba nests the cause deep in its report."""
     report = _reworded(str(error), _TYPES)
     lines = [line.strip() for line in report.splitlines()]

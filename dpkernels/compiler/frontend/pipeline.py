@@ -4,7 +4,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 from llvmlite import ir
 from numba import types
@@ -14,7 +14,7 @@ from numba.core.compiler_machinery import PassManager, register_pass
 from numba.core.errors import NumbaError, TypingError
 from numba.core.ir import Assign, Expr, SetItem, StaticSetItem, Stmt, Var
 from numba.core.ir_utils import build_definitions
-from numba.core.typing import signature
+from numba.core.typing import BaseContext, Signature, signature
 from numba_dpex.core.descriptor import dpex_kernel_target
 from numba_dpex.core.passes.passes import NoPythonBackend, QualNameDisambiguationLowering
 from numba_dpex.core.pipelines.kernel_compiler import KernelCompiler
@@ -59,7 +59,12 @@ def _method_rule(method: Method) -> Rule:
     return functools.partial(cooperation.call_method, method.method)
 
 
-def _rule_for(function: Any, kinds: Sequence[types.Type], numbas_types: bool) -> Rule | None:
+T = TypeVar("T")
+
+
+def _rule_for(
+    function: Callable[..., object], kinds: Sequence[types.Type], numbas_types: bool
+) -> Rule | None:
     """The language's own rule for a call or an operator. None leaves it to numba."""
     key, plain = getattr(function, "typing_key", function), tuple(map(_present, kinds))
     if plain != tuple(kinds) and key in (bool, operator.not_, *_TESTS):
@@ -77,7 +82,9 @@ def _present(kind: types.Type) -> types.Type:
     return kind.type if isinstance(kind, types.Optional) else kind
 
 
-def _general_rule(function: Any, kinds: tuple[Any, ...]) -> Rule | None:
+def _general_rule(
+    function: types.Type | Callable[..., object], kinds: tuple[types.Type, ...]
+) -> Rule | None:
     if isinstance(function, Operation):
         return function.rule
     if isinstance(function, Method):
@@ -114,7 +121,7 @@ def _result_type(
     return _apply(rule, e, [unknown(kind) for kind in kinds], named).type
 
 
-def _loaded(kind: types.Type) -> Any:
+def _loaded(kind: types.Type) -> types.Type:
     return types.float32 if isinstance(kind, Narrow) else kind
 
 
@@ -133,7 +140,11 @@ def _as_index(kind: types.Type) -> types.Type:
 
 
 def _expect_arguments(
-    name: str, function: Callable[..., object], skipped: int, kinds: Any, keywords: Any
+    name: str,
+    function: Callable[..., object],
+    skipped: int,
+    kinds: Sequence[types.Type],
+    keywords: dict[str, types.Type],
 ) -> None:
     whole = inspect.signature(function)
     parameters = list(whole.parameters.values())[skipped:]
@@ -144,7 +155,7 @@ def _expect_arguments(
         raise TypingError(f"wrong arguments for {name}({listed}): {error}") from None
 
 
-def _or_refused(resolve: Callable[[], Any], cause: Callable[[], str | None]) -> Any:
+def _or_refused(resolve: Callable[[], T], cause: Callable[[], str | None]) -> T:
     """numba's answer; where it has none, the reason in our words."""
     try:
         if (found := resolve()) is not None or (reason := cause()) is None:
@@ -158,13 +169,13 @@ def _or_refused(resolve: Callable[[], Any], cause: Callable[[], str | None]) -> 
 class _Typing:
     """numba-dpex's typing context, seen through the language's rules."""
 
-    def __init__(self, stock: Any, default_float: types.Type, numbas_types: bool) -> None:
+    def __init__(self, stock: BaseContext, default_float: types.Type, numbas_types: bool) -> None:
         self._stock, self.default_float, self._numbas_types = stock, default_float, numbas_types
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._stock, name)
 
-    def resolve_value_type(self, value: object) -> Any:
+    def resolve_value_type(self, value: object) -> types.Type:
         if isinstance(value, Operation):
             return value
         if type(value) is float:
@@ -178,7 +189,7 @@ class _Typing:
             )
         return self._stock.resolve_value_type(value)
 
-    def resolve_getattr(self, kind: types.Type, name: str) -> Any:
+    def resolve_getattr(self, kind: types.Type, name: str) -> types.Type:
         if not isinstance(kind, Item):
             found = self._stock.resolve_getattr(kind, name)
         elif name in cooperation.METHODS:
@@ -187,7 +198,9 @@ class _Typing:
             found = {"dimensions": types.int64, "leader": types.boolean}.get(name)
         return _or_refused(lambda: found, lambda: misuses.attribute(kind, name))
 
-    def resolve_function_type(self, function: Any, kinds: Any, keywords: Any) -> Any:
+    def resolve_function_type(
+        self, function: types.Type, kinds: Sequence[types.Type], keywords: dict[str, types.Type]
+    ) -> Signature | None:
         rule = _rule_for(function, kinds, self._numbas_types)
         if rule is None:
             given = [_for_numba(_as_index(kind)) for kind in kinds]
@@ -214,12 +227,14 @@ class _Typing:
             raise
         return signature(result, *kinds)
 
-    def resolve_static_getitem(self, value: types.Type, index: object) -> Any:
+    def resolve_static_getitem(self, value: types.Type, index: object) -> Signature | None:
         if isinstance(value, Vector):
             return signature(value.dtype, value, types.intp) if isinstance(index, int) else None
         return self._stock.resolve_static_getitem(value=value, index=index)
 
-    def resolve_setitem(self, target: types.Type, index: types.Type, value: types.Type) -> Any:
+    def resolve_setitem(
+        self, target: types.Type, index: types.Type, value: types.Type
+    ) -> Signature | None:
         return _or_refused(
             lambda: self._stock.resolve_setitem(target, _as_index(index), value),
             lambda: misuses.writing(target, index, value),
@@ -247,7 +262,7 @@ class _Typing:
         mixed = mixed_integers([first, second], self.default_float)
         return mixed or self._stock.unify_pairs(first, second)
 
-    def unify_types(self, *kinds: Any) -> Any:
+    def unify_types(self, *kinds: types.Type) -> types.Type | None:
         return functools.reduce(lambda a, b: a and self.unify_pairs(a, b), kinds)
 
 
@@ -312,7 +327,7 @@ class _Lowering(lowering.Lower):
         named = {name: self._value(variable) for name, variable in keywords.items()}
         return _apply(rule, e, [*receiver, *map(self._value, variables)], named)
 
-    def lower_expr(self, resty: types.Type, expr: Expr) -> Any:
+    def lower_expr(self, resty: types.Type, expr: Expr) -> ir.Value:
         result = self._own_result(expr)
         if result is None:
             return super().lower_expr(resty, expr)
@@ -358,7 +373,7 @@ class _BranchPruning(untyped_passes.DeadBranchPrune):
 class _Compiler(KernelCompiler):
     """Only the passes that kernels need: each pass walks, and re-analyses, the whole function."""
 
-    def define_pipelines(self) -> list[Any]:
+    def define_pipelines(self) -> list[PassManager]:
         state = self.state
         function = state.func_id.func
         state.typingctx = _Typing(state.typingctx, function.default_float, function.as_numba)
@@ -386,7 +401,7 @@ class _Compiler(KernelCompiler):
         return [passes]
 
 
-def device_function(function: Callable[..., Any]) -> Any:
+def device_function(function: Callable[..., object]) -> SPIRVKernelDispatcher:
     """NumPy's error model: under Python's, a division by zero silently ends the work-item."""
     options = {"_compilation_mode": CompilationMode.DEVICE_FUNC, "error_model": "numpy"}
     return SPIRVKernelDispatcher(function, targetoptions=options, pipeline_class=_Compiler)

@@ -6,11 +6,12 @@ import functools
 import importlib
 import itertools
 import linecache
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numba import types
+from numba_dpex.kernel_api_impl.spirv.dispatcher import SPIRVKernelDispatcher
 
 from dpkernels.compiler import SITES_PER_FUNCTION
 from dpkernels.compiler.frontend import as_numba, assignments, mistakes, pipeline, templates
@@ -18,6 +19,7 @@ from dpkernels.compiler.frontend.constants import Folder
 from dpkernels.compiler.lowering import checks, formulas, printing, scratch
 from dpkernels.compiler.lowering.emitter import RULES
 from dpkernels.compiler.lowering.kernel_types import WEAK, Operation
+from dpkernels.compiler.request import CapturedFunction, Encoded, SourceLine
 from dpkernels.errors import CompileError, located_error
 from dpkernels.language import advice
 from dpkernels.language.source import definition, dotted_name, parameters_of
@@ -39,14 +41,20 @@ _FLOATS = {"float32": types.float32, "python": WEAK}  # by the request's name; e
 class Rebuilt:
     """The program's functions; `kernel` is the first."""
 
-    def __init__(self, program: list[dict], places: list[list], floats: str, strict: bool) -> None:
+    def __init__(
+        self,
+        program: Sequence[CapturedFunction],
+        places: Sequence[SourceLine],
+        floats: str,
+        strict: bool,
+    ) -> None:
         """`floats` says what Python's floats are. A `strict` program checks for Python's errors."""
         self._program, self._places, self.strict = program, places, strict
         self._default_float, self._as_numba = _FLOATS.get(floats, types.float64), floats == "numba"
         self.doubted: list[str] = []  # the variables whose reads are checked
         self.names_float64 = False
-        self._functions: dict[str, Any] = {}
-        self.prints: printing.Table = []
+        self._functions: dict[str, SPIRVKernelDispatcher] = {}
+        self.prints: printing.PrintCalls = []
         self.suspects: dict[tuple[str, int], str] = {}
         self.kernel = self._function(0, {})
 
@@ -54,22 +62,22 @@ class Rebuilt:
         name = _MATH_ALIASES.get(name, name)
         return Operation(name, as_numba.named(name, RULES[name]) if self._as_numba else RULES[name])
 
-    def _function(self, number: int, constants: dict[str, list]) -> Any:
+    def _function(self, number: int, constants: dict[str, list]) -> SPIRVKernelDispatcher:
         """With these of its constexpr parameters fixed."""
         if (key := repr((number, constants))) not in self._functions:
             self._functions[key] = self._build(number, constants)
         return self._functions[key]
 
-    def _build(self, number: int, constants: dict[str, list]) -> Any:
+    def _build(self, number: int, constants: dict[str, list]) -> SPIRVKernelDispatcher:
         record, (filename, first_line) = self._program[number], self._places[number]
         if not linecache.getlines(filename):
-            lines = ["\n"] * (first_line - 1) + record["source"].splitlines(keepends=True)
+            lines = ["\n"] * (first_line - 1) + record.source.splitlines(keepends=True)
             linecache.cache[filename] = (0, None, lines, filename)
-        node = definition(record["source"], first_line)
+        node = definition(record.source, first_line)
         namespace: dict[str, Any] = {"__name__": "kernel", "__builtins__": builtins}
         namespace.update({name: self._operation(name) for name in _REPLACED_BUILTINS})
-        names = {**record["names"], **constants}
-        fixed = list(constants) if number else record["constants"]
+        names = {**record.names, **constants}
+        fixed = list(constants) if number else record.constants
         parameters = [name for name in parameters_of(node) if name not in fixed]
         node.body = Folder(node, names, fixed, self._program, filename).body
         self.suspects.update(mistakes.suspects(node, names, filename))
@@ -84,14 +92,14 @@ class Rebuilt:
         module = ast.fix_missing_locations(ast.Module([node], []))
         exec(compile(module, filename, "exec"), namespace)
         function = namespace.pop(node.name)
-        defaults = record["defaults"]
+        defaults = record.defaults
         optional = list(itertools.takewhile(defaults.__contains__, reversed(parameters)))[::-1]
         function.__defaults__ = tuple(self.value(defaults[name]) for name in optional) or None
         function.default_float, function.as_numba = self._default_float, self._as_numba
         function.site_base = number * SITES_PER_FUNCTION - first_line
         return pipeline.device_function(function)
 
-    def value(self, encoded: list) -> Any:
+    def value(self, encoded: Encoded) -> Any:
         kind, *details = encoded
         self.names_float64 |= kind in ("dtype", "numpy") and details[0] in ("float64", "complex128")
         match kind:
@@ -128,10 +136,10 @@ class _Binder(ast.NodeTransformer):
         self._program, self._names = program, names
         self._namespace, self._filename = namespace, filename
 
-    def _refuse(self, node: Any, reason: str) -> CompileError:
+    def _refuse(self, node: ast.expr, reason: str) -> CompileError:
         return located_error(reason, self._filename, node.lineno)
 
-    def _global(self, value: Any, node: ast.AST) -> ast.expr:
+    def _global(self, value: object, node: ast.AST) -> ast.expr:
         name = f"_constant{len(self._namespace)}"
         self._namespace[name] = value
         return ast.copy_location(ast.Name(name, ast.Load()), node)
@@ -145,7 +153,7 @@ class _Binder(ast.NodeTransformer):
         self._program.doubted.append(variable.id)
         return self._applied(rule, variable, flag)
 
-    def visit_Name(self, node: ast.AST) -> ast.AST:
+    def visit_Name(self, node: ast.Name | ast.Attribute) -> ast.AST:
         name = dotted_name(node)
         if name not in self._names:
             return self.generic_visit(node)

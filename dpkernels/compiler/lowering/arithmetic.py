@@ -3,7 +3,6 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
 
 from llvmlite import ir
 from numba import types
@@ -400,8 +399,8 @@ def lane(e: Emitter, vector: Value, position: Value) -> Value:
     return Value(vector.dtype, e.builder.extract_element(piece, I32(index)) if size > 1 else piece)
 
 
-def _operator_rules() -> dict[Callable[..., Any], Callable[..., Any]]:
-    found: dict[Callable[..., Any], Callable[..., Any]] = dict.fromkeys(
+def _operator_rules() -> dict[Callable[..., object], Callable[..., Value]]:
+    found: dict[Callable[..., object], Callable[..., Value]] = dict.fromkeys(
         (operator.pow, operator.ipow, pow), power
     )
     others = ("lshift", "rshift", "mod", "floordiv", "neg", "pos", "invert")

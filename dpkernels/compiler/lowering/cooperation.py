@@ -1,7 +1,6 @@
 """What work-items know of each other: ids, barriers, group and sub-group operations, atomics."""
 
 import functools
-from typing import Any
 
 from llvmlite import ir
 from numba import types
@@ -136,7 +135,7 @@ def sub_group_shuffle(e: Emitter, item: Value, value: Value, source: Value) -> V
 
 
 def _atomic(operation: str, e: Emitter, array: Value, index: Value, *values: Value) -> Value:
-    dtype: Any = getattr(array.type, "dtype", None)
+    dtype: types.Type = getattr(array.type, "dtype", None)
     real = isinstance(dtype, (types.Integer, types.Float)) and not isinstance(dtype, Narrow)
     if not isinstance(array.type, types.Array) or not real or dtype.bitwidth < 32:
         raise TypingError(

@@ -1,7 +1,7 @@
 """The small toolkit with which the language's functions emit LLVM IR."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from llvmlite import ir
 from numba import types
@@ -22,6 +22,7 @@ from dpkernels.compiler.lowering.kernel_types import (
     splat_constant,
 )
 
+Instruction: TypeAlias = ir.Value
 RULES: dict[str, Callable[..., Any]] = {}
 
 
@@ -32,11 +33,11 @@ def rule(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Value(NamedTuple):
-    type: Any
-    ir: Any
+    type: types.Type
+    ir: Instruction
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> types.Type:
         return element_of(self.type)
 
     @property
@@ -114,7 +115,7 @@ class Emitter:
     ) -> None:
         self.context, self.builder, self.default_float = context, builder, default_float
 
-    def constant(self, number: Any, dtype: types.Type = types.int64) -> Value:
+    def constant(self, number: complex, dtype: types.Type = types.int64) -> Value:
         return Value(dtype, self.context.get_constant(dtype, number))
 
     def index(self, value: Value | int) -> ir.Value:
@@ -124,7 +125,9 @@ class Emitter:
             raise TypingError(f"an index must be an integer, got {value.type}")
         return self.cast(value, types.int64).ir
 
-    def call(self, name: str, result: ir.Type, arguments: Sequence[Any], *traits: str) -> ir.Value:
+    def call(
+        self, name: str, result: ir.Type, arguments: Sequence[ir.Value], *traits: str
+    ) -> ir.Value:
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
         function = cgutils.get_or_insert_function(self.builder.module, signature, name)
         if not name.startswith("llvm."):
@@ -134,7 +137,7 @@ class Emitter:
         return self.builder.call(function, arguments)
 
     def call_builtin(
-        self, name: str, result: ir.Type, arguments: Sequence[Any], *traits: str
+        self, name: str, result: ir.Type, arguments: Sequence[ir.Value], *traits: str
     ) -> ir.Value:
         kinds = [argument.type for argument in arguments]
         return self.call(mangled(name, kinds), result, arguments, *traits)
@@ -167,7 +170,9 @@ class Emitter:
             return Value(dtype, pieces[0])
         return Value(Vector(dtype, lanes), cgutils.make_anonymous_struct(self.builder, pieces))
 
-    def lanewise(self, function: Callable[..., Any], dtype: types.Type, *values: Value) -> Value:
+    def lanewise(
+        self, function: Callable[..., ir.Value], dtype: types.Type, *values: Value
+    ) -> Value:
         lanes = max(value.lanes for value in values)
         pieces = zip(*(self.split(value, lanes) for value in values))
         return self.join([function(*operands) for operands in pieces], dtype, lanes)

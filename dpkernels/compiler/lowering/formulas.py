@@ -1,16 +1,18 @@
 """Unrolling a `language.formula.Formula` into straight-line code."""
 
 from collections import Counter
-from typing import Any
 
+from llvmlite import ir
+from numba import types
 from numba.core.errors import TypingError
 
 from dpkernels.compiler.lowering.arithmetic import fused_multiply_add
 from dpkernels.compiler.lowering.emitter import Emitter, Value
 from dpkernels.compiler.lowering.kernel_types import piece_sizes
+from dpkernels.language.formula import FormulaTable
 
 
-def unroll(formula: dict[str, Any], e: Emitter, *arguments: Value) -> Value:
+def unroll(formula: FormulaTable, e: Emitter, *arguments: Value) -> Value:
     tuples = [e.members(argument) for argument in arguments]
     if [len(members) for members in tuples] != formula["lengths"]:
         raise TypingError(f"the formula takes tuples of lengths {formula['lengths']}")
@@ -27,7 +29,9 @@ def unroll(formula: dict[str, Any], e: Emitter, *arguments: Value) -> Value:
     return e.pack([e.join(result, dtype, lanes) for result in zip(*columns)])
 
 
-def _evaluate(formula: dict[str, Any], e: Emitter, leaves: Any, dtype: Any, size: int) -> list[Any]:
+def _evaluate(
+    formula: FormulaTable, e: Emitter, leaves: list[list[ir.Value]], dtype: types.Type, size: int
+) -> list[ir.Value]:
     """Steps on scalars stay scalar. A product that one sum alone uses is fused into it."""
     steps, results = formula["steps"], formula["results"]
     uses = Counter(results)
@@ -40,16 +44,16 @@ def _evaluate(formula: dict[str, Any], e: Emitter, leaves: Any, dtype: Any, size
                 fused[index] = products[-1]
     skipped = set(fused.values())
     scalar = e.context.get_value_type(dtype)
-    values: dict[int, Any] = {}
-    spread: dict[int, Any] = {}
+    values: dict[int, ir.Value] = {}
+    spread: dict[int, ir.Value] = {}
 
-    def widened(index: int) -> Any:
+    def widened(index: int) -> ir.Value:
         if index not in spread:
             value = values[index]
             spread[index] = e.splat(value, size) if value.type == scalar else value
         return spread[index]
 
-    def alike(*indices: int) -> list[Any]:
+    def alike(*indices: int) -> list[ir.Value]:
         found = [values[index] for index in indices]
         return found if all(v.type == scalar for v in found) else [widened(n) for n in indices]
 

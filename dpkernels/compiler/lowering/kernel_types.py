@@ -6,8 +6,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core.datamodel import models
+from numba.core.datamodel import DataModelManager, models
 from numba.core.typeconv import Conversion
+from numba.core.typing import BaseContext
 from numba_dpex.core.descriptor import dpex_kernel_target
 from numba_dpex.core.types import USMNdArray
 
@@ -45,10 +46,10 @@ class Narrow(types.Float):
         types.Number.__init__(self, name)
         self.bitwidth = 32
 
-    def can_convert_to(self, context: Any, other: types.Type) -> Any:
+    def can_convert_to(self, context: BaseContext, other: types.Type) -> Conversion | None:
         return context.can_convert(types.float32, other)
 
-    def can_convert_from(self, context: Any, other: types.Type) -> Any:
+    def can_convert_from(self, context: BaseContext, other: types.Type) -> Conversion | None:
         return Conversion.unsafe if context.can_convert(other, types.float32) else None
 
 
@@ -59,10 +60,10 @@ class Weak(types.Float):
         types.Number.__init__(self, "float")
         self.bitwidth = 64
 
-    def can_convert_to(self, context: object, other: types.Type) -> Conversion | None:
+    def can_convert_to(self, context: BaseContext, other: types.Type) -> Conversion | None:
         return Conversion.unsafe if isinstance(other, (types.Number, types.Boolean)) else None
 
-    def can_convert_from(self, context: object, other: types.Type) -> Conversion | None:
+    def can_convert_from(self, context: BaseContext, other: types.Type) -> Conversion | None:
         return Conversion.safe if isinstance(other, (types.Integer, types.Boolean)) else None
 
 
@@ -83,10 +84,10 @@ class Exact(types.Type):
     def key(self) -> types.Float:
         return self.real
 
-    def can_convert_to(self, context: Any, other: types.Type) -> Conversion | None:
+    def can_convert_to(self, context: BaseContext, other: types.Type) -> Conversion | None:
         return Conversion.unsafe if isinstance(other, (types.Number, types.Boolean)) else None
 
-    def can_convert_from(self, context: Any, other: types.Type) -> Conversion | None:
+    def can_convert_from(self, context: BaseContext, other: types.Type) -> Conversion | None:
         return Conversion.safe if isinstance(other, (types.Integer, types.Boolean)) else None
 
 
@@ -122,7 +123,7 @@ class Operation(types.Dummy):
         super().__init__(name)
 
     @property
-    def key(self) -> Any:
+    def key(self) -> object:
         return self.rule
 
 
@@ -175,7 +176,7 @@ def array_type(dtype: types.Type, ndim: int, layout: str, space: int) -> types.T
 
 
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, vector: Vector) -> None:
+    def __init__(self, manager: DataModelManager, vector: Vector) -> None:
         element = manager.lookup(vector.dtype).get_value_type()
         pieces = [
             ir.VectorType(element, n) if n > 1 else element for n in piece_sizes(vector.lanes)
@@ -184,7 +185,7 @@ class _VectorModel(models.PrimitiveModel):
 
 
 class _NarrowModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, narrow: Narrow) -> None:
+    def __init__(self, manager: DataModelManager, narrow: Narrow) -> None:
         super().__init__(manager, narrow, ir.FloatType())
 
     def get_data_type(self) -> ir.Type:
@@ -208,13 +209,13 @@ class _WeakModel(models.PrimitiveModel):
 
 
 class _ExactModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, exact: Exact) -> None:
+    def __init__(self, manager: DataModelManager, exact: Exact) -> None:
         flag, real = ir.IntType(1), manager.lookup(exact.real).get_value_type()
         super().__init__(manager, exact, ir.LiteralStructType([I64, flag, real, flag]))
 
 
 class _ItemModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, item: Any) -> None:
+    def __init__(self, manager: DataModelManager, item: types.Type) -> None:
         super().__init__(manager, item, ITEM)
 
 

@@ -6,7 +6,6 @@ Functions named dpk.* are left to each target to define.
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from llvmlite import ir
 from numba import types
@@ -47,10 +46,10 @@ def item_pointer(
     context: BaseContext,
     builder: ir.IRBuilder,
     data: ir.Value,
-    shape: Sequence[Any],
-    strides: Sequence[Any],
+    shape: Sequence[ir.Value],
+    strides: Sequence[ir.Value],
     layout: str,
-    inds: Sequence[Any],
+    inds: Sequence[ir.Value],
     wraparound: bool = False,
     boundscheck: bool = False,
 ) -> ir.Value:
@@ -110,19 +109,19 @@ class Flat:
             return builder.zext(piece, kernel_types.shaped_like(I8, piece.type))
         return CONVERSIONS[self.stored][1](builder, piece) if self.stored in CONVERSIONS else piece
 
-    def read(self, start: ir.Value, lanes: int) -> list[Any]:
+    def read(self, start: ir.Value, lanes: int) -> list[ir.Value]:
         return [
             self._access("load", self.pointer(self.e.builder.add(start, I64(offset)), size), size)
             for offset, size in _pieces(lanes)
         ]
 
-    def write(self, start: ir.Value, raws: Sequence[Any], lanes: int, verb: str) -> None:
+    def write(self, start: ir.Value, raws: Sequence[ir.Value], lanes: int, verb: str) -> None:
         for raw, (offset, size) in zip(raws, _pieces(lanes)):
             pointer = self.pointer(self.e.builder.add(start, I64(offset)), size)
             with unless_outside(self.e.builder, pointer):
                 self._access(verb, pointer, size, raw)
 
-    def _access(self, verb: str, pointer: ir.Value, size: int, *raw: ir.Value) -> Any:
+    def _access(self, verb: str, pointer: ir.Value, size: int, *raw: ir.Value) -> ir.Value:
         builder = self.e.builder
         if size == 1:
             return builder.store(*raw, pointer) if raw else builder.load(pointer)
@@ -153,14 +152,14 @@ class _Staging:
             for offset, size in _pieces(lanes)
         ]
 
-    def get(self) -> list[Any]:
+    def get(self) -> list[ir.Value]:
         return [self.builder.load(slot, align=1) for slot in self.slots]
 
-    def put(self, raws: Sequence[Any]) -> None:
+    def put(self, raws: Sequence[ir.Value]) -> None:
         for raw, slot in zip(raws, self.slots):
             self.builder.store(raw, slot, align=1)
 
-    def each_lane(self, count: ir.Value, body: Callable[[Any], Any]) -> None:
+    def each_lane(self, count: ir.Value, body: Callable[[ir.Value], object]) -> None:
         builder = self.builder
         if self.lanes > _UNROLLED_LANES:
             fewer = builder.icmp_signed("<", count, I64(self.lanes))
@@ -182,7 +181,7 @@ def _known(value: Value | None, default: int) -> int | None:
 
 def _choose(
     builder: ir.IRBuilder, condition: ir.Value, first: ir.Value, second: ir.Value
-) -> list[Any]:
+) -> list[ir.Value]:
     """The values that `first()` emits where the condition holds, else those of `second()`."""
     arms = []
     with builder.if_else(condition) as branches:
@@ -196,7 +195,7 @@ def _choose(
     return merged
 
 
-def _whole_run(flat: Flat, lanes: int, step: Value | None, count: Value | None) -> Any:
+def _whole_run(flat: Flat, lanes: int, step: Value | None, count: Value | None) -> ir.Value:
     builder = flat.e.builder
     complete = builder.icmp_signed(">=", count, I64(lanes))
     fits = builder.and_(complete, builder.icmp_signed("==", step, I64(1)))
@@ -216,7 +215,7 @@ def _load(
         raise TypingError("vectors cannot hold complex numbers")
     stride, limit = e.index(step or 1), e.index(count or lanes)
 
-    def by_lane() -> list[Any]:
+    def by_lane() -> list[ir.Value]:
         staging = _Staging(flat, lanes)
         filler = flat.encode(e.cast(fill or e.constant(0), flat.dtype).ir)
         staging.put([e.splat(filler, size) for _, size in _pieces(lanes)])
@@ -228,11 +227,11 @@ def _load(
         staging.each_lane(limit, copy)
         return staging.get()
 
-    def repeated() -> list[Any]:
+    def repeated() -> list[ir.Value]:
         element = builder.load(flat.pointer(start))
         return [e.splat(element, size) for _, size in _pieces(lanes)]
 
-    def irregular() -> list[Any]:
+    def irregular() -> list[ir.Value]:
         if _known(step, 1) is not None:
             return by_lane()
         complete = builder.icmp_signed(">=", limit, I64(lanes))
@@ -301,7 +300,7 @@ def store(
     _store(Flat(e, array), e.index(start), value, step, count, _verb(stream))
 
 
-def _pick(e: Emitter, sources: Sequence[Any], positions: Sequence[int]) -> ir.Value:
+def _pick(e: Emitter, sources: Sequence[ir.Value], positions: Sequence[int]) -> ir.Value:
     """A vector of the elements at `positions` in the joined sources, by two-input shuffles."""
     size = len(positions)
     result, filled = sources[positions[0] // size], [position % size for position in positions]

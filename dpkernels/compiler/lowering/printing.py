@@ -13,7 +13,7 @@ from dpkernels.compiler.lowering.cooperation import DEVICE
 from dpkernels.compiler.lowering.emitter import Emitter, Value, is_float
 from dpkernels.compiler.lowering.kernel_types import GLOBAL, I32, I64, WEAK, Exact
 
-Table = list[list]  # for each kind of call, its template and the layouts of its values
+PrintCalls = list[list]  # for each kind of call, its template and the layouts of its values
 _EXAMPLES = {
     "tuple": (),
     "vector": [],
@@ -61,7 +61,7 @@ def _layout(e: Emitter, value: Value, words: list[ir.Value]) -> list:
     ]
 
 
-def record(table: Table, template: str, e: Emitter, *values: Value) -> None:
+def record(table: PrintCalls, template: str, e: Emitter, *values: Value) -> None:
     builder, words = e.builder, [e.call("dpk.work_item", I64, [], "readnone")]
     layouts = [_layout(e, value, words) for value in values]
     try:

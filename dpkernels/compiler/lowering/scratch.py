@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -26,7 +25,9 @@ def _array_over(e: Emitter, data: ir.Value, shape: Sequence[int], dtype: types.T
     )
 
 
-def module_memory(e: Emitter, size: int, dtype: types.Type, space: int, content: Any) -> ir.Value:
+def module_memory(
+    e: Emitter, size: int, dtype: types.Type, space: int, content: ir.Constant | None
+) -> ir.Value:
     block = ir.ArrayType(e.context.get_data_type(dtype), size)
     module = e.builder.module
     memory = ir.GlobalVariable(module, block, module.get_unique_name("block"), addrspace=space)

@@ -15,13 +15,14 @@ import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import _dpkernels_loader
+from dpkernels.compiler.request import Facts, Job
 from dpkernels.compiler.service import install
 from dpkernels.errors import CompileError
 
-Binaries = list[tuple[bytes, dict[str, Any]]]
+Binaries = list[tuple[bytes, Facts]]
+Compiler = Callable[[Job], Binaries]
 
 _lock, _numba_lock = threading.RLock(), threading.Lock()
 # The worker needs a CPU device of its own stack, whatever this process was told to use.
@@ -38,7 +39,7 @@ def available() -> bool:
 
 
 @functools.cache
-def _started() -> Any:
+def _started() -> Compiler:
     _dpkernels_loader.prepare()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -52,24 +53,25 @@ def _started() -> Any:
         context.load_additional_registries = lambda: [
             context.install_registry(registry) for registry in list(context._registries)
         ]
-    return build
+    return build.compile_job
 
 
-def answer(request: dict[str, Any]) -> dict[str, Any]:
+def answer(job: Job) -> str:
+    """JSON: the error's text, or the code and the facts for each target."""
     try:
-        results = _started().compile_request(request)
+        results = _started()(job)
     except CompileError as error:
-        return {"error": str(error)}
-    return {"results": [[base64.b64encode(code).decode(), facts] for code, facts in results]}
+        return json.dumps(str(error))
+    return json.dumps([(base64.b64encode(code).decode(), facts) for code, facts in results])
 
 
-def _answer_in_a_thread(request: dict[str, Any]) -> dict[str, Any]:
+def _answer_in_a_thread(job: Job) -> str:
     """Ctrl-C reaches the main thread alone, so it cannot leave numba half imported or half set
     up. An abandoned compile finishes in the background, before the next one starts."""
 
-    def compile_alone() -> dict[str, Any]:
+    def compile_alone() -> str:
         with _numba_lock:
-            return answer(json.loads(json.dumps(request)))
+            return answer(Job.from_json(json.dumps(job)))
 
     executor = ThreadPoolExecutor(1, "dpkernels-compiler")
     try:
@@ -107,18 +109,18 @@ class _Worker:
             self._process.kill()
             self._process.wait()
 
-    def ask(self, request: dict[str, Any]) -> dict[str, Any]:
+    def ask(self, job: Job) -> str:
         assert self._process.stdin is not None and self._process.stdout is not None
         reply = ""
         try:
             with contextlib.suppress(BrokenPipeError):
-                print(json.dumps(request), file=self._process.stdin, flush=True)
+                print(json.dumps(job), file=self._process.stdin, flush=True)
                 reply = self._process.stdout.readline()
         finally:
             if not reply.endswith("\n"):  # after Ctrl-C, a late reply would answer the next request
                 self.stop()
         if reply.endswith("\n"):
-            return json.loads(reply)
+            return reply
         self._log.seek(0)
         raise RuntimeError(
             f"the compiler process crashed (status {self._process.returncode}); the next call "
@@ -129,30 +131,30 @@ class _Worker:
 _worker: _Worker | None = None
 
 
-def _binaries(reply: dict[str, Any]) -> Binaries:
-    if "error" in reply:
-        raise CompileError(reply["error"])
-    return [(base64.b64decode(code), facts) for code, facts in reply["results"]]
+def _binaries(reply: str) -> Binaries:
+    if isinstance(found := json.loads(reply), str):
+        raise CompileError(found)
+    return [(base64.b64decode(code), Facts(*facts)) for code, facts in found]
 
 
 @contextlib.contextmanager
-def helpers(count: int) -> Iterator[list[Callable[[dict[str, Any]], Binaries]]]:
+def helpers(count: int) -> Iterator[list[Compiler]]:
     """More compilers, each a process of its own."""
     with contextlib.ExitStack() as stack:
         workers = [_Worker() for _ in range(count)]
         for worker in workers:
             stack.callback(worker.stop)
-        yield [functools.partial(lambda w, request: _binaries(w.ask(request)), w) for w in workers]
+        yield [functools.partial(lambda w, job: _binaries(w.ask(job)), w) for w in workers]
 
 
-def compile_kernel(request: dict[str, Any]) -> Binaries:
-    """A binary and its facts for each of the request's targets."""
+def compile_kernel(job: Job) -> Binaries:
+    """A binary and its facts for each of the job's targets."""
     global _worker
     with _lock:
         if in_process():
-            reply = _answer_in_a_thread(request)
+            reply = _answer_in_a_thread(job)
         else:
             if _worker is None or not _worker.usable():
                 _worker = _Worker()
-            reply = _worker.ask(request)
+            reply = _worker.ask(job)
     return _binaries(reply)

@@ -1,13 +1,13 @@
-"""The compiler as a process of its own: a JSON request per line in, a JSON reply per line out.
+"""The compiler as a process of its own: a JSON job per line in, a JSON reply per line out.
 
 Run as a script by the private Python, which must see this package and none of its neighbours.
 """
 
 import importlib.util
-import json
 import linecache
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 
@@ -18,11 +18,11 @@ def _load(name: str, path: Path) -> None:
     spec.loader.exec_module(module)
 
 
-def _remember_sources(request: dict) -> None:
+def _remember_sources(sources: Iterable[tuple[str, tuple[str, int]]]) -> None:
     """Errors quote lines, and a notebook's cell is no file that this process could read."""
     files: dict[str, list[str]] = {}
-    for record, (filename, first_line) in zip(request["program"], request["places"]):
-        lines, own = files.setdefault(filename, []), record["source"].splitlines(keepends=True)
+    for source, (filename, first_line) in sources:
+        lines, own = files.setdefault(filename, []), source.splitlines(keepends=True)
         lines += ["\n"] * (first_line + len(own) - len(lines))
         lines[first_line - 1 : first_line - 1 + len(own)] = own
     linecache.cache.update({name: (0, None, lines, name) for name, lines in files.items()})
@@ -33,12 +33,13 @@ def main() -> None:
     os.dup2(2, 1)  # whatever a library prints must stay out of the replies
     _load("_dpkernels_loader", Path(sys.argv[1]))
     _load("dpkernels", Path(__file__).parents[2] / "__init__.py")
+    from dpkernels.compiler.request import Job
     from dpkernels.compiler.service.client import answer
 
     for line in sys.stdin:
-        request = json.loads(line)
-        _remember_sources(request)
-        print(json.dumps(answer(request)), file=replies, flush=True)
+        job = Job.from_json(line)
+        _remember_sources(zip((each.source for each in job.request.program), job.places))
+        print(answer(job), file=replies, flush=True)
 
 
 if __name__ == "__main__":

@@ -3,9 +3,8 @@
 import functools
 import importlib.metadata
 import re
-from typing import Any
 
-from llvmlite import binding
+from llvmlite import binding, ir
 
 from dpkernels.compiler.lowering.emitter import Emitter
 from dpkernels.compiler.lowering.kernel_types import I32, I64
@@ -25,10 +24,10 @@ def position(e: Emitter, extent: list, size: list, groups: list) -> dict[str, li
     """Unfold the launch: groups lie along the grid's x, and a block's y holds all but one axis."""
     builder = e.builder
 
-    def register(name: str) -> Any:
+    def register(name: str) -> ir.Value:
         return e.call(f"llvm.nvvm.read.ptx.sreg.{name}", I32, [])
 
-    def unfold(linear: Any, sizes: list) -> list:
+    def unfold(linear: ir.Value, sizes: list) -> list:
         inner: list = []
         for length in reversed(sizes[1:]):
             inner.insert(0, builder.urem(linear, length))

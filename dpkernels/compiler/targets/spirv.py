@@ -3,10 +3,9 @@
 import functools
 import re
 import subprocess
-from typing import Any
 
 import dpcpp_llvm_spirv
-from llvmlite import binding
+from llvmlite import binding, ir
 
 from dpkernels.compiler.lowering.emitter import Emitter
 from dpkernels.compiler.lowering.kernel_types import I32, I64
@@ -42,7 +41,7 @@ _COMPARISON = re.compile(r"\s*(%\S+ = icmp \w+) (i8|i16|i32|i64) ([^\s,]+), ([^\
 def position(e: Emitter, extent: list, size: list, groups: list) -> dict[str, list]:
     """SPIR-V counts axes from the fastest; SYCL, and we, from the slowest."""
 
-    def read(builtin: str, axis: int) -> Any:
+    def read(builtin: str, axis: int) -> ir.Value:
         value = e.call_builtin(f"__spirv_BuiltIn{builtin}", I64, [I32(axis)], "readnone")
         e.builder.assume(e.builder.icmp_unsigned("<", value, I64(2**31)))
         return value

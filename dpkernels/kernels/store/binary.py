@@ -2,12 +2,14 @@
 
 import hashlib
 import json
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from dpkernels.compiler.request import Facts
 
 
 class Binary(NamedTuple):
     code: bytes
-    facts: dict[str, Any]
+    facts: Facts
 
     def checksum(self, key: str) -> str:
         described = json.dumps([key, self.facts], sort_keys=True).encode()

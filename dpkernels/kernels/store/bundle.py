@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dpkernels import compiler
+from dpkernels.compiler.request import Facts
 from dpkernels.errors import KernelUnavailableError
 from dpkernels.kernels.store.binary import Binary
 from dpkernels.plumbing.files import replacing
@@ -42,7 +43,7 @@ _index = functools.cache(_load_index)
 
 def _binary(folder: Path, key: str, entry: dict[str, Any]) -> Binary:
     try:
-        binary = Binary((folder / entry["file"]).read_bytes(), entry["facts"])
+        binary = Binary((folder / entry["file"]).read_bytes(), Facts(**entry["facts"]))
         if binary.checksum(key) == entry["checksum"]:
             return binary
     except (OSError, KeyError) as error:
@@ -67,7 +68,7 @@ def recording() -> tuple[str, Path] | None:
 
 def record(staging: Path, key: str, name: str, target: str, binary: Binary) -> None:
     file = f"{name}-{key[:16]}.{'ptx' if target == 'ptx' else 'spv'}"
-    entry = {"file": file, "facts": binary.facts, "checksum": binary.checksum(key)}
+    entry = {"file": file, "facts": binary.facts._asdict(), "checksum": binary.checksum(key)}
     for path, content in ((file, binary.code), (f"{key}.json", json.dumps(entry).encode())):
         with replacing(staging / path) as scratch:
             scratch.write_bytes(content)

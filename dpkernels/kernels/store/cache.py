@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 from dpkernels import compiler, settings
+from dpkernels.compiler.request import Facts
 from dpkernels.kernels.store.binary import Binary
 from dpkernels.plumbing.files import replacing
 
@@ -17,7 +18,7 @@ def read(key: str) -> Binary | None:
     try:
         header, _, code = _path(key).read_bytes().partition(b"\n")
         described = json.loads(header)
-        binary = Binary(code, described["facts"])
+        binary = Binary(code, Facts(**described["facts"]))
         return binary if binary.checksum(key) == described["checksum"] else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
@@ -25,7 +26,7 @@ def read(key: str) -> Binary | None:
 
 def write(key: str, name: str, target: str, binary: Binary) -> None:
     origin = {"kernel": name, "target": target, "compiler": compiler.fingerprint()}
-    header = {**origin, "facts": binary.facts, "checksum": binary.checksum(key)}
+    header = {**origin, "facts": binary.facts._asdict(), "checksum": binary.checksum(key)}
     _try_to_write(_path(key), json.dumps(header).encode() + b"\n" + binary.code)
 
 

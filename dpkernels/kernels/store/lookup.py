@@ -11,15 +11,15 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from dpkernels import compiler, settings
+from dpkernels.compiler.request import Facts, Job, Request, SourceLine
 from dpkernels.errors import CompileError, KernelUnavailableError
 from dpkernels.kernels.store import bundle, cache
 from dpkernels.kernels.store.binary import Binary
 from dpkernels.runtime import modes
 
-Compiler = Callable[[dict[str, Any]], list[tuple[bytes, dict[str, Any]]]]
+Compiler = Callable[[Job], list[tuple[bytes, Facts]]]
 
 _QUIET_SECONDS = 1.0
 _SECONDS_BETWEEN_NOTICES = 15.0  # in a log or a notebook
@@ -59,24 +59,25 @@ def _stored(name: str, key: str, target: str) -> Binary | None:
     return binary
 
 
-def _compile(name: str, request: dict[str, Any], helper: Compiler | None) -> list[Binary]:
+def _compile(name: str, job: Job, helper: Compiler | None) -> list[Binary]:
     from dpkernels.compiler.service import client, install
 
     if not client.available():
         folder = settings.bundle_folder()
         where = f"the bundle {folder} or the cache" if folder else "the cache"
+        arguments = ", ".join(map(str, job.request.arguments))
         raise KernelUnavailableError(
-            f"the kernel {name} for {request['arguments']} is not in {where}, and the compiler is "
+            f"the kernel {name} for ({arguments}) is not in {where}, and the compiler is "
             f"not installed. Run `{install.INSTALL_COMMAND}` here, or set DPKERNELS_BUNDLE to a "
-            f"bundle that has it. {bundle.cure(request['targets'][0], folder or 'FOLDER')}"
+            f"bundle that has it. {bundle.cure(job.targets[0], folder or 'FOLDER')}"
         )
     start = time.perf_counter()
     try:
         with _announcing(name):
-            results = (helper or client.compile_kernel)(request)
+            results = (helper or client.compile_kernel)(job)
     except CompileError as error:
         raise CompileError(f"cannot compile {name}: {error}") from None
-    targets = " and ".join(request["targets"])
+    targets = " and ".join(job.targets)
     settings.log(f"compiled {name} for {targets} in {time.perf_counter() - start:.2f} s")
     return [Binary(*result) for result in results]
 
@@ -107,10 +108,13 @@ def compile_together(jobs: Sequence[Callable[..., object]], processes: int) -> N
 
 
 def obtain(
-    name: str, request: dict[str, Any], places: list, target: str, helper: Compiler | None = None
+    name: str,
+    request: Request,
+    places: Sequence[SourceLine],
+    target: str,
+    helper: Compiler | None = None,
 ) -> Binary | None:
-    """`request` is all that decides the binary; `places` only serves error messages. There is none
-    if the mode has taken the job for later."""
+    """There is no binary if the mode has taken the job for later."""
     described = json.dumps(request, sort_keys=True)
     recording = bundle.recording()
     targets = [target, "ptx"] if recording and recording[0] == "ptx" != target else [target]
@@ -120,9 +124,7 @@ def obtain(
         if (mode := modes.current()).recording and mode.missing is not None:
             mode.missing[keys[target]] = functools.partial(obtain, name, request, places, target)
             return None
-        for each, binary in zip(
-            missing, _compile(name, {**request, "places": places, "targets": missing}, helper)
-        ):
+        for each, binary in zip(missing, _compile(name, Job(request, places, missing), helper)):
             cache.write(keys[each], name, each, binary)
             found[each] = binary
     if recording:
