@@ -35,7 +35,6 @@ from dpkernels.errors import (
     PrecisionWarning,
 )
 from dpkernels.functions import dtypes as _dtypes
-from dpkernels.functions import methods as _methods
 from dpkernels.functions import statistics as _statistics
 from dpkernels.functions.arranging import (
     broadcast_arrays,
@@ -153,7 +152,6 @@ from dpkernels.functions.elementwise.catalogue import (
 from dpkernels.functions.elementwise.fuse import fuse
 from dpkernels.functions.indexing.gathering import index_add, take_along_axis
 from dpkernels.functions.indexing.segments import segment_max, segment_mean, segment_sum, take
-from dpkernels.functions.normalisation import layer_norm, log_softmax, rms_norm, softmax
 from dpkernels.functions.ordering.extremes import argmax, argmin
 from dpkernels.functions.ordering.searching import (
     isin,
@@ -169,14 +167,18 @@ from dpkernels.functions.ordering.sort import argsort, sort
 from dpkernels.functions.ordering.top import top_k
 from dpkernels.functions.products.contractions import dot, einsum, outer, tensordot, vecdot
 from dpkernels.functions.products.matmul import matmul
-from dpkernels.functions.reductions import logsumexp, max, mean, min, sum
+from dpkernels.functions.reductions import max, mean, min, sum
 from dpkernels.functions.scans import cumprod, cumsum, cumulative_prod, cumulative_sum
-from dpkernels.functions.shapes import broadcast_to, concatenate, reshape, split, stack, transpose
-from dpkernels.functions.shapes import swap_axes as swapaxes
-from dpkernels.functions.statistics import count_nonzero, prod, std, var
+from dpkernels.functions.shapes import concatenate, split, stack
+from dpkernels.functions.softmax import log_softmax, logsumexp, softmax
+from dpkernels.functions.statistics import count_nonzero, prod
+from dpkernels.functions.views import broadcast_to, reshape, transpose
+from dpkernels.functions.views import swap_axes as swapaxes
 from dpkernels.kernels.autotuning.tuned import autotune
 from dpkernels.kernels.kernel import kernel
 from dpkernels.kernels.launch import launch
+from dpkernels.moments.normalisation import layer_norm, rms_norm
+from dpkernels.moments.variance import std, var
 from dpkernels.plumbing.trees import tree_leaves, tree_map
 from dpkernels.runtime.arrays import asnumpy, device_of, empty, empty_like, zeros
 from dpkernels.runtime.devices import default_device, device, devices, synchronize
@@ -184,6 +186,7 @@ from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.profiling import profile
 from dpkernels.saving import load, save
 from dpkernels.testing.opcheck import opcheck
+from dpkernels.transforms import methods as _methods
 from dpkernels.transforms.batching import vmap
 from dpkernels.transforms.checkpointing import checkpoint
 from dpkernels.transforms.forward import jvp

@@ -9,13 +9,14 @@ from numpy.typing import DTypeLike
 from dpkernels import random
 from dpkernels.core.placement import placed
 from dpkernels.core.registry import custom_op
-from dpkernels.core.rules import declare_reads, stacked, total
-from dpkernels.functions import normalisation
+from dpkernels.core.rules import declare_reads
+from dpkernels.functions import softmax
 from dpkernels.functions.arranging import expand_dims, squeeze
 from dpkernels.functions.creation import iota
-from dpkernels.functions.elementwise.catalogue import astype, equal, exp, negative, where
+from dpkernels.functions.elementwise.catalogue import astype, equal, exp, negative, total, where
 from dpkernels.functions.elementwise.op import fixed
 from dpkernels.functions.indexing.gathering import checked_places, picked
+from dpkernels.functions.views import stacked
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.numbers import derive
@@ -35,7 +36,7 @@ def _cross_entropy(logits: Array, labels: Array) -> tuple[Array, Array]:
             f"cross_entropy: expected a label for each row of {logits.shape}, got {labels.shape}"
         )
     labels = checked_places("cross_entropy", "labels", labels, logits.shape[-1], False)
-    logarithms = normalisation.log_softmax(logits)
+    logarithms = softmax.log_softmax(logits)
     return _at_labels(logarithms, labels), logarithms
 
 
@@ -51,13 +52,13 @@ def _gradient(grad: Sequence[Array | None], out: tuple, logits: Array, labels: A
     if grad[0] is not None:
         terms.append(_slope(expand_dims(grad[0], -1), out[1], expand_dims(labels, -1), columns))
     if grad[1] is not None:
-        terms.append(normalisation.log_softmax_gradient(grad[1], out[1], logits, -1)[0])
+        terms.append(softmax.log_softmax_gradient(grad[1], out[1], logits, -1)[0])
     return total(terms), None
 
 
 @_cross_entropy.register_jvp
 def _tangent(tangents: tuple, out: tuple, logits: Array, labels: Array, needs: tuple) -> tuple:
-    moved = normalisation.log_softmax_tangent(tangents, out[1], logits, -1)
+    moved = softmax.log_softmax_tangent(tangents, out[1], logits, -1)
     return _at_labels(moved, astype(labels, np.int64)), moved
 
 

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from dpkernels import linalg
-from dpkernels.functions import arranging, creation, methods, shapes
+from dpkernels.functions import arranging, creation, shapes, views
 from dpkernels.functions.dtypes import API_VERSIONS
 from dpkernels.functions.elementwise import catalogue
 from dpkernels.functions.elementwise.catalogue import Operand
 from dpkernels.functions.products import contractions
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array, Traced
+from dpkernels.transforms import methods
 
 Function = Callable[..., Any]
 _NOT_NUMPYS = {"load", "save", "empty", "zeros"}
@@ -54,7 +55,7 @@ def _diag(x: Array, k: int = 0) -> Array:
 
 def _at_least(ndim: int, x: Operand) -> Array:
     array = creation.asarray(x)
-    return shapes.reshape(array, (1,) * (ndim - array.ndim) + array.shape)
+    return views.reshape(array, (1,) * (ndim - array.ndim) + array.shape)
 
 
 def _hstack(parts: Sequence[Array]) -> Array:

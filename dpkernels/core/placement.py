@@ -7,7 +7,6 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from dpkernels.core import hooks
 from dpkernels.core.tracer import Tracer, device_arrays, innermost
 from dpkernels.language.primitives import PYTHON_NUMBERS
 from dpkernels.plumbing.trees import tree_map
@@ -99,7 +98,7 @@ class Placement:
         if not self.from_host:
             return value
         # What comes back to the host is a copy, even of a view.
-        return as_kind_of(None, hooks.copy(value) if shares_memory(value, self.arrays) else value)
+        return as_kind_of(None, value.copy() if shares_memory(value, self.arrays) else value)
 
 
 def _needs_no_move(x: object) -> bool:

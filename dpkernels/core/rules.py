@@ -1,17 +1,15 @@
 """What the jvp and batch rules of many ops share."""
 
 import functools
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
-from dpkernels.core import hooks
 from dpkernels.core.op import Op
-from dpkernels.runtime.geometry import Array
 
 
-def total(terms: Iterable[Array | None]) -> Array | None:
-    present = [term for term in terms if term is not None]
-    return functools.reduce(hooks.add, present) if present else None
+class Terms(tuple):
+    """A gradient or a tangent that is the sum of these arrays, for a rule that has no op to add
+    with. Each term of a gradient may be broadcast in its own way."""
 
 
 def declare_reads(
@@ -35,30 +33,10 @@ def declare_linear(*ops: Op) -> None:
         op.register_jvp(functools.partial(_product_rule, op))
 
 
-def _product_rule(op: Op, tangents: tuple, out: object, *arguments: object, needs: tuple) -> Any:
+def _product_rule(op: Op, tangents: tuple, out: object, *arguments: object, needs: tuple) -> object:
     moving = (n for n, needed in enumerate(needs) if needed)
-    return total(op(*arguments[:n], tangents[n], *arguments[n + 1 :]) for n in moving)
-
-
-def stacked(size: int, batched: bool, x: Any) -> Any:
-    """With the batch as its first axis: a view that repeats `x`, if that is one for all."""
-    return x if batched or x is None else hooks.broadcast_to(x, (size, *x.shape))
-
-
-def folded(size: int, batched: bool, x: Any) -> Any:
-    """The rows of all examples, end to end."""
-    x = stacked(size, batched, x)
-    return x if x is None else hooks.reshape(x, (size * x.shape[1], *x.shape[2:]))
-
-
-def unfolded(size: int, rows: int, x: Array) -> Array:
-    return hooks.reshape(x, (size, rows, *x.shape[1:]))
-
-
-def aligned(x: Array, ndim: int) -> Array:
-    """A batch whose examples have `ndim` axes, so that it broadcasts as they would."""
-    missing = ndim + 1 - x.ndim
-    return hooks.reshape(x, (len(x), *[1] * missing, *x.shape[1:])) if missing > 0 else x
+    terms = [op(*arguments[:n], tangents[n], *arguments[n + 1 :]) for n in moving]
+    return terms[0] if len(terms) == 1 else [Terms(terms)]
 
 
 def example_shapes(batched: Sequence[bool], values: Sequence[Any]) -> list[tuple[int, ...]]:

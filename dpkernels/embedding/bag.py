@@ -35,7 +35,8 @@ from dpkernels.functions.elementwise.catalogue import full, maximum, where
 from dpkernels.functions.elementwise.op import fixed
 from dpkernels.functions.indexing.alarm import Alarm
 from dpkernels.functions.indexing.segments import take
-from dpkernels.functions.shapes import concatenate, reshape
+from dpkernels.functions.shapes import concatenate
+from dpkernels.functions.views import reshape
 from dpkernels.kernels.kernel import builtin_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language import promotion

@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from dpkernels.core.registry import custom_op
-from dpkernels.core.rules import total
 from dpkernels.core.tracer import as_constant, is_differentiated
 from dpkernels.embedding.lookup import pooling
 from dpkernels.embedding.lookup.bags import Bags, arrange, even_offsets, sample_weights
 from dpkernels.embedding.lookup.layout import NONE, Block, Lookup, Table
-from dpkernels.functions.elementwise.catalogue import astype, where
-from dpkernels.functions.shapes import reshape
+from dpkernels.functions.elementwise.catalogue import astype, total, where
+from dpkernels.functions.views import reshape
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array
 from dpkernels.transforms.batching import over_first_axis

@@ -13,14 +13,12 @@ from dpkernels.functions.elementwise import catalogue
 from dpkernels.functions.elementwise.catalogue import Operand
 from dpkernels.functions.elementwise.evaluation import broadcast_shape
 from dpkernels.functions.indexing.segments import take
-from dpkernels.functions.shapes import (
-    basic_index,
+from dpkernels.functions.shapes import basic_index, concatenate, split
+from dpkernels.functions.views import (
     broadcast_to,
     checked_axes,
-    concatenate,
     integers,
     reshape,
-    split,
     swap_axes,
     transpose,
 )

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from dpkernels.core.placement import placed
 from dpkernels.core.registry import custom_op
 from dpkernels.core.tracer import innermost, is_array
-from dpkernels.functions import shapes
+from dpkernels.functions import shapes, views
 from dpkernels.functions.elementwise import catalogue
 from dpkernels.functions.elementwise.catalogue import Operand, astype, where
 from dpkernels.functions.elementwise.op import fixed
@@ -105,7 +105,7 @@ def full(
     shape, place = arrays.checked_shape(shape), _place(device, fill_value)
     dtype = place.narrowed(_type_for(None, fill_value)) if dtype is None else dtype
     if is_array(fill_value):
-        return catalogue.copy(shapes.broadcast_to(asarray(fill_value, dtype, place), shape))
+        return catalogue.copy(views.broadcast_to(asarray(fill_value, dtype, place), shape))
     return catalogue.full(shape, fill_value, dtype, place)
 
 
@@ -186,14 +186,14 @@ def linspace(
         raise ValueError(f"linspace: num must not be negative, got {num}")
     place, axes = _place(device, start, stop), max(np.ndim(example(x)) for x in (start, stop))
     kind = place.narrowed(_type_for(None, start, stop, 1.0))
-    numbers = shapes.reshape(_counted(num, kind, place), (num, *[1] * axes))
+    numbers = views.reshape(_counted(num, kind, place), (num, *[1] * axes))
     values = _between(numbers, start, stop, float(max(num - bool(endpoint), 1)))
     whole = dtype is not None and np.dtype(dtype).kind in "iu"
     return astype(catalogue.floor(values) if whole else values, kind if dtype is None else dtype)
 
 
 def rows_and_columns(rows: int, columns: int, place: Device) -> tuple[Array, Array]:
-    return shapes.reshape(iota(rows, place), (rows, 1)), iota(columns, place)
+    return views.reshape(iota(rows, place), (rows, 1)), iota(columns, place)
 
 
 _on_diagonal = fixed(lambda row, column, k: column - row == k, "eye")

@@ -8,26 +8,22 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dpkernels.core.op import Op
-from dpkernels.core.registry import custom_op, ops
+from dpkernels.core.registry import custom_op
 from dpkernels.core.rules import declare_linear
-from dpkernels.core.tasks import ElementwiseTask
 from dpkernels.core.tracer import as_constant
 from dpkernels.functions.elementwise.catalogue import (
     astype,
     contiguous,
-    exp,
     imag,
-    isfinite,
-    log,
-    multiply,
     real,
     where,
 )
 from dpkernels.functions.elementwise.evaluation import COPY
 from dpkernels.functions.elementwise.op import fixed
+from dpkernels.functions.elementwise.tasks import ElementwiseTask
 from dpkernels.functions.reducers import kernels
 from dpkernels.functions.reducers.fused import RowReducer
-from dpkernels.functions.shapes import broadcast_to, checked_axes, past_batch, reshape, transpose
+from dpkernels.functions.views import broadcast_to, checked_axes, past_batch, reshape, transpose
 from dpkernels.language import promotion
 from dpkernels.runtime import arrays, modes
 from dpkernels.runtime.geometry import Array, Axes, Shape
@@ -105,12 +101,12 @@ def _reduce(operation: str, x: Array, axis: Axes | None, keepdims: bool) -> Arra
     return out
 
 
-def _spread(grad: Array, x: Array, axis: Axes | None) -> Array:
+def spread(grad: Array, x: Array, axis: Axes | None) -> Array:
     """A reduction's result or gradient, with the reduced axes back at size one."""
     return reshape(grad, reduced_shape(x.shape, reduced_axes("reduce", x, axis), True))
 
 
-def _samples(rng: np.random.Generator) -> list[tuple]:
+def axis_samples(rng: np.random.Generator) -> list[tuple]:
     x = rng.standard_normal((3, 5, 37), np.float32)
     return [(x, None, False), (x, 1, True), (x, (0, 2), False)]
 
@@ -118,14 +114,14 @@ def _samples(rng: np.random.Generator) -> list[tuple]:
 _joined = fixed(lambda a, b: a + b * 1j, "complex")
 
 
-def _batched_by_axis(op: Op) -> Op:
+def batched_by_axis(op: Op) -> Op:
     op.register_batch(
         lambda size, _, x, axis, keepdims: op(x, past_batch(op.__name__, axis, x), keepdims)
     )
     return op
 
 
-@_batched_by_axis
+@batched_by_axis
 @custom_op("dk::sum", prepared=True)
 def sum(x: Array, axis: Axes | None = None, keepdims: bool = False) -> Array:
     """The sum over the axes. float16 is summed in float32, and integers in 64 bits."""
@@ -148,9 +144,9 @@ def _sum_in(
 
 sum.register_reference(lambda x, axis, keepdims: np.sum(x, axis, keepdims=keepdims))
 sum.register_vjp(
-    lambda grad, out, x, axis, keepdims: (broadcast_to(_spread(grad, x, axis), x.shape), None, None)
+    lambda grad, out, x, axis, keepdims: (broadcast_to(spread(grad, x, axis), x.shape), None, None)
 )
-sum.register_samples(_samples)
+sum.register_samples(axis_samples)
 
 
 @custom_op("dk::_sum_to_shape", prepared=True)
@@ -187,7 +183,7 @@ def _count(x: Array, axis: Axes | None) -> float:
 _divided = fixed(lambda total, count: total / count, "mean")
 
 
-@_batched_by_axis
+@batched_by_axis
 @custom_op("dk::mean", prepared=True)
 def mean(x: Array, axis: Axes | None = None, keepdims: bool = False) -> Array:
     """The mean over the axes; of integers, in the device's widest float."""
@@ -217,10 +213,10 @@ def _mean_reference(x: np.ndarray, axis: Axes | None, keepdims: bool) -> np.ndar
 @mean.register_vjp
 def _mean_gradient(grad: Array, out: Array, x: Array, axis: Axes | None, keepdims: bool) -> tuple:
     share = _divided(astype(grad, promotion.working(x.dtype)), _count(x, axis))
-    return broadcast_to(_spread(share, x, axis), x.shape), None, None
+    return broadcast_to(spread(share, x, axis), x.shape), None, None
 
 
-mean.register_samples(_samples)
+mean.register_samples(axis_samples)
 declare_linear(sum, sum_to_shape, mean)
 
 attains = fixed(lambda x, best: (x == best) | ((x != x) & (best != best)), "attains")
@@ -232,12 +228,12 @@ def _extreme(operation: str) -> Op:
         return astype(_reduce(operation, x, axis, keepdims), x.dtype)
 
     def shared_out(values: Array, out: Array, x: Array, axis: Axes | None) -> Array:
-        reached = attains(*as_constant((x, _spread(out, x, axis))))
+        reached = attains(*as_constant((x, spread(out, x, axis))))
         ties = sum(astype(reached, promotion.working(x.dtype)), axis, True)
         return shared(reached, values, ties)
 
     def gradient(grad: Array, out: Array, x: Array, axis: Axes | None, keepdims: bool) -> tuple:
-        return shared_out(_spread(grad, x, axis), out, x, axis), None, None
+        return shared_out(spread(grad, x, axis), out, x, axis), None, None
 
     def tangent(tangents: tuple, out: Array, x: Array, axis: Axes | None, keepdims: bool) -> Array:
         return sum(shared_out(tangents[0], out, x, axis), axis, keepdims)
@@ -252,59 +248,8 @@ def _extreme(operation: str) -> Op:
     )
     op.register_vjp(gradient)
     op.register_jvp(tangent)
-    op.register_samples(_samples)
-    return _batched_by_axis(op)
+    op.register_samples(axis_samples)
+    return batched_by_axis(op)
 
 
 max, min = _extreme("max"), _extreme("min")
-
-_shifted_exp = fixed(lambda x, top: exp(x - where(isfinite(top), top, 0)), "logsumexp")
-_unshifted_log = fixed(lambda total, top: log(total) + where(isfinite(top), top, 0), "logsumexp")
-
-
-@_batched_by_axis
-@custom_op("dk::logsumexp", prepared=True)
-def logsumexp(x: Array, axis: Axes | None = None, keepdims: bool = False) -> Array:
-    """log(sum(exp(x))) over the axes, without overflow."""
-    dtype = inexact_type(x)
-    wide = astype(x, promotion.working(dtype))
-    top = max(wide, axis, True) if x.size else 0.0
-    result = _unshifted_log(sum(_shifted_exp(wide, top), axis, True), top)
-    return astype(
-        reshape(result, reduced_shape(x.shape, reduced_axes("logsumexp", x, axis), keepdims)), dtype
-    )
-
-
-@logsumexp.register_reference
-def _logsumexp_reference(x: np.ndarray, axis: Axes | None, keepdims: bool) -> np.ndarray:
-    total = x
-    for each in reduced_axes("logsumexp", x, axis):
-        total = np.logaddexp.reduce(total, each, keepdims=True)
-    return total.reshape(reduced_shape(x.shape, reduced_axes("logsumexp", x, axis), keepdims))
-
-
-_tied_at_infinity = fixed(
-    lambda x, total: where(abs(total) == math.inf, where(x == total, 0, -math.inf).astype("f4"), x),
-    "logsumexp",
-)
-
-
-def _shares(x: Array, out: Array, axis: Axes | None) -> Array:
-    """Not exp(x - out): far from 0, `out` has lost the logarithm of the count."""
-    wide = astype(x, promotion.working(x.dtype))
-    return ops.dk.softmax(_tied_at_infinity(wide, as_constant(_spread(out, x, axis))), axis)
-
-
-logsumexp.register_vjp(
-    lambda grad, out, x, axis, keepdims: (
-        multiply(_spread(grad, x, axis), _shares(x, out, axis)),
-        None,
-        None,
-    )
-)
-logsumexp.register_jvp(
-    lambda tangents, out, x, axis, keepdims: sum(
-        multiply(tangents[0], _shares(x, out, axis)), axis, keepdims
-    )
-)
-logsumexp.register_samples(_samples)

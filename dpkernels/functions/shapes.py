@@ -1,83 +1,27 @@
-"""Ops that rearrange elements. As in NumPy, they give views where they can."""
+"""Ops that cut arrays up, which give views as in NumPy, and those that join them."""
 
 import itertools
-import math
-import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from dpkernels.core.registry import custom_op
-from dpkernels.core.rules import aligned, declare_linear, declare_reads, stacked
+from dpkernels.core.rules import declare_linear, declare_reads
 from dpkernels.core.tracer import innermost
 from dpkernels.functions.elementwise import catalogue
-from dpkernels.functions.elementwise.catalogue import contiguous
 from dpkernels.functions.elementwise.evaluation import assign
+from dpkernels.functions.views import (
+    checked_axes,
+    integers,
+    normal_sample,
+    past_batch,
+    reshape,
+    stacked,
+)
 from dpkernels.language import promotion
 from dpkernels.runtime import arrays
-from dpkernels.runtime.geometry import Array, Axes, Shape, Strided
-
-
-def integers(values: Any) -> Shape:
-    if isinstance(values, Iterator):  # a gradient rule would find it used up
-        raise TypeError(f"expected an integer or a tuple of them, got a {type(values).__name__}")
-    return tuple(map(operator.index, values if np.iterable(values) else (values,)))
-
-
-def checked_axes(name: str, axis: Axes | None, ndim: int) -> Shape:
-    axes = integers(axis)
-    if any(not -ndim <= each < ndim for each in axes):
-        raise ValueError(f"{name}: axis {axis} is out of range for an array with {ndim} axes")
-    if len({each % ndim for each in axes}) < len(axes):
-        raise ValueError(f"{name}: axis {axis} repeats an axis")
-    return tuple(each % ndim for each in axes)
-
-
-def past_batch(name: str, axis: Axes | None, x: Array) -> Shape:
-    """For a batch rule: where an example's axes, by default all, lie in the batch `x`."""
-    axes = range(x.ndim - 1) if axis is None else checked_axes(name, axis, x.ndim - 1)
-    return tuple(each + 1 for each in axes)
-
-
-def _sample(rng: np.random.Generator, *shape: int) -> np.ndarray:
-    return rng.standard_normal(shape, np.float32)
-
-
-def _resolved(shape: Axes, old: Shape) -> Shape:
-    sizes, count = integers(shape), math.prod(old)
-    known = math.prod(size for size in sizes if size != -1)
-    if sizes.count(-1) == 1 and known:
-        sizes = tuple(count // known if size == -1 else size for size in sizes)
-    if math.prod(sizes) != count or min(sizes, default=0) < 0:
-        raise ValueError(f"reshape: cannot give an array of shape {old} the shape {shape}")
-    return sizes
-
-
-def _strides_in(sizes: Shape, array: Strided) -> Shape | None:
-    """None unless each new axis lies within a run of old ones that steps evenly."""
-    runs: list[tuple[int, int]] = []
-    for size, step in zip(array.shape, array.strides):
-        if size != 1:
-            merges = runs and runs[-1][1] == size * step
-            runs.append((size * runs.pop()[0] if merges else size, step))
-    strides, (left, step) = [], (1, 0)
-    for size in reversed(sizes):
-        left, step = runs.pop() if left == 1 and size != 1 else (left, step)
-        if left % size:
-            return None
-        strides.append(step * (size != 1))
-        left, step = left // size, step * size
-    return tuple(strides[::-1])
-
-
-@custom_op("dk::reshape", prepared=True)
-def reshape(x: Array, shape: Axes) -> Array:
-    """The same elements in C order, in another shape. One size may be -1."""
-    sizes, found = _resolved(shape, x.shape), arrays.describe(x)
-    if x.size and not found.contiguous and (strides := _strides_in(sizes, found)):
-        return arrays.view(found, sizes, strides)
-    return arrays.view(contiguous(x), sizes)
+from dpkernels.runtime.geometry import Array, Axes
 
 
 @reshape.extended
@@ -89,79 +33,6 @@ def _reshape_or_copy(x: Array, shape: Axes, *, copy: bool | None = None) -> Arra
         if on_host or not arrays.describe(made).overlaps(arrays.describe(memory)):
             raise ValueError(f"reshape: this array cannot get the shape {shape} without a copy")
     return catalogue.copy(reshaped) if copy else reshaped
-
-
-reshape.register_batch(lambda size, _, x, shape: reshape(x, (size, *_resolved(shape, x.shape[1:]))))
-reshape.register_reference(lambda x, shape: np.reshape(x, shape))
-reshape.register_vjp(lambda grad, out, x, shape: (reshape(grad, x.shape), None))
-reshape.register_samples(lambda rng: [(_sample(rng, 3, 4), (2, -1, 2))])
-
-
-def inverse(order: Sequence[int]) -> Shape:
-    return tuple(sorted(range(len(order)), key=order.__getitem__))
-
-
-def _permutation(axes: Axes | None, ndim: int) -> Shape:
-    order = tuple(range(ndim))[::-1] if axes is None else checked_axes("transpose", axes, ndim)
-    if len(order) != ndim:
-        raise ValueError(f"transpose: axes {axes} must name each of the array's {ndim} axes")
-    return order
-
-
-@custom_op("dk::transpose", prepared=True)
-def transpose(x: Array, axes: Axes | None = None) -> Array:
-    """A view with the axes permuted; by default reversed."""
-    found, order = arrays.describe(x), _permutation(axes, x.ndim)
-    shape, strides = (tuple(each[n] for n in order) for each in (found.shape, found.strides))
-    return arrays.view(found, shape, strides)
-
-
-transpose.register_reference(lambda x, axes: np.transpose(x, axes))
-transpose.register_vjp(
-    lambda grad, out, x, axes: (transpose(grad, inverse(_permutation(axes, x.ndim))), None)
-)
-transpose.register_batch(
-    lambda size, _, x, axes: transpose(x, (0, *(n + 1 for n in _permutation(axes, x.ndim - 1))))
-)
-transpose.register_samples(lambda rng: [(_sample(rng, 2, 3, 4), (1, 2, 0))])
-
-
-def swap_axes(x: Array, first: int, second: int) -> Array:
-    """A view with two axes exchanged."""
-    order = list(range(x.ndim))
-    first, second = (checked_axes("swapaxes", axis, x.ndim)[0] for axis in (first, second))
-    order[first], order[second] = order[second], order[first]
-    return transpose(x, order)
-
-
-def _broadcast_sizes(old: Shape, shape: Axes) -> Shape:
-    sizes = integers(shape)
-    extra = len(sizes) - len(old)
-    if (
-        extra < 0
-        or min(sizes, default=0) < 0
-        or any(n not in (1, m) for n, m in zip(old, sizes[extra:]))
-    ):
-        raise ValueError(f"broadcast_to: cannot broadcast shape {old} to {sizes}")
-    return sizes
-
-
-@custom_op("dk::broadcast_to", prepared=True)
-def broadcast_to(x: Array, shape: Axes) -> Array:
-    """A view that repeats `x` to fill a shape."""
-    found, sizes = arrays.describe(x), _broadcast_sizes(x.shape, shape)
-    return arrays.view(found, sizes, found.broadcast(sizes).strides)
-
-
-@broadcast_to.register_batch
-def _broadcast_batch(size: int, batched: tuple, x: Array, shape: Axes) -> Array:
-    sizes = _broadcast_sizes(x.shape[1:], shape)
-    return broadcast_to(aligned(x, len(sizes)), (size, *sizes))
-
-
-broadcast_to.register_reference(lambda x, shape: np.broadcast_to(x, shape))
-broadcast_to.register_vjp(lambda grad, out, x, shape: (grad, None))
-broadcast_to.register_samples(lambda rng: [(_sample(rng, 3, 1), (2, 3, 4))])
 
 
 def _sliced(x: Array, index: Sequence[Any]) -> Array:
@@ -193,7 +64,9 @@ def basic_index(x: Array, index: tuple) -> Array:
 
 basic_index.register_reference(lambda x, index: x[index])
 basic_index.register_batch(lambda size, _, x, index: basic_index(x, (slice(None), *index)))
-basic_index.register_samples(lambda rng: [(_sample(rng, 5, 3, 4), (slice(4, 0, -2), None, -1))])
+basic_index.register_samples(
+    lambda rng: [(normal_sample(rng, 5, 3, 4), (slice(4, 0, -2), None, -1))]
+)
 
 
 @custom_op("dk::_unslice", prepared=True)
@@ -218,7 +91,7 @@ unslice.register_vjp(lambda grad, out, x, index, shape: (basic_index(grad, index
 unslice.register_batch(
     lambda size, _, x, index, shape: unslice(x, (slice(None), *index), (size, *shape))
 )
-unslice.register_samples(lambda rng: [(_sample(rng, 2, 4), (slice(4, 0, -2), 1), (5, 3, 4))])
+unslice.register_samples(lambda rng: [(normal_sample(rng, 2, 4), (slice(4, 0, -2), 1), (5, 3, 4))])
 
 
 def _pieces(x: Array, bounds: Sequence[Any], axis: int) -> list[Any]:
@@ -261,7 +134,9 @@ def _concatenate_batch(size: int, batched: tuple, parts: Sequence[Array], axis: 
 declare_reads(concatenate)
 concatenate.register_jvp(lambda tangents, out, parts, axis: concatenate(tangents[0], axis))
 concatenate.register_reference(lambda parts, axis: np.concatenate(parts, axis))
-concatenate.register_samples(lambda rng: [([_sample(rng, 3, 2), _sample(rng, 3, 5)], -1)])
+concatenate.register_samples(
+    lambda rng: [([normal_sample(rng, 3, 2), normal_sample(rng, 3, 5)], -1)]
+)
 
 
 @custom_op("dk::split", prepared=True)
@@ -285,8 +160,8 @@ def split(x: Array, indices_or_sections: Any, axis: int = 0) -> tuple[Array, ...
 split.register_reference(lambda x, cuts, axis: tuple(np.split(x, cuts, axis)))
 split.register_vjp(lambda grad, out, x, cuts, axis: (concatenate(grad, axis), None, None))
 split.register_batch(lambda size, _, x, cuts, axis: split(x, cuts, *past_batch("split", axis, x)))
-split.register_samples(lambda rng: [(_sample(rng, 3, 7), [2, 3], 1)])
-declare_linear(reshape, transpose, broadcast_to, basic_index, unslice, split)
+split.register_samples(lambda rng: [(normal_sample(rng, 3, 7), [2, 3], 1)])
+declare_linear(basic_index, unslice, split)
 
 
 def stack(arrays_to_join: Sequence[Any], axis: int = 0) -> Array:

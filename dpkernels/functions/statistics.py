@@ -1,6 +1,5 @@
 """Reductions that are made of sums and scans."""
 
-import builtins
 import functools
 import math
 from collections.abc import Iterable, Sequence
@@ -15,14 +14,11 @@ from dpkernels.functions.arranging import along, moveaxis
 from dpkernels.functions.elementwise import catalogue
 from dpkernels.functions.elementwise.catalogue import astype, equal, not_equal, where
 from dpkernels.functions.elementwise.op import fixed
-from dpkernels.functions.reductions import inexact_type, reduced_axes, reduced_shape
+from dpkernels.functions.reductions import reduced_axes, reduced_shape
 from dpkernels.functions.scans import cumulative_prod
-from dpkernels.functions.shapes import reshape
-from dpkernels.language import promotion
+from dpkernels.functions.views import reshape
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array, Axes, Shape
-from dpkernels.runtime.programs.numbers import derive
-from dpkernels.transforms.jit.compiled import Compiled
 
 
 @placed("x")
@@ -67,59 +63,6 @@ def length(
     scale = as_scale(astype(functools.reduce(catalogue.maximum, tops), dtype))
     found = root(_scaled_square(x, scale) for x in parts)
     return catalogue.multiply(found, reshape(scale, found.shape))
-
-
-@functools.partial(Compiled, static_argnums=(2, 3, 4), warns=False)
-def _spread(x: Array, freedom: float, axes: Shape, keepdims: bool, root: bool) -> Array:
-    """Compiled, so that the squares are summed as they are made."""
-    wide = astype(x, promotion.working(dtype := inexact_type(x)))
-    deviations = catalogue.subtract(wide, reductions.mean(wide, axes, True))
-    if root:
-        return astype(length([deviations], axes, keepdims, freedom), dtype)
-    squares = reductions.sum(catalogue.square(deviations), axes, keepdims)
-    return astype(catalogue.divide(squares, freedom), dtype)
-
-
-def _freedom(name: str, count: int, correction: float, ddof: float) -> float:
-    if correction and ddof:
-        raise ValueError(f"{name}: correction and ddof are one option; give only one")
-    return float(builtins.max(count - correction - ddof, 0))
-
-
-def _variation(
-    name: str, x: Array, axis: Axes | None, correction: float, ddof: float, keepdims: bool
-) -> Array:
-    axes = reduced_axes(name, x, axis)
-    freedom = derive(_freedom, name, math.prod(x.shape[n] for n in axes), correction, ddof)
-    return _spread(x, freedom, axes, bool(keepdims), name == "std")
-
-
-@placed("x")
-def var(
-    x: Array,
-    /,
-    axis: Axes | None = None,
-    *,
-    correction: float = 0.0,
-    ddof: float = 0,
-    keepdims: bool = False,
-) -> Array:
-    """`ddof` is NumPy's name for `correction`."""
-    return _variation("var", x, axis, correction, ddof, keepdims)
-
-
-@placed("x")
-def std(
-    x: Array,
-    /,
-    axis: Axes | None = None,
-    *,
-    correction: float = 0.0,
-    ddof: float = 0,
-    keepdims: bool = False,
-) -> Array:
-    """`ddof` is NumPy's name for `correction`."""
-    return _variation("std", x, axis, correction, ddof, keepdims)
 
 
 @placed("x")

@@ -10,15 +10,15 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from dpkernels.core.registry import custom_op
-from dpkernels.core.rules import stacked, total
 from dpkernels.core.tracer import as_constant
 from dpkernels.functions import creation, reductions
 from dpkernels.functions.arranging import along, diagonal, expand_dims, flip
 from dpkernels.functions.arranging import matrix_transpose as transposed
 from dpkernels.functions.elementwise import catalogue
-from dpkernels.functions.elementwise.catalogue import add, multiply, subtract, where
+from dpkernels.functions.elementwise.catalogue import add, multiply, subtract, total, where
 from dpkernels.functions.products.matmul import matmul
 from dpkernels.functions.scans import cumulative_prod
+from dpkernels.functions.views import stacked
 from dpkernels.linalg.factorisations import (
     anywhere,
     by_vendor,

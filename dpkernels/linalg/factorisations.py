@@ -13,17 +13,24 @@ from numpy.linalg import LinAlgError
 
 from dpkernels.core.op import Op
 from dpkernels.core.registry import custom_op
-from dpkernels.core.rules import keeps_leading_axes, stacked, total
+from dpkernels.core.rules import keeps_leading_axes
 from dpkernels.functions import creation, reductions, statistics
 from dpkernels.functions.arranging import diagonal, expand_dims
 from dpkernels.functions.arranging import matrix_transpose as transposed
 from dpkernels.functions.elementwise import catalogue
-from dpkernels.functions.elementwise.catalogue import add, multiply, negative, subtract, where
+from dpkernels.functions.elementwise.catalogue import (
+    add,
+    multiply,
+    negative,
+    subtract,
+    total,
+    where,
+)
 from dpkernels.functions.elementwise.op import fixed
 from dpkernels.functions.indexing.gathering import picked
 from dpkernels.functions.ordering.extremes import argmax
 from dpkernels.functions.products.matmul import matmul
-from dpkernels.functions.shapes import reshape
+from dpkernels.functions.views import reshape, stacked
 from dpkernels.runtime import arrays, profiling
 from dpkernels.runtime.geometry import Array, Shape
 from dpkernels.runtime.programs.virtual import Virtual, refuse_reading

@@ -21,7 +21,8 @@ from dpkernels.functions.elementwise.catalogue import astype
 from dpkernels.functions.elementwise.evaluation import broadcast_shape
 from dpkernels.functions.elementwise.op import fixed
 from dpkernels.functions.products.matmul import matmul
-from dpkernels.functions.shapes import broadcast_to, stack
+from dpkernels.functions.shapes import stack
+from dpkernels.functions.views import broadcast_to
 from dpkernels.linalg import determinants, factorisations
 from dpkernels.linalg.factorisations import EighResult, SlogdetResult
 from dpkernels.plumbing.choices import choice

@@ -18,7 +18,7 @@ from dpkernels.functions.elementwise.catalogue import (
 )
 from dpkernels.functions.elementwise.op import fixed
 from dpkernels.functions.reductions import inexact_type, reduced_axes, reduced_shape
-from dpkernels.functions.shapes import checked_axes, reshape
+from dpkernels.functions.views import checked_axes, reshape
 from dpkernels.language import promotion
 from dpkernels.linalg.matrices import svdvals
 from dpkernels.runtime.geometry import Array, Axes

@@ -9,10 +9,10 @@ import numpy as np
 
 from dpkernels import language as dl
 from dpkernels.core.registry import custom_op
-from dpkernels.core.rules import stacked
 from dpkernels.functions.elementwise.catalogue import astype
 from dpkernels.functions.elementwise.op import fixed
 from dpkernels.functions.ordering.keys import flat
+from dpkernels.functions.views import stacked
 from dpkernels.kernels.kernel import builtin_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language.types import Item, Memory

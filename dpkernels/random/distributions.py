@@ -16,7 +16,8 @@ from dpkernels.functions.elementwise.op import fixed
 from dpkernels.functions.indexing.segments import take
 from dpkernels.functions.ordering.extremes import argmax
 from dpkernels.functions.ordering.sort import argsort
-from dpkernels.functions.shapes import checked_axes, stack
+from dpkernels.functions.shapes import stack
+from dpkernels.functions.views import checked_axes
 from dpkernels.language import promotion
 from dpkernels.language.expression import Symbol
 from dpkernels.random.philox import drawn

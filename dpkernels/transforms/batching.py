@@ -9,13 +9,14 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from dpkernels.core import hooks
 from dpkernels.core.op import Op
-from dpkernels.core.rules import stacked
 from dpkernels.core.schema import Kind
 from dpkernels.core.signatures import Holder
 from dpkernels.core.tracer import Level, Tracer, is_array, members_of
 from dpkernels.errors import unbatched_write
+from dpkernels.functions.elementwise.catalogue import copy
+from dpkernels.functions.shapes import basic_index, stack
+from dpkernels.functions.views import stacked, transpose
 from dpkernels.language.expression import NUMBERS
 from dpkernels.plumbing import trees
 from dpkernels.runtime import arrays, modes
@@ -56,7 +57,7 @@ class Batch(Level):
         self.size = size
 
     def constant(self, value: Array) -> Array:
-        return Batched(hooks.copy(stacked(self.size, False, value)), self)
+        return Batched(copy(stacked(self.size, False, value)), self)
 
     def whole(self, value: Any) -> Array:
         """All examples of an array, whether or not they differ."""
@@ -100,7 +101,7 @@ class Batch(Level):
         if not self.owns(leaf):
             return leaf
         if self.size:
-            return hooks.basic_index(leaf.primal, (number,))
+            return basic_index(leaf.primal, (number,))
         return arrays.zeros(leaf.shape, leaf.dtype, leaf.home)  # to learn the results' shapes
 
     def looped(self, function: Callable[..., Any], arguments: list[Any], name: str) -> Any:
@@ -121,8 +122,8 @@ class Batch(Level):
                 )
             if not is_array(parts[0]):
                 return parts[0]
-            whole = hooks.stack(parts)
-            return Batched(whole if self.size else hooks.basic_index(whole, (slice(0),)), self)
+            whole = stack(parts)
+            return Batched(whole if self.size else basic_index(whole, (slice(0),)), self)
 
         return trees.tree_map(joined, *map(on_example, range(self.size or 1)))
 
@@ -158,7 +159,7 @@ def over_first_axis(
 def moved(x: Array, source: int, destination: int) -> Array:
     order = [axis for axis in range(x.ndim) if axis != source]
     order.insert(destination, source)
-    return x if source == destination else hooks.transpose(x, tuple(order))
+    return x if source == destination else transpose(x, tuple(order))
 
 
 def _axes(name: str, given: object, tree: object) -> list[int | None]:

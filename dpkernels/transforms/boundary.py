@@ -7,10 +7,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from dpkernels.core import hooks
-from dpkernels.core.interception import intercept_array_libraries
 from dpkernels.core.placement import as_kind_of, is_on_host, put
 from dpkernels.core.tracer import Tracer, innermost, is_differentiated
+from dpkernels.functions.elementwise.catalogue import copy, full
 from dpkernels.plumbing import trees
 from dpkernels.plumbing.interrupts import uninterrupted
 from dpkernels.plumbing.trees import leaves
@@ -18,6 +17,7 @@ from dpkernels.runtime import arrays, devices, modes, writes
 from dpkernels.runtime.backend import Device
 from dpkernels.runtime.geometry import Array, Strided, Traced
 from dpkernels.runtime.programs.numbers import example
+from dpkernels.transforms.interception import intercept_array_libraries
 
 T = TypeVar("T", bound=Traced)
 
@@ -74,7 +74,7 @@ class Boundary:
         """An array or a number, as a device array or a traced one. The user may write to it."""
         if isinstance(number := example(leaf), (int, float, complex, np.generic)):
             dtype = self.device.narrowed(arrays.on_host(number).dtype)
-            return hooks.full((), leaf, dtype, self.device)
+            return full((), leaf, dtype, self.device)
         if isinstance(leaf, np.ndarray) and for_the_user and not modes.current().recording:
             return self.hosts.copy_of(leaf, self.device)
         return put(leaf, None if arrays.is_device_array(leaf) else self.device)
@@ -136,7 +136,7 @@ class Owned:
         # Between vmaps the axes may lie in any order, which costs nothing until the last one ends.
         scattered = found.repeats_elements() if isinstance(value, Tracer) else not found.contiguous
         if scattered or self._taken.sharing(found):
-            return hooks.copy(value)
+            return copy(value)
         self._taken.add(found, True)
         return value
 
@@ -176,8 +176,8 @@ class HostCopies:
     def note_write(self, array: Strided) -> None:
         """It comes before the write, so a refusal changes nothing."""
         pairs = list(self._pairs.values())
-        for host, copy in pairs:
-            if id(copy) in self.written or not arrays.describe(copy).overlaps(array):
+        for host, twin in pairs:
+            if id(twin) in self.written or not arrays.describe(twin).overlaps(array):
                 continue
             if not host.flags.writeable:
                 raise ValueError("a NumPy argument that is written is read-only")
@@ -185,7 +185,7 @@ class HostCopies:
                 raise ValueError(
                     "a NumPy argument that is written overlaps another; pass device arrays"
                 )
-            self.written[id(copy)] = host
+            self.written[id(twin)] = host
 
     @contextmanager
     def copied_back(self) -> Iterator[None]:
@@ -194,6 +194,6 @@ class HostCopies:
             yield
         finally:
             with uninterrupted() if self.written else nullcontext():
-                for host, copy in self._pairs.values():
-                    if id(copy) in self.written:
-                        host[...] = arrays.asnumpy(copy)
+                for host, twin in self._pairs.values():
+                    if id(twin) in self.written:
+                        host[...] = arrays.asnumpy(twin)

@@ -8,11 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from dpkernels.core import hooks
 from dpkernels.core.op import Op, Place
 from dpkernels.core.placement import put
+from dpkernels.core.rules import Terms
 from dpkernels.core.tracer import Level, Tracer, is_array, is_real_array, members_of
-from dpkernels.core.updates import Settlement
+from dpkernels.functions.elementwise.catalogue import add, astype, full, total
+from dpkernels.functions.products.matmul import matmul
+from dpkernels.functions.shapes import basic_index, unslice
+from dpkernels.functions.views import broadcast_to, reshape
 from dpkernels.language.expression import NUMBERS
 from dpkernels.plumbing import trees
 from dpkernels.runtime import arrays
@@ -29,6 +32,7 @@ from dpkernels.transforms.boundary import (
     zeros_like,
 )
 from dpkernels.transforms.reverse import pulled_back, vjp
+from dpkernels.transforms.updates import Settlement
 
 # Of a Jacobian that is built whole, for an op whose gradient rule cannot be differentiated.
 _MOST_ROWS, _MOST_ENTRIES = 4096, 2**26
@@ -45,12 +49,12 @@ class Dual(Tracer):
 
 def unit_vectors(models: Sequence[Array]) -> list[Array]:
     """The rows of an identity matrix as wide as all the models, cut into their shapes."""
-    total, start, found = sum(model.size for model in models), 0, []
+    whole, start, found = sum(model.size for model in models), 0, []
     for model in models:
-        size, ones = model.size, hooks.full((model.size,), 1, model.dtype, arrays.device_of(model))
+        size, ones = model.size, full((model.size,), 1, model.dtype, arrays.device_of(model))
         diagonal = slice(start * size, (start + size) * size, size + 1)
-        flat = hooks.unslice(ones, (diagonal,), (total * size,))
-        found.append(hooks.reshape(flat, (total, *model.shape)))
+        flat = unslice(ones, (diagonal,), (whole * size,))
+        found.append(reshape(flat, (whole, *model.shape)))
         start += size
     return found
 
@@ -60,16 +64,16 @@ def _by_rows(pull: Callable[..., list], results: list[Array], tangents: list[Arr
     count = sum(result.size for result in results)
     rows = over_first_axis(pull, count, [True] * len(results), unit_vectors(results))
     terms = [
-        hooks.matmul(hooks.reshape(each, (count, along.size)), hooks.reshape(along, (along.size,)))
+        matmul(reshape(each, (count, along.size)), reshape(along, (along.size,)))
         for each, along in zip(rows, tangents)
         if each is not None
     ]
     if not terms:
         return [zeros_like(result) for result in results]
-    total, start, found = functools.reduce(hooks.add, terms), 0, []
+    whole, start, found = functools.reduce(add, terms), 0, []
     for result in results:
-        piece = hooks.basic_index(total, (slice(start, start := start + result.size),))
-        found.append(hooks.reshape(piece, result.shape))
+        piece = basic_index(whole, (slice(start, start := start + result.size),))
+        found.append(reshape(piece, result.shape))
     return found
 
 
@@ -123,13 +127,14 @@ def _from_rule(op: Op, arguments: list[Any], result: Any, tangents: dict[Place, 
 
 def _fitted(name: str, tangent: Any, result: Array) -> Array:
     what = f"the jvp rule of {name} gave"
+    tangent = total(tangent) if type(tangent) is Terms else tangent
     if not hasattr(tangent, "shape"):
         raise TypeError(f"{what} a {type(tangent).__name__}, expected an array or None")
     tangent, extra = put(tangent, arrays.device_of(result)), result.ndim - len(tangent.shape)
     if extra < 0 or any(n not in (1, m) for n, m in zip(tangent.shape, result.shape[extra:])):
         raise ValueError(f"{what} the shape {tangent.shape}, expected {result.shape}")
-    tangent = hooks.astype(tangent, result.dtype)
-    return tangent if tangent.shape == result.shape else hooks.broadcast_to(tangent, result.shape)
+    tangent = astype(tangent, result.dtype)
+    return tangent if tangent.shape == result.shape else broadcast_to(tangent, result.shape)
 
 
 class Forward(Level):
@@ -193,14 +198,14 @@ def _entered(level: Forward, boundary: Boundary, leaf: Any, tangent: Any) -> Any
         return leaf
     level.note_input(primal := boundary.real(leaf, for_the_user=True))
     if isinstance(example(tangent), (int, float)) and not isinstance(tangent, np.generic):
-        tangent = hooks.full((), tangent, primal.dtype, arrays.device_of(primal))
+        tangent = full((), tangent, primal.dtype, arrays.device_of(primal))
     elif tangent is not None:
         if not hasattr(example(tangent), "dtype"):
             raise TypeError(f"jvp: a tangent must be an array, got {type(tangent).__name__}")
         tangent = boundary.placed(tangent)
         if tangent.dtype != primal.dtype and not (is_number(leaf) and tangent.dtype.kind == "f"):
             raise TypeError(f"jvp: a tangent is {tangent.dtype}, and its primal {primal.dtype}")
-        tangent = hooks.astype(tangent, primal.dtype)
+        tangent = astype(tangent, primal.dtype)
     if tangent is not None and tangent.shape != primal.shape:
         raise ValueError(f"jvp: a tangent has shape {tangent.shape}, and its primal {primal.shape}")
     return standing_for(leaf, Dual(primal, level, tangent))

@@ -5,8 +5,9 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dpkernels.core import hooks
 from dpkernels.core.tracer import is_real_array
+from dpkernels.functions.shapes import basic_index
+from dpkernels.functions.views import reshape
 from dpkernels.plumbing import trees
 from dpkernels.runtime.geometry import Array
 from dpkernels.transforms.batching import moved, over_first_axis
@@ -23,7 +24,7 @@ def _along_each(function: Callable[..., Any], models: list[Array]) -> list[list[
     bounds = [0, *itertools.accumulate(model.size for model in models)]
     found = over_first_axis(function, bounds[-1], [True] * len(models), unit_vectors(models))
     pieces = [(slice(*pair),) for pair in itertools.pairwise(bounds)]
-    return [[hooks.basic_index(each, piece) for piece in pieces] for each in trees.leaves(found)]
+    return [[basic_index(each, piece) for piece in pieces] for each in trees.leaves(found)]
 
 
 def _real_results(boundary: Boundary, output: object) -> list[Array]:
@@ -47,7 +48,7 @@ def _by_columns(function: Callable[..., tuple], primals: tuple, boundary: Bounda
 
     columns, (output, aux) = _along_each(push, inputs), kept
     blocks = [
-        [hooks.reshape(moved(x, 0, y.ndim), y.shape + model.shape) for x, model in zip(row, inputs)]
+        [reshape(moved(x, 0, y.ndim), y.shape + model.shape) for x, model in zip(row, inputs)]
         for row, y in zip(columns, _real_results(boundary, output))
     ]
     return output, blocks, aux
@@ -58,7 +59,7 @@ def _by_rows(function: Callable[..., tuple], primals: tuple, boundary: Boundary)
     results = _real_results(boundary, run.output)
     rows = _along_each(lambda *x: run.pull(trees.with_leaves(run.output, x), True), results)
     blocks = [
-        [hooks.reshape(column[n], y.shape + column[n].shape[1:]) for column in rows]
+        [reshape(column[n], y.shape + column[n].shape[1:]) for column in rows]
         for n, y in enumerate(results)
     ]
     run.settle()

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from dpkernels.core import hooks
 from dpkernels.core.op import Op
 from dpkernels.core.placement import as_kind_of, put
+from dpkernels.core.rules import Terms
 from dpkernels.core.tracer import Tracer, expect_current, innermost, members_of
-from dpkernels.core.updates import Settlement
+from dpkernels.functions.elementwise.catalogue import add, astype, copy, full, total
+from dpkernels.functions.reductions import sum_to_shape
 from dpkernels.plumbing.trees import fields_of, rebuilt, substituted, tree_map
 from dpkernels.runtime import arrays, modes, writes
 from dpkernels.runtime.geometry import Array
@@ -28,6 +29,7 @@ from dpkernels.transforms.boundary import (
 from dpkernels.transforms.checkpointing import recomputed
 from dpkernels.transforms.seals import Seal, is_real
 from dpkernels.transforms.tape import Call, Entry, Tape, Taped, calls_in
+from dpkernels.transforms.updates import Settlement
 
 
 def _fitted(gradient: Any, target: Any, what: str) -> Array:
@@ -41,8 +43,8 @@ def _fitted(gradient: Any, target: Any, what: str) -> Array:
         extra = len(shape) - len(wanted)
         if extra < 0 or any(size not in (1, got) for size, got in zip(wanted, shape[extra:])):
             raise ValueError(f"{what} has shape {shape}, expected {wanted}")
-        gradient = hooks.sum_to_shape(gradient, wanted)
-    return gradient if gradient.dtype == target.dtype else hooks.astype(gradient, target.dtype)
+        gradient = sum_to_shape(gradient, wanted)
+    return gradient if gradient.dtype == target.dtype else astype(gradient, target.dtype)
 
 
 def pulled_back(
@@ -84,12 +86,13 @@ def pulled_back(
         if member is not None and gradient is not None:
             gradient, target = gradient[member], target[member]
         what = f"the gradient of {op.name} for {op.schema.parameters[position].name}"
-        found.append(None if gradient is None else _fitted(gradient, target, what))
+        terms = gradient if type(gradient) is Terms else [gradient] * (gradient is not None)
+        found.append(total(_fitted(each, target, what) for each in terms))
     return found
 
 
 def _accumulate(pending: dict[int, Array], slot: int, gradient: Array) -> None:
-    pending[slot] = hooks.add(pending[slot], gradient) if slot in pending else gradient
+    pending[slot] = add(pending[slot], gradient) if slot in pending else gradient
 
 
 def _pass_call(call: Call, pending: dict[int, Array]) -> None:
@@ -161,7 +164,7 @@ class Pullback:
     def _apart(self, leaf: Any) -> Any:
         """A result that the caller may change while the tape is still of use."""
         if self._tape.owns(leaf) and is_real(innermost(leaf)) and leaf.dtype.kind == "f":
-            return self._boundary.returned(hooks.copy(leaf.primal))
+            return self._boundary.returned(copy(leaf.primal))
         return self._leave(leaf)
 
     def _leave(self, leaf: Any) -> Any:
@@ -185,7 +188,7 @@ class Pullback:
             if not tape.owns(output) or given is None:
                 return
             if isinstance(example(given), (int, float)) and output.dtype.kind == "f":
-                given = hooks.full((), given, output.dtype, arrays.device_of(output))
+                given = full((), given, output.dtype, arrays.device_of(output))
             if np.shape(given) != output.shape:
                 raise ValueError(
                     f"a cotangent has shape {np.shape(given)}, and its output {output.shape}"

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dpkernels import language as dl
-from dpkernels.core import hooks
+from dpkernels.functions.elementwise.catalogue import copy
 from dpkernels.kernels.kernel import serial_kernel
 from dpkernels.kernels.submission import prepare
 from dpkernels.language.types import Item, Lanes, Memory
@@ -94,7 +94,7 @@ class Seals:
         low, high = array.byte_range()
         if high - low > array.nbytes:  # what lies between its elements may change
             with modes.changed(recording=None, mapped=(), profiles=()):
-                dense = hooks.copy(real_view(array))
+                dense = copy(real_view(array))
             low, high = arrays.describe(dense).byte_range()
         on_host = device.kind == device.tuning == "cpu" and high - low <= _SHORT_BYTES
         words = 0 if low % _WORD.itemsize else (high - low) // _WORD.itemsize

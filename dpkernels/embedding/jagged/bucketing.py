@@ -7,13 +7,13 @@ from numpy.typing import ArrayLike
 
 from dpkernels import language as dl
 from dpkernels.core.registry import custom_op
-from dpkernels.core.rules import stacked
 from dpkernels.embedding.jagged.offsets import Bounds, expect_vector, located, offsets_of
 from dpkernels.functions.elementwise.catalogue import astype, subtract
 from dpkernels.functions.indexing.grouping import RowIndex
 from dpkernels.functions.indexing.segments import take_rows
 from dpkernels.functions.indexing.sorting import MAX_KEYS, POSITION_BITS, POSITION_MASK
 from dpkernels.functions.ordering.keys import flat
+from dpkernels.functions.views import stacked
 from dpkernels.kernels.kernel import builtin_kernel, serial_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language.types import Item, Memory

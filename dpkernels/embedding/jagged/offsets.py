@@ -15,7 +15,7 @@ from dpkernels.functions.elementwise.catalogue import astype, subtract
 from dpkernels.functions.indexing.alarm import Alarm, expect_integers
 from dpkernels.functions.ordering.keys import flat
 from dpkernels.functions.scans import cumulative_sum
-from dpkernels.functions.shapes import reshape
+from dpkernels.functions.views import reshape
 from dpkernels.kernels.kernel import builtin_kernel, serial_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language.types import Item, Memory

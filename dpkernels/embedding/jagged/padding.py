@@ -11,7 +11,7 @@ import numpy as np
 
 from dpkernels import language as dl
 from dpkernels.core.registry import custom_op
-from dpkernels.core.rules import declare_linear, stacked
+from dpkernels.core.rules import declare_linear
 from dpkernels.embedding.jagged.offsets import (
     Bounds,
     checked_offsets,
@@ -22,6 +22,7 @@ from dpkernels.embedding.jagged.offsets import (
 from dpkernels.functions.elementwise.catalogue import add
 from dpkernels.functions.elementwise.evaluation import STREAM_BYTES
 from dpkernels.functions.ordering.keys import flat
+from dpkernels.functions.views import stacked
 from dpkernels.kernels.kernel import serial_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language import promotion

@@ -17,7 +17,7 @@ from dpkernels.functions.elementwise.op import fixed
 from dpkernels.functions.indexing.grouping import RowIndex
 from dpkernels.functions.indexing.segments import take_rows
 from dpkernels.functions.indexing.sorting import MAX_KEYS, POSITION_BITS, POSITION_MASK
-from dpkernels.functions.shapes import broadcast_to
+from dpkernels.functions.views import broadcast_to
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array
 

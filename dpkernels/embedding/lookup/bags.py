@@ -12,7 +12,6 @@ from numpy.typing import DTypeLike
 
 from dpkernels import language as dl
 from dpkernels.core.registry import custom_op
-from dpkernels.core.rules import stacked
 from dpkernels.embedding.lookup import layout
 from dpkernels.embedding.lookup.layout import (
     BAGS,
@@ -28,6 +27,7 @@ from dpkernels.embedding.lookup.layout import (
 from dpkernels.embedding.lookup.narrowing import without_wrapping
 from dpkernels.functions.elementwise.catalogue import astype, contiguous
 from dpkernels.functions.indexing.alarm import Alarm, expect_integers
+from dpkernels.functions.views import stacked
 from dpkernels.kernels.kernel import builtin_kernel, serial_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language.types import Item, Memory

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dpkernels.core.registry import custom_op
-from dpkernels.core.rules import folded, keeps_leading_axes, stacked, unfolded
+from dpkernels.core.rules import keeps_leading_axes
 from dpkernels.embedding.lookup.bags import Bags, expect_valid_offsets
 from dpkernels.embedding.lookup.layout import NONE, Block, Lookup
 from dpkernels.functions.elementwise.catalogue import contiguous
@@ -18,6 +18,7 @@ from dpkernels.functions.indexing.alarm import Alarm
 from dpkernels.functions.indexing.grouping import RowIndex
 from dpkernels.functions.indexing.segments import take_rows
 from dpkernels.functions.indexing.sorting import POSITION_BITS, POSITION_MASK
+from dpkernels.functions.views import folded, stacked, unfolded
 from dpkernels.kernels.kernel import builtin_kernel, serial_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language.types import Item, Memory

@@ -16,7 +16,6 @@ import numpy as np
 from dpkernels import language as dl
 from dpkernels.core.placement import Placement
 from dpkernels.core.registry import custom_op
-from dpkernels.core.rules import folded, unfolded
 from dpkernels.core.tracer import is_differentiated
 from dpkernels.embedding.lookup import layout
 from dpkernels.embedding.lookup.bags import Bags, conclude, even_offsets, find_bag
@@ -32,6 +31,7 @@ from dpkernels.embedding.lookup.layout import (
 from dpkernels.embedding.lookup.pooling import pooled_reference
 from dpkernels.functions.elementwise.catalogue import astype, contiguous
 from dpkernels.functions.indexing.alarm import Alarm
+from dpkernels.functions.views import folded, unfolded
 from dpkernels.kernels.kernel import Kernel, serial_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language.types import Item, Lanes, Memory

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,10 @@ from numpy.typing import DTypeLike
 
 from dpkernels.core.registry import custom_op
 from dpkernels.core.rules import declare_linear, keeps_leading_axes
-from dpkernels.core.tasks import Named
 from dpkernels.core.tracer import Tracer
 from dpkernels.functions.elementwise import evaluation
 from dpkernels.functions.elementwise.op import ElementwiseOp, builtin, fixed
+from dpkernels.functions.elementwise.tasks import Named
 from dpkernels.language import promotion
 from dpkernels.language.expression import Expression, Symbol, apply
 from dpkernels.language.primitives import PRIMITIVES
@@ -76,6 +76,12 @@ logical_not, logical_xor = BY_NAME["logical_not"], BY_NAME["logical_xor"]
 bitwise_and, bitwise_or = BY_NAME["bitwise_and"], BY_NAME["bitwise_or"]
 bitwise_xor, invert = BY_NAME["bitwise_xor"], BY_NAME["invert"]
 left_shift, right_shift = BY_NAME["left_shift"], BY_NAME["right_shift"]
+
+
+def total(terms: Iterable[Array | None]) -> Array | None:
+    """None stands for zero."""
+    present = [term for term in terms if term is not None]
+    return functools.reduce(add, present) if present else None
 
 
 def _to_decimals(x: Symbol, scale: Symbol) -> Symbol:

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from dpkernels.core.tasks import ElementwiseTask, Named
 from dpkernels.functions.elementwise import generator
 from dpkernels.functions.elementwise.statements import Operand, infer
+from dpkernels.functions.elementwise.tasks import ElementwiseTask, Named
 from dpkernels.functions.indexing.limits import expect_between
 from dpkernels.kernels.arguments import Integers
 from dpkernels.kernels.launch import launch
@@ -192,3 +192,8 @@ def evaluate(function: Named, operands: Sequence[Any], outs: Sequence[Array | No
 def assign(destination: Array, source: object) -> None:
     """`destination[...] = source`, for a device array or a number."""
     evaluate(COPY, [source], [destination])
+
+
+def copied(x: Array) -> Array:
+    """For the body of an op: the same values in new memory, in C order."""
+    return evaluate(COPY, [x], [None])[0]

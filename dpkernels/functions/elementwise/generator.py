@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dpkernels.core.tasks import Named
 from dpkernels.functions.elementwise.statements import Conversion, Operand, Statements
+from dpkernels.functions.elementwise.tasks import Named
 from dpkernels.kernels.kernel import Kernel
 from dpkernels.kernels.source import Source
 

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dpkernels.core.op import Op
-from dpkernels.core.registry import ops, register
-from dpkernels.core.rules import aligned, declare_reads, example_shapes, stacked
+from dpkernels.core.registry import register
+from dpkernels.core.rules import Terms, declare_reads, example_shapes
 from dpkernels.core.schema import Kind, Parameter
-from dpkernels.core.tasks import Named
 from dpkernels.core.tracer import is_real_array, members_of
 from dpkernels.functions.elementwise import evaluation
+from dpkernels.functions.elementwise.tasks import Named
+from dpkernels.functions.views import aligned, reshape, stacked
 from dpkernels.language import promotion
 from dpkernels.language.expression import Constant, Expression, Symbol
 from dpkernels.language.primitives import PYTHON_NUMBERS
@@ -93,13 +94,15 @@ class ElementwiseOp(Op):
             target[...] = each
         return out
 
-    def _gradients(self, grad: Any, result: Any, *values: Any, needs: Sequence[bool]) -> list[Any]:
+    def _gradients(
+        self, grad: Any, result: Any, *values: Array, needs: Sequence[bool]
+    ) -> list[Terms]:
         cotangents = grad if self.expression.returns_tuple else (grad,)
         groups: dict[tuple, list[int]] = {}
         for number, cotangent in enumerate(cotangents):
             if cotangent is not None:
                 groups.setdefault(cotangent.shape, []).append(number)
-        gradients: list[Any] = [None] * len(values)
+        terms: list[list[Array]] = [[] for _ in values]
         # Results of different shapes must not be broadcast into each other's gradients.
         for members in groups.values():
             results = tuple(self.expression.results[number] for number in members)
@@ -108,11 +111,8 @@ class ElementwiseOp(Op):
             found = {number: given[source] for number, source in passed}
             found.update(zip(computed, backward(*given) if backward else ()))
             for number, gradient in found.items():
-                if len(groups) > 1:
-                    gradient = ops.dk._sum_to_shape(gradient, values[number].shape)
-                earlier = gradients[number]
-                gradients[number] = gradient if earlier is None else ops.dk.add(earlier, gradient)
-        return gradients
+                terms[number].append(gradient)
+        return [Terms(each) for each in terms]
 
     def _tangents(self, tangents: tuple, result: object, *values: Any, needs: tuple) -> list[Any]:
         moving = tuple(number for number, needed in enumerate(needs) if needed)
@@ -146,9 +146,9 @@ class ElementwiseOp(Op):
             if outs and outs[number] is not None:
                 return outs[number]
             if not any(batched[n] for n in evaluation.inputs_read(self.expression)[number]):
-                return ops.dk.copy(stacked(size, False, result))
+                return _copy(stacked(size, False, result))
             shape = (size, *wanted[number])
-            return result if result.shape == shape else ops.dk.reshape(result, shape)
+            return result if result.shape == shape else reshape(result, shape)
 
         found = tuple(itertools.starmap(finished, enumerate(members_of(results))))
         return found if self.expression.returns_tuple else found[0]
@@ -209,6 +209,9 @@ def fixed(
     op = kind(name or function.__name__, Expression.trace(function, len(inputs)), inputs)
     op.__doc__ = function.__doc__
     return op
+
+
+_copy = fixed(lambda x: +x, "copy")
 
 
 def parametrised(

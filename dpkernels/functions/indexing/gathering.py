@@ -14,7 +14,7 @@ from dpkernels.functions.elementwise.op import fixed
 from dpkernels.functions.indexing.grouping import RowIndex, checked_records
 from dpkernels.functions.indexing.segments import sum_rows, take_rows
 from dpkernels.functions.indexing.sorting import MAX_KEYS, POSITION_BITS, POSITION_MASK
-from dpkernels.functions.shapes import broadcast_to, checked_axes, reshape
+from dpkernels.functions.views import broadcast_to, checked_axes, reshape
 from dpkernels.language import promotion
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array, Shape

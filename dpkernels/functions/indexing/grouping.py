@@ -10,7 +10,7 @@ import numpy as np
 
 from dpkernels import language as dl
 from dpkernels.core.registry import custom_op
-from dpkernels.core.rules import keeps_leading_axes, stacked
+from dpkernels.core.rules import keeps_leading_axes
 from dpkernels.functions.elementwise.catalogue import contiguous
 from dpkernels.functions.elementwise.op import fixed
 from dpkernels.functions.indexing.alarm import Alarm, expect_in_range, expect_integers
@@ -20,7 +20,7 @@ from dpkernels.functions.indexing.sorting import (
     POSITION_MASK,
     sort_records,
 )
-from dpkernels.functions.shapes import reshape
+from dpkernels.functions.views import reshape, stacked
 from dpkernels.kernels.kernel import builtin_kernel, serial_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language.types import Item, Memory

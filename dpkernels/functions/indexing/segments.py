@@ -11,7 +11,7 @@ from dpkernels import language as dl
 from dpkernels.core.op import Op
 from dpkernels.core.placement import Placement, placed
 from dpkernels.core.registry import custom_op
-from dpkernels.core.rules import declare_linear, folded, unfolded
+from dpkernels.core.rules import declare_linear
 from dpkernels.core.tracer import as_constant
 from dpkernels.functions import reductions
 from dpkernels.functions.elementwise.catalogue import astype, contiguous, full, maximum
@@ -21,7 +21,7 @@ from dpkernels.functions.indexing.grouping import RowIndex
 from dpkernels.functions.indexing.runs import CHUNK
 from dpkernels.functions.indexing.sorting import POSITION_BITS, POSITION_MASK
 from dpkernels.functions.reducers.kernels import neutral, plus
-from dpkernels.functions.shapes import checked_axes, reshape, swap_axes, transpose
+from dpkernels.functions.views import checked_axes, folded, reshape, swap_axes, transpose, unfolded
 from dpkernels.kernels.kernel import Kernel, serial_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language import promotion

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dpkernels.core.tracer import is_array
-from dpkernels.functions import shapes
+from dpkernels.functions import shapes, views
 from dpkernels.functions.elementwise import catalogue
 from dpkernels.functions.indexing.grouping import checked_records
 from dpkernels.functions.indexing.segments import take
@@ -91,7 +91,7 @@ def _flat_positions(x: Array, advanced: dict[int, Any]) -> Array:
         ids, size = arrays.asarray(ids, device=arrays.device_of(x)), x.shape[axis]
         records = checked_records(ids, size, True, "indexing", f"index {axis}")
         rows = catalogue.BY_NAME["floor_divide"](
-            shapes.reshape(records, ids.shape), 1 << POSITION_BITS
+            views.reshape(records, ids.shape), 1 << POSITION_BITS
         )
         flat = catalogue.muladd(flat, size, rows)
     return flat
@@ -112,6 +112,6 @@ def index(x: Array, given: object) -> Any:
         others = [n for n in range(base.ndim) if n not in advanced]
         sizes = [base.shape[n] for n in others]
         sizes.insert(place, math.prod(base.shape[n] for n in advanced))
-        moved = shapes.transpose(base, [*others[:place], *advanced, *others[place:]])
-        base = shapes.reshape(moved, sizes)
+        moved = views.transpose(base, [*others[:place], *advanced, *others[place:]])
+        base = views.reshape(moved, sizes)
     return take(base, positions, place)

@@ -14,7 +14,7 @@ from dpkernels.functions.arranging import flat_unless
 from dpkernels.functions.ordering.keys import compared, flat, key_type, keyer, with_ties
 from dpkernels.functions.reducers.kernels import ROW_CHUNK
 from dpkernels.functions.reductions import reduced_axes, reduced_shape
-from dpkernels.functions.shapes import reshape
+from dpkernels.functions.views import reshape
 from dpkernels.kernels.kernel import Kernel, serial_kernel
 from dpkernels.language.types import Item, Memory
 from dpkernels.runtime import arrays

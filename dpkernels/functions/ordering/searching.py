@@ -9,7 +9,6 @@ import numpy as np
 from dpkernels import language as dl
 from dpkernels.core.placement import placed
 from dpkernels.core.registry import custom_op
-from dpkernels.core.rules import stacked
 from dpkernels.core.tracer import as_constant, is_array
 from dpkernels.functions import creation, reductions
 from dpkernels.functions.arranging import along, diff, expand_dims, flat_unless, ravel
@@ -22,7 +21,8 @@ from dpkernels.functions.indexing.segments import take
 from dpkernels.functions.ordering.keys import compared, flat, keyer, with_ties
 from dpkernels.functions.ordering.sort import argsort, sort
 from dpkernels.functions.scans import cumsum
-from dpkernels.functions.shapes import broadcast_to, concatenate, reshape
+from dpkernels.functions.shapes import concatenate
+from dpkernels.functions.views import broadcast_to, reshape, stacked
 from dpkernels.kernels.kernel import serial_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language.types import Item, Memory

@@ -17,7 +17,7 @@ from dpkernels.functions.indexing.sorting import (
     sort_records,
 )
 from dpkernels.functions.ordering.keys import compared, flat, key_type, keyer, with_ties
-from dpkernels.functions.shapes import reshape
+from dpkernels.functions.views import reshape
 from dpkernels.kernels.kernel import builtin_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language.types import Item, Memory

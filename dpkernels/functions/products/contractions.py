@@ -14,7 +14,7 @@ from dpkernels.functions.dtypes import result_type
 from dpkernels.functions.elementwise import catalogue
 from dpkernels.functions.elementwise.catalogue import Operand, astype, multiply
 from dpkernels.functions.products.matmul import matmul
-from dpkernels.functions.shapes import broadcast_to, checked_axes, reshape, transpose
+from dpkernels.functions.views import broadcast_to, checked_axes, reshape, transpose
 from dpkernels.language import promotion
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array, Axes

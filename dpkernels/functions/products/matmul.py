@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from dpkernels.core.registry import custom_op
-from dpkernels.core.rules import aligned, declare_linear, example_shapes
+from dpkernels.core.rules import declare_linear, example_shapes
 from dpkernels.core.tracer import innermost
 from dpkernels.functions import reductions
 from dpkernels.functions.elementwise.catalogue import add, astype, contiguous, multiply
-from dpkernels.functions.shapes import broadcast_to, reshape, split, swap_axes
+from dpkernels.functions.shapes import split
+from dpkernels.functions.views import aligned, broadcast_to, reshape, swap_axes
 from dpkernels.language import promotion
 from dpkernels.runtime import arrays
 from dpkernels.runtime.backend import Device, Factor, Product

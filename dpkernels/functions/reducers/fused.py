@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from dpkernels import language as dl
-from dpkernels.core.tasks import ElementwiseTask, Named
 from dpkernels.functions import teams
 from dpkernels.functions.elementwise import evaluation
 from dpkernels.functions.elementwise.statements import Conversion, Operand, Statements
+from dpkernels.functions.elementwise.tasks import ElementwiseTask, Named
 from dpkernels.functions.reducers import kernels
 from dpkernels.kernels.arguments import Integers
 from dpkernels.kernels.kernel import Kernel

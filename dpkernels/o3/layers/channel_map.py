@@ -12,12 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from dpkernels.core.registry import custom_op
-from dpkernels.core.rules import folded, unfolded
 from dpkernels.functions.elementwise.catalogue import contiguous
 from dpkernels.functions.elementwise.statements import Statements
 from dpkernels.functions.indexing.grouping import RowIndex
 from dpkernels.functions.indexing.segments import sum_rows
 from dpkernels.functions.indexing.sorting import POSITION_BITS
+from dpkernels.functions.views import folded, unfolded
 from dpkernels.kernels.kernel import Kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.kernels.source import Source

@@ -12,7 +12,7 @@ import numpy as np
 
 from dpkernels.core.placement import Placement
 from dpkernels.functions.indexing.grouping import RowIndex
-from dpkernels.functions.shapes import reshape
+from dpkernels.functions.views import reshape
 from dpkernels.language.formula import Formula
 from dpkernels.o3.algebra.irreps import Irrep, Irreps, checked_layout
 from dpkernels.o3.algebra.wigner import checked_degree, nonzeros, sign_convention

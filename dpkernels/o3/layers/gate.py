@@ -10,7 +10,7 @@ import numpy as np
 
 from dpkernels.core.placement import Placement
 from dpkernels.functions.elementwise import catalogue
-from dpkernels.functions.shapes import reshape
+from dpkernels.functions.views import reshape
 from dpkernels.language.expression import Expression, Symbol
 from dpkernels.o3.algebra.irreps import Irreps, checked_layout
 from dpkernels.o3.checks import expect_features, expect_one_precision

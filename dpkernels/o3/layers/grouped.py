@@ -5,7 +5,8 @@ import numpy as np
 from dpkernels.core.placement import Placement
 from dpkernels.functions.indexing.alarm import expect_integers
 from dpkernels.functions.products.matmul import matmul
-from dpkernels.functions.shapes import concatenate, reshape, split, stack, transpose
+from dpkernels.functions.shapes import concatenate, split, stack
+from dpkernels.functions.views import reshape, transpose
 from dpkernels.o3.checks import expect_one_precision
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array

@@ -11,7 +11,7 @@ from dpkernels.core.placement import Placement
 from dpkernels.functions import reductions
 from dpkernels.functions.elementwise.catalogue import rsqrt, square, where
 from dpkernels.functions.elementwise.op import fixed
-from dpkernels.functions.shapes import reshape
+from dpkernels.functions.views import reshape
 from dpkernels.language.expression import Symbol
 from dpkernels.language.formula import Formula
 from dpkernels.o3.algebra.irreps import Irreps

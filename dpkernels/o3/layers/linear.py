@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dpkernels.core.placement import Placement
-from dpkernels.functions.shapes import broadcast_to
+from dpkernels.functions.views import broadcast_to
 from dpkernels.o3.algebra.irreps import Irrep, Irreps
 from dpkernels.o3.checks import expect_features, expect_one_precision, leading_axes
 from dpkernels.o3.layers.mixing import mix

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from dpkernels.core.registry import custom_op
-from dpkernels.core.rules import aligned, stacked, total
 from dpkernels.functions import reductions
-from dpkernels.functions.elementwise.catalogue import add, contiguous
+from dpkernels.functions.elementwise.catalogue import add, contiguous, total
 from dpkernels.functions.products.blocks import Block, Matrix, Term, multiply_blocks
 from dpkernels.functions.shapes import basic_index, concatenate
+from dpkernels.functions.views import aligned, stacked
 from dpkernels.o3.product.form import Form, Path, Segment, W, X, Z, form_of
 from dpkernels.o3.product.partials import partials_reference
 from dpkernels.runtime import arrays

@@ -10,10 +10,10 @@ import numpy as np
 
 from dpkernels.core.placement import Placement
 from dpkernels.core.registry import custom_op
-from dpkernels.core.rules import folded, total, unfolded
-from dpkernels.functions.elementwise.catalogue import contiguous
+from dpkernels.functions.elementwise.catalogue import contiguous, total
 from dpkernels.functions.indexing.grouping import RowIndex
 from dpkernels.functions.indexing.sorting import POSITION_BITS, POSITION_MASK
+from dpkernels.functions.views import folded, unfolded
 from dpkernels.kernels.kernel import Kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.kernels.source import Source

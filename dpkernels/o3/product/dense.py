@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from dpkernels.functions.products.matmul import matmul
-from dpkernels.functions.shapes import concatenate, reshape, split, transpose
+from dpkernels.functions.shapes import concatenate, split
+from dpkernels.functions.views import reshape, transpose
 from dpkernels.o3.product.form import Form, Path, Segment, X, Y, Z, form_of
 from dpkernels.o3.product.graph import Edges
 from dpkernels.o3.product.partials import partials

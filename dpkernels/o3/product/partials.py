@@ -9,11 +9,10 @@ import numpy as np
 
 from dpkernels import language as dl
 from dpkernels.core.registry import custom_op
-from dpkernels.core.rules import aligned, folded, total, unfolded
 from dpkernels.functions import reductions
-from dpkernels.functions.elementwise.catalogue import add, contiguous
+from dpkernels.functions.elementwise.catalogue import add, contiguous, total
 from dpkernels.functions.indexing.segments import sum_rows
-from dpkernels.functions.shapes import broadcast_to
+from dpkernels.functions.views import aligned, broadcast_to, folded, unfolded
 from dpkernels.kernels.kernel import builtin_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language.types import Item, Memory

@@ -11,8 +11,7 @@ import numpy as np
 
 from dpkernels import language as dl
 from dpkernels.core.registry import custom_op
-from dpkernels.core.rules import total
-from dpkernels.functions.elementwise.catalogue import add, clip, contiguous, multiply
+from dpkernels.functions.elementwise.catalogue import add, clip, contiguous, multiply, total
 from dpkernels.functions.indexing.segments import segment_sum
 from dpkernels.functions.shapes import split
 from dpkernels.kernels.kernel import serial_kernel

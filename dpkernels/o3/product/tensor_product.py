@@ -6,7 +6,7 @@ from typing import Any
 
 from dpkernels.core.placement import Placement
 from dpkernels.functions.elementwise.catalogue import add
-from dpkernels.functions.shapes import broadcast_to, reshape
+from dpkernels.functions.views import broadcast_to, reshape
 from dpkernels.o3.algebra.irreps import Irreps, checked_layout
 from dpkernels.o3.algebra.wigner import sign_convention
 from dpkernels.o3.checks import expect_features, expect_one_precision, leading_axes

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from dpkernels.core import hooks, signatures
-from dpkernels.core.interception import intercept_array_libraries
+from dpkernels.core import signatures
 from dpkernels.core.placement import as_kind_of
 from dpkernels.core.prepared import UNPREPARED, Programs, Shelf
 from dpkernels.core.signatures import DECLARED, Holder, Signers, UnsignedError
 from dpkernels.core.tracer import ForeignTracerError, Tracer, open_levels
+from dpkernels.functions.elementwise.catalogue import copy
 from dpkernels.plumbing import trees
 from dpkernels.plumbing.pickling import Immutable, reduce_decorated
 from dpkernels.plumbing.trees import substituted
@@ -23,6 +23,7 @@ from dpkernels.runtime.programs.program import Program
 from dpkernels.runtime.programs.recording import Recording
 from dpkernels.runtime.programs.virtual import Role, Virtual, buffer_of
 from dpkernels.transforms.boundary import HostCopies, keeping_branches
+from dpkernels.transforms.interception import intercept_array_libraries
 from dpkernels.transforms.jit import diagnosis
 from dpkernels.transforms.jit.graph import Graph
 from dpkernels.transforms.jit.passes.checks import with_late_checks
@@ -54,7 +55,7 @@ def _returned(trace: Trace, leaf: object) -> Any:
         return fresh(np.copy, leaf.copy())
     leaf = trace.virtual(leaf)
     captured = type(leaf) is Virtual and trace.own(leaf.strided).owner.role is Role.CAPTURED
-    return hooks.copy(leaf) if captured else leaf
+    return copy(leaf) if captured else leaf
 
 
 def _objects_in(value: object, static: bool) -> Iterator[object]:

@@ -6,9 +6,9 @@ import traceback
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 
-from dpkernels.core.foreign import ForeignWorkError
 from dpkernels.runtime.geometry import Traced
 from dpkernels.runtime.programs.numbers import LeakError, Number, ValueNeededError
+from dpkernels.transforms.foreign import ForeignWorkError
 
 _LIBRARIES = {"dpnp": "dpnp", "dpctl": "dpctl", "cupy": "CuPy"}
 _TRACES, _AMONG_CALLS = 10, 20

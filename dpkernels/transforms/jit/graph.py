@@ -12,7 +12,7 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from dpkernels.core.tasks import ElementwiseTask, Named, Reducer
+from dpkernels.functions.elementwise.tasks import ElementwiseTask, Named, Reducer
 from dpkernels.runtime.geometry import Strided
 from dpkernels.runtime.programs.numbers import Number
 from dpkernels.runtime.programs.steps import Kind, Step

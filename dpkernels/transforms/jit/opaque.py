@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dpkernels.core import hooks, statics
+from dpkernels.core import statics
+from dpkernels.functions.elementwise.catalogue import copy
 from dpkernels.plumbing import trees
 from dpkernels.plumbing.trees import substituted
 from dpkernels.runtime import arrays
@@ -77,4 +78,4 @@ class OpaqueCall:
 def dense(leaf: Array, beside: Array) -> Strided:
     placed = arrays.asarray(leaf, device=arrays.device_of(beside))
     found = arrays.describe(placed)
-    return found if found.contiguous else arrays.describe(hooks.copy(placed))
+    return found if found.contiguous else arrays.describe(copy(placed))

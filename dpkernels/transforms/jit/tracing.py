@@ -6,10 +6,9 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from dpkernels.core import hooks
-from dpkernels.core.foreign import ForeignWorkError, Sentry
-from dpkernels.core.tasks import ElementwiseTask, Reducer
 from dpkernels.core.tracer import ForeignTracerError
+from dpkernels.functions.elementwise.evaluation import launch_task
+from dpkernels.functions.elementwise.tasks import ElementwiseTask, Reducer
 from dpkernels.plumbing import trees
 from dpkernels.plumbing.trees import substituted
 from dpkernels.plumbing.watching.watcher import Watcher
@@ -19,6 +18,7 @@ from dpkernels.runtime.programs.numbers import LeakError, Number, example
 from dpkernels.runtime.programs.recording import Recording
 from dpkernels.runtime.programs.steps import Kind, Step, perform
 from dpkernels.runtime.programs.virtual import Virtual, real_view
+from dpkernels.transforms.foreign import ForeignWorkError, Sentry
 from dpkernels.transforms.jit.graph import Elementwise, targets
 from dpkernels.transforms.jit.opaque import OpaqueCall, dense
 from dpkernels.transforms.jit.rehearsal import Rehearsal
@@ -92,9 +92,7 @@ class Trace(Recording):
             with self.opened():
                 for step in steps:
                     if type(step) is Elementwise:
-                        (step.reducer.launch if step.reducer else hooks.launch_elementwise)(
-                            step.task
-                        )
+                        (step.reducer.launch if step.reducer else launch_task)(step.task)
                     else:
                         lowered.append(step)
         finally:

@@ -1,6 +1,6 @@
 """Dropping what neither a result nor an effect depends on."""
 
-from dpkernels.core.tasks import ElementwiseTask
+from dpkernels.functions.elementwise.tasks import ElementwiseTask
 from dpkernels.runtime.programs.steps import Kind, Step
 from dpkernels.runtime.programs.virtual import Buffer, Role
 from dpkernels.transforms.jit.graph import Elementwise, Graph, has_effects, targets

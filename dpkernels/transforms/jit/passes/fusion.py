@@ -14,7 +14,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dpkernels.core.tasks import ElementwiseTask, Named
+from dpkernels.functions.elementwise.tasks import ElementwiseTask, Named
 from dpkernels.language.expression import Expression, operands_of
 from dpkernels.runtime.geometry import Shape, Strided, c_strides, in_c_order
 from dpkernels.runtime.programs.steps import Step

@@ -10,12 +10,13 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from dpkernels.core import foreign, hooks
 from dpkernels.core.tracer import Tracer, as_constant, innermost, levels_of
 from dpkernels.errors import unbatched_write
+from dpkernels.functions.elementwise.catalogue import copy
 from dpkernels.runtime import arrays, modes, writes
 from dpkernels.runtime.geometry import Array, Traced
 from dpkernels.runtime.programs.virtual import real_view
+from dpkernels.transforms import foreign
 
 
 class _Owed(NamedTuple):
@@ -49,7 +50,7 @@ class _Debts:
             elif value.level.supersedes(value):
                 error = writes.superseded_error("an update in place")
             else:
-                hooks.copy(plain, target)
+                copy(plain, target)
                 continue
             if original() is not None:
                 raise error
@@ -88,7 +89,7 @@ def in_place(target: Array, other: object, operation: Callable[[Array, object], 
     levels = [each for x in (target, other) for each in levels_of(x) if each.differentiates]
     level, debts = max(levels, key=lambda each: each.depth), _debts.get()
     visible = debts is not None and (not level.owns(target) or level.is_input(target))
-    result = operation(hooks.copy(target) if visible else target, other)
+    result = operation(copy(target) if visible else target, other)
     if not isinstance(result, Tracer) or result.shape != target.shape:
         return result
     if target.dtype.kind == "f" and result.dtype != target.dtype:

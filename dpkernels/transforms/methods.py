@@ -7,13 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from dpkernels.core import hooks
 from dpkernels.core.op import Op
 from dpkernels.core.placement import is_on_host, on_device, shares_memory
 from dpkernels.core.tracer import innermost, is_differentiated
-from dpkernels.core.updates import in_place
-from dpkernels.functions import reductions, shapes
-from dpkernels.functions.elementwise import catalogue, evaluation
+from dpkernels.functions import reductions, views
+from dpkernels.functions.elementwise import catalogue
 from dpkernels.functions.elementwise.op import anonymous
 from dpkernels.functions.indexing.subscripts import index
 from dpkernels.functions.products.matmul import matmul
@@ -23,6 +21,7 @@ from dpkernels.plumbing import trees
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array, Traced, in_c_order
 from dpkernels.runtime.programs.numbers import Number, derive, example
+from dpkernels.transforms.updates import in_place
 
 _UPDATES = {f"__i{name}__": name for name in (*BINARY_OPERATORS, "matmul")}
 
@@ -81,7 +80,7 @@ def _is_in_c_order(x: Array) -> bool:
 
 def _ravel(x: Traced) -> Array:
     is_view = x.home.ravels_in_place or _is_in_c_order(x)
-    return shapes.reshape(x if is_view else catalogue.copy(x), (x.size,))
+    return views.reshape(x if is_view else catalogue.copy(x), (x.size,))
 
 
 def _numpy_copies(name: str, x: Array, given: tuple, result: Traced) -> bool:
@@ -127,11 +126,11 @@ _METHODS: dict[str, Any] = {
     "__setitem__": _assign,
     "__matmul__": lambda a, b: matmul(a, b),
     "__rmatmul__": lambda b, a: matmul(a, b),
-    "T": property(lambda x: shapes.transpose(x)),
-    "mT": property(lambda x: shapes.swap_axes(x, -1, -2)),
-    "reshape": lambda x, *shape: shapes.reshape(x, _spread_out(shape)),
-    "transpose": lambda x, *axes: shapes.transpose(x, _spread_out(axes) if axes else None),
-    "swapaxes": shapes.swap_axes,
+    "T": property(lambda x: views.transpose(x)),
+    "mT": property(lambda x: views.swap_axes(x, -1, -2)),
+    "reshape": lambda x, *shape: views.reshape(x, _spread_out(shape)),
+    "transpose": lambda x, *axes: views.transpose(x, _spread_out(axes) if axes else None),
+    "swapaxes": views.swap_axes,
     "ravel": _ravel,
     "astype": lambda x, dtype: (
         catalogue.copy(x) if x.dtype == dtype else catalogue.astype(x, dtype)
@@ -145,12 +144,6 @@ _METHODS: dict[str, Any] = {
 
 
 def install() -> None:
-    hooks.add, hooks.astype, hooks.copy = catalogue.add, catalogue.astype, catalogue.copy
-    hooks.full, hooks.sum_to_shape = catalogue.full, reductions.sum_to_shape
-    hooks.reshape, hooks.transpose, hooks.stack = shapes.reshape, shapes.transpose, shapes.stack
-    hooks.basic_index, hooks.unslice = shapes.basic_index, shapes.unslice
-    hooks.broadcast_to, hooks.matmul = shapes.broadcast_to, matmul
-    hooks.launch_elementwise = evaluation.launch_task
     install_operators(Number, _operate)
     install_operators(operators := type("Operators", (), {}), _operate)
     found = {name: each for name, each in vars(operators).items() if callable(each)}

@@ -1,4 +1,4 @@
-"""softmax, log_softmax, layer_norm and rms_norm, with their rules."""
+"""layer_norm and rms_norm, with their rules."""
 
 import functools
 import math
@@ -8,94 +8,31 @@ import numpy as np
 
 from dpkernels.core.op import Op
 from dpkernels.core.registry import custom_op
-from dpkernels.core.rules import aligned, example_shapes, total
+from dpkernels.core.rules import example_shapes
 from dpkernels.functions import reductions
 from dpkernels.functions.elementwise.catalogue import (
     add,
     astype,
     contiguous,
-    exp,
     multiply,
     rsqrt,
     square,
     subtract,
+    total,
 )
 from dpkernels.functions.elementwise.op import fixed
 from dpkernels.functions.reducers.normalising import (
     norm_gradient_kernel,
     norm_kernel,
     run_rows,
-    softmax_kernel,
 )
-from dpkernels.functions.shapes import checked_axes, inverse, past_batch, reshape, transpose
+from dpkernels.functions.softmax import real_type
+from dpkernels.functions.views import aligned, reshape
 from dpkernels.language import promotion
 from dpkernels.runtime import arrays
-from dpkernels.runtime.geometry import Array, Axes, Shape
+from dpkernels.runtime.geometry import Array, Shape
 from dpkernels.runtime.programs.numbers import derive
 from dpkernels.transforms.derived_rules import takes_rules_from
-
-
-def _real_type(name: str, *operands: Any) -> np.dtype:
-    dtype = promotion.promote([x.dtype for x in operands if x is not None])
-    if dtype.kind == "c":
-        raise TypeError(f"{name}: expected real arrays, got {dtype}")
-    return arrays.device_of(operands[0]).narrowed(dtype if dtype.kind == "f" else np.float64)
-
-
-def _softmax_op(name: str, summary: str) -> Op:
-    def function(x: Array, axis: Axes | None = -1) -> Array:
-        axes = checked_axes(name, range(x.ndim) if axis is None else axis, x.ndim)
-        order = [n for n in range(x.ndim) if n not in axes] + sorted(axes)
-        x, moved = astype(x, _real_type(name, x)), order != sorted(order)
-        kernel = softmax_kernel(name == "log_softmax", arrays.device_of(x).tuning)
-        length = math.prod([x.shape[n] for n in axes])
-        out = run_rows(kernel, transpose(x, order) if moved else x, length, x.dtype)
-        return contiguous(transpose(out, inverse(order))) if moved else out
-
-    function.__name__, function.__doc__ = name, summary
-    op = custom_op(f"dk::{name}", prepared=True)(function)
-    op.register_batch(lambda size, _, x, axis: op(x, past_batch(name, axis, x)))
-    op.register_samples(
-        lambda rng: [(rng.standard_normal((3, 4, 37), np.float32), n) for n in (-1, 0)]
-    )
-    return op
-
-
-softmax = _softmax_op("softmax", "exp(x) / sum(exp(x)) along the axis, without overflow.")
-log_softmax = _softmax_op("log_softmax", "x - logsumexp(x) along the axis.")
-
-
-@log_softmax.register_reference
-def _log_softmax_reference(x: np.ndarray, axis: Axes | None) -> np.ndarray:
-    shifted = x - x.max(axis, keepdims=True, initial=-np.inf)
-    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
-
-
-softmax.register_reference(lambda x, axis: np.exp(_log_softmax_reference(x, axis)))
-
-_softmax_step = fixed(lambda grad, y, total: y * (grad - total), "softmax_gradient")
-_log_softmax_step = fixed(lambda grad, y, total: grad - exp(y) * total, "log_softmax_gradient")
-
-
-@softmax.register_vjp
-def _softmax_gradient(grad: Array, y: Array, x: Array, axis: Axes | None) -> tuple:
-    return _softmax_step(grad, y, reductions.sum(multiply(grad, y), axis, True)), None
-
-
-@log_softmax.register_vjp
-def log_softmax_gradient(grad: Array, y: Array, x: Array, axis: Axes | None) -> tuple:
-    total = reductions.sum(astype(grad, promotion.working(grad.dtype)), axis, True)
-    return _log_softmax_step(grad, y, total), None
-
-
-# Its Jacobian is symmetric.
-softmax.register_jvp(lambda tangents, y, x, axis: _softmax_gradient(tangents[0], y, x, axis)[0])
-_weighted_by_exp = fixed(lambda tangent, y: tangent * exp(y), "log_softmax_tangent")
-
-
-@log_softmax.register_jvp
-def log_softmax_tangent(tangents: tuple, y: Array, x: Array, axis: Axes | None) -> Array:
-    return subtract(tangents[0], reductions.sum(_weighted_by_exp(tangents[0], y), axis, True))
 
 
 def _normalised_axes(x: Array, *parameters: Any) -> tuple[int, ...]:
@@ -122,7 +59,7 @@ def _expect_fit(name: str, eps: float, shape: Shape, *parameters: Shape | None) 
 def _norm(name: str, x: Array, weight: Array | None, bias: Array | None, eps: float) -> Array:
     axes = _normalised_axes(x, weight, bias)
     _expect_fit(name, eps, x.shape, *(None if p is None else p.shape for p in (weight, bias)))
-    dtype = _real_type(name, x, weight, bias)
+    dtype = real_type(name, x, weight, bias)
     weight, bias = (
         None if each is None else contiguous(astype(each, dtype)) for each in (weight, bias)
     )
@@ -262,7 +199,7 @@ def _norm_batch(op: Op, batched: tuple, x: Array, *arguments: Any) -> Array:
     )
     if not any(batched[1:]):
         return op(x, *arguments)
-    dtype, split = _real_type(op.__name__, x, *parameters), x.ndim - max(map(len, shapes))
+    dtype, split = real_type(op.__name__, x, *parameters), x.ndim - max(map(len, shapes))
     rows = reshape(
         astype(x, promotion.working(dtype)), (*x.shape[:split], math.prod(x.shape[split:]))
     )

@@ -10,9 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from dpkernels.core.foreign import HARMLESS, ForeignWorkError
 from dpkernels.core.tracer import Tracer, expect_current, is_differentiated, open_levels
-from dpkernels.core.updates import in_place
 from dpkernels.errors import unbatched_write
 from dpkernels.language.primitives import BINARY_OPERATORS, OTHER_OPERATORS
 from dpkernels.plumbing.trees import leaves
@@ -20,6 +18,8 @@ from dpkernels.runtime import arrays, modes
 from dpkernels.runtime.geometry import Traced
 from dpkernels.runtime.programs.numbers import Number
 from dpkernels.runtime.programs.virtual import Virtual, refuse_reading
+from dpkernels.transforms.foreign import HARMLESS, ForeignWorkError
+from dpkernels.transforms.updates import in_place
 
 _ARITHMETIC = (*BINARY_OPERATORS, "matmul")
 _UPDATES = {f"__i{name}__": getattr(operator, f"__{name}__") for name in _ARITHMETIC}
