@@ -35,6 +35,7 @@ from dpkernels.errors import (
     PrecisionWarning,
 )
 from dpkernels.functions import dtypes as _dtypes
+from dpkernels.functions import methods as _methods
 from dpkernels.functions import statistics as _statistics
 from dpkernels.functions.arranging import (
     broadcast_arrays,
@@ -150,6 +151,7 @@ from dpkernels.functions.elementwise.catalogue import (
     where,
 )
 from dpkernels.functions.elementwise.fuse import fuse
+from dpkernels.functions.indexing.assignment import at
 from dpkernels.functions.indexing.gathering import index_add, take_along_axis
 from dpkernels.functions.indexing.segments import segment_max, segment_mean, segment_sum, take
 from dpkernels.functions.ordering.extremes import argmax, argmin
@@ -186,9 +188,9 @@ from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.profiling import profile
 from dpkernels.saving import load, save
 from dpkernels.testing.opcheck import opcheck
-from dpkernels.transforms import methods as _methods
 from dpkernels.transforms.batching import vmap
 from dpkernels.transforms.checkpointing import checkpoint
+from dpkernels.transforms.control.functions import cond, fori_loop, scan, switch, while_loop
 from dpkernels.transforms.forward import jvp
 from dpkernels.transforms.jacobians import hessian, jacfwd, jacrev
 from dpkernels.transforms.jit.compiled import jit
@@ -216,6 +218,7 @@ __all__ = [
     "asarray", "asnumpy", "empty", "empty_like", "zeros",
     "kernel", "autotune", "launch", "Array", "custom_op", "ops", "opcheck",
     "jit", "grad", "value_and_grad", "vjp", "jvp", "vmap", "jacfwd", "jacrev", "hessian",
+    "scan", "fori_loop", "while_loop", "cond", "switch", "at",
     "checkpoint", "stop_gradient", "tree_map", "tree_leaves",
     "fuse", "muladd", "add", "subtract", "multiply", "divide", "power", "negative", "abs", "sign",
     "square", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "log2", "log10", "erf",

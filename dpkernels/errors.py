@@ -35,6 +35,22 @@ class PrecisionWarning(UserWarning):
     """float64 arithmetic appears in a kernel that has no float64 argument."""
 
 
+class UntraceableError(TypeError):
+    """Code needs the values or the memory of a traced array, or the value of a traced number.
+
+    It is the one error after which a transformation tries a slower way: an op then runs on real
+    arrays, and a rule on one example at a time.
+    """
+
+
+class NoSuchMethodError(UntraceableError, AttributeError):
+    """A traced array lacks something that dpnp's or CuPy's has."""
+
+
+class NoRuleError(UntraceableError, NotImplementedError):
+    """An op cannot be differentiated."""
+
+
 def located(cause: str, filename: str, line: int) -> str:
     source = linecache.getline(filename, line).strip()
     return f'{cause}\n  File "{filename}", line {line}\n    {source}'
@@ -44,8 +60,9 @@ def located_error(cause: str, filename: str, line: int) -> CompileError:
     return CompileError(located(cause, filename, line))
 
 
-def unbatched_write(writer: str) -> TypeError:
-    return TypeError(
+def unbatched_write(writer: str) -> UntraceableError:
+    return UntraceableError(
         f"{writer}: under dk.vmap, cannot write to an array that is not batched, as every example "
-        "would write the same memory; use the result, as in y = y + x, or map over that array too"
+        "would write the same memory; use the result, as in y = y + x, map over that array too, or "
+        "make it inside the function with dk.zeros"
     )

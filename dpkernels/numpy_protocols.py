@@ -10,14 +10,16 @@ from typing import Any
 import numpy as np
 
 from dpkernels import linalg
-from dpkernels.functions import arranging, creation, shapes, views
+from dpkernels.functions import arranging, creation, methods, shapes, views
 from dpkernels.functions.dtypes import API_VERSIONS
 from dpkernels.functions.elementwise import catalogue
 from dpkernels.functions.elementwise.catalogue import Operand
 from dpkernels.functions.products import contractions
+from dpkernels.language.expression import NUMBERS
 from dpkernels.runtime import arrays
-from dpkernels.runtime.geometry import Array, Traced
-from dpkernels.transforms import methods
+from dpkernels.runtime.geometry import Array
+from dpkernels.runtime.programs.numbers import Number, derive, example
+from dpkernels.runtime.traced import Traced
 
 Function = Callable[..., Any]
 _NOT_NUMPYS = {"load", "save", "empty", "zeros"}
@@ -139,7 +141,7 @@ def _array_ufunc(x: Traced, ufunc: np.ufunc, method: str, *operands: object, **o
     name = ufunc.__name__
     if method != "__call__":
         raise _lacking(f"numpy.{name}.{method}")
-    if name == "power" and not options and operands[0] is x:
+    if name == "power" and not options and operands[0] is x and type(x) is not Number:
         return x ** operands[1]  # type: ignore[operator]
     if len(options.get("out", ())) == 1:
         (options["out"],) = options["out"]
@@ -172,16 +174,38 @@ def _array_function(
 _on_traced_ufunc = methods.as_numpy_would(_array_ufunc, "__array_ufunc__")
 
 
+def _on_number_ufunc(
+    x: Traced, ufunc: np.ufunc, method: str, *operands: object, **options: object
+) -> object:
+    """Of numbers alone, the program computes it on the host."""
+    if (
+        method == "__call__"
+        and not options
+        and all(isinstance(example(each), NUMBERS) for each in operands)
+    ):
+        return derive(ufunc, *operands)
+    return _array_ufunc(x, ufunc, method, *operands, **options)
+
+
 class _ForNumPyAlone:
     """NumPy asks a class for `__array_ufunc__`, and CuPy's operators an instance. On None, those
     defer to ours."""
 
+    def __init__(self, function: Function) -> None:
+        self._function = function
+
     def __get__(self, instance: object, owner: type) -> Function | None:
-        return _on_traced_ufunc if instance is None else None
+        return self._function if instance is None else None
 
 
 def _method(function: Function) -> Function:
     return lambda x, *given, **options: function(x, *given, **options)
+
+
+def _numpys_method(name: str) -> Function:
+    return lambda x, *given, **options: _array_function(
+        x, getattr(np, name), (), (x, *given), options
+    )
 
 
 def install() -> None:
@@ -189,7 +213,7 @@ def install() -> None:
         "__array_function__": _array_function,
         "__array_namespace__": _namespace,
         "__divmod__": _OTHERS["divmod"],
-        **{name: _method(getattr(np, name)) for name in _METHODS.split()},
+        **{name: _numpys_method(name) for name in _METHODS.split()},
         "clip": _method(catalogue.clip),
         "conj": _method(catalogue.conj),
         "flatten": lambda x: catalogue.copy(arranging.ravel(x)),
@@ -201,4 +225,5 @@ def install() -> None:
         "nbytes": property(lambda x: x.size * x.dtype.itemsize),
     }
     methods.install_methods(members)
-    setattr(Traced, "__array_ufunc__", _ForNumPyAlone())  # noqa: B010
+    setattr(Traced, "__array_ufunc__", _ForNumPyAlone(_on_traced_ufunc))  # noqa: B010
+    setattr(Number, "__array_ufunc__", _ForNumPyAlone(_on_number_ufunc))  # noqa: B010

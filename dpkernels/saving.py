@@ -13,10 +13,11 @@ from dpkernels.plumbing import trees
 from dpkernels.plumbing.files import PathLike, user_path
 from dpkernels.plumbing.tensor_files import TensorFile, open_tensors, save_tensors
 from dpkernels.plumbing.trees import Tree
-from dpkernels.runtime import arrays, devices, writes
+from dpkernels.runtime import arrays, devices
 from dpkernels.runtime.backend import Device
 from dpkernels.runtime.devices import DeviceLike
-from dpkernels.runtime.geometry import Strided
+from dpkernels.runtime.regions import Regions
+from dpkernels.runtime.strided import Strided
 
 KIND, VERSION = "dpkernels.tree", 2
 _DICTS = (collections.OrderedDict, collections.Counter, collections.defaultdict)
@@ -42,7 +43,7 @@ class _Writer:
     def __init__(self) -> None:
         self.tensors: dict[str, np.ndarray] = {}
         self._arrays: dict[str, Strided] = {}
-        self._regions: dict[object, writes.Regions[str]] = collections.defaultdict(writes.Regions)
+        self._regions: dict[object, Regions[str]] = collections.defaultdict(Regions)
 
     def ties(self) -> list[dict[str, list]]:
         """For each set of arrays that share elements, each one's offset and strides."""

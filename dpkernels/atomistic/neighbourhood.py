@@ -27,7 +27,7 @@ class Composition(NamedTuple):
     kinds: Array  # each atom's place among them
 
 
-class Table(NamedTuple):
+class RadialTable(NamedTuple):
     """What one convolution reads. While probing, with the network's own rows at the probes."""
 
     rows: Array
@@ -39,7 +39,7 @@ class Tabulation(NamedTuple):
     knots: Knots
     composition: Composition
     probing: bool
-    tables: list[Table]  # as they are made
+    tables: list[RadialTable]  # as they are made
 
     def repays_pairs(self) -> bool:
         """Whether a table for each pair of elements has fewer rows than there are edges."""
@@ -129,7 +129,7 @@ class Neighbourhood:
         if basis._tabulation.probing:
             values, slopes = basis._at(basis._tabulation.knots.probes)
             probed = dk.jvp(lambda x: dk.matmul(network(x), matrices[-1]), (values,), (slopes,))
-        basis._tabulation.tables.append(Table(table, basis._per_element is not None, probed))
+        basis._tabulation.tables.append(RadialTable(table, basis._per_element is not None, probed))
         rows, shares = basis._located
         return tabulated_partials(x, y, shares, None, rows, table, form, self._edges, (Z,))[0]
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 import dpkernels as dk
-from dpkernels.atomistic.neighbourhood import Table, Tabulation
+from dpkernels.atomistic.neighbourhood import RadialTable, Tabulation
 from dpkernels.atomistic.splines import PROBES, Knots
 from dpkernels.runtime.geometry import Array
 
@@ -20,7 +20,7 @@ _TAIL = 0.6  # of the cutoff. Weights vanish at the cutoff, so errors past here 
 _MOST_KEPT = 256
 
 
-def marks_of(tables: Sequence[Table], knots: Knots) -> Array | None:
+def marks_of(tables: Sequence[RadialTable], knots: Knots) -> Array | None:
     """A few rows of each table, which show whether it is still the one that was compared."""
     rows = [dk.stop_gradient(table.rows)[knots.rows // 3 :][:3] for table in tables]
     return dk.concatenate(rows, 1) if rows else None
@@ -33,7 +33,7 @@ def _excess(found: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     return ~(errors <= TOLERANCE * np.maximum(sizes, sizes[int(_TAIL * len(sizes))]))
 
 
-def _shortest_right(knots: Knots, table: Table) -> float:
+def _shortest_right(knots: Knots, table: RadialTable) -> float:
     assert table.probed is not None
     rows = dk.asnumpy(table.rows).reshape(-1, knots.rows, table.rows.shape[1])
     shape = (len(rows), knots.intervals, len(PROBES), -1)
@@ -64,7 +64,7 @@ class Verdicts:
         return tabulation.knots, pairs
 
     def shortest(
-        self, tabulation: Tabulation, present: Hashable, probe: Callable[[], list[Table]]
+        self, tabulation: Tabulation, present: Hashable, probe: Callable[[], list[RadialTable]]
     ) -> float:
         if (verdict := self._known.get(self._key(tabulation, present))) is None:
             knots, tables = tabulation.knots, probe()

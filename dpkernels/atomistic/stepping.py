@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from ase import Atoms
 
 import dpkernels as dk
-from dpkernels.atomistic.neighbourhood import Composition, Neighbourhood, Table, Tabulation
+from dpkernels.atomistic.neighbourhood import Composition, Neighbourhood, RadialTable, Tabulation
 from dpkernels.atomistic.neighbours.skin import Pairs
 from dpkernels.atomistic.potential import Params, Potential, atomic_virials, forces_of
 from dpkernels.atomistic.refining import REFINEMENTS, Verdicts, marks_of
@@ -40,10 +40,14 @@ def _step(
 def _probe(
     model: Potential, knots: Knots, params: Params, species: Array, composition: Composition,
     pairs: Pairs,
-) -> list[Table]:  # fmt: skip
+) -> list[RadialTable]:  # fmt: skip
     tabulation = Tabulation(knots, composition, True, [])
     model.site_energies(params, Neighbourhood(pairs.structure(species), tabulation))
     return tabulation.tables
+
+
+def _compiled(function: Callable[..., object]) -> Callable[..., Any]:
+    return Compiled(function, static_argnums=[0, 1], is_users=False)
 
 
 class _Elements(NamedTuple):
@@ -64,7 +68,7 @@ class _Elements(NamedTuple):
 class Stepper:
     def __init__(self, model: Potential, jit: bool, splines: bool | None) -> None:
         self.model, self._jit, self._splines = model, jit, splines
-        self._compiled = Compiled(_step, static_argnums=[0, 1], warns=False)
+        self._compiled = _compiled(_step)
         self._elements: _Elements | None = None
         self.verdicts = Verdicts()
 
@@ -80,10 +84,9 @@ class Stepper:
         arguments = (self.model, knots, self.model.params, *elements.on_device, pairs)
         if not self._jit:
             return function(*arguments)
-        once = (
-            Compiled(function, static_argnums=[0, 1], warns=False) if function is _probe else None
+        return with_parallel_compiles(
+            _compiled(function) if function is _probe else self._compiled, *arguments
         )
-        return with_parallel_compiles(once or self._compiled, *arguments)
 
     def _knots(self, size: float) -> list[Knots]:
         """Those that so many atoms repay, from coarse to fine."""

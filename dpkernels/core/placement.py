@@ -12,8 +12,9 @@ from dpkernels.language.primitives import PYTHON_NUMBERS
 from dpkernels.plumbing.trees import tree_map
 from dpkernels.runtime import arrays, devices, modes
 from dpkernels.runtime.backend import Device
-from dpkernels.runtime.geometry import Array, Traced
+from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.numbers import example
+from dpkernels.runtime.traced import Traced
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., object])

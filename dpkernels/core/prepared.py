@@ -3,7 +3,7 @@
 import collections
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Protocol
 
 from dpkernels.core.signatures import STATIC, Signers, UnsignedError
 from dpkernels.runtime import modes
@@ -16,24 +16,33 @@ UNPREPARED = object()
 _MOST_VARIANTS = 4  # of one key: for other overlaps, or other values in a description
 
 
-class Shelf:
+class Runnable(Protocol):
+    """A program, whose `run` may answer STALE."""
+
+    @property
+    def run(self) -> Callable[[tuple], object]: ...
+
+    def timed(self) -> Callable[[tuple], object]: ...
+
+
+class Capacity:
     """Bounds the keys of the caches that share it, by dropping the oldest."""
 
-    def __init__(self, capacity: int) -> None:
-        self._capacity, self._lock = capacity, threading.RLock()
+    def __init__(self, most: int) -> None:
+        self._most, self._lock = most, threading.RLock()
         self._entries: collections.deque[tuple[dict, Hashable]] = collections.deque()
 
-    def put(self, cache: dict, key: Hashable, program: Program) -> None:
+    def put(self, cache: dict, key: Hashable, program: Runnable) -> None:
         with self._lock:
             if key not in cache:
                 self._entries.append((cache, key))
             cache[key] = (program, *cache.get(key, ()))[:_MOST_VARIANTS]
-            if len(self._entries) > self._capacity:
+            if len(self._entries) > self._most:
                 oldest, its_key = self._entries.popleft()
                 del oldest[its_key]
 
 
-_OPS_SHELF = Shelf(4096)
+_FOR_ALL_OPS = Capacity(4096)
 
 
 class Programs:
@@ -41,55 +50,58 @@ class Programs:
 
     def __init__(
         self,
-        function: Callable[[tuple, dict[str, Any]], Any],
+        function: Callable[[tuple, dict[str, object]], object],
         by_position: Sequence[Signers],
         by_name: Mapping[str, Signers],
-        shelf: Shelf = _OPS_SHELF,
+        capacity: Capacity = _FOR_ALL_OPS,
     ) -> None:
-        self._function, self._shelf = function, shelf
+        self._function, self._capacity = function, capacity
         self._by_position, self._by_name = list(by_position), by_name
-        self._cache: dict[Hashable, tuple[Program, ...]] = {}
+        self._cache: dict[Hashable, tuple[Runnable, ...]] = {}
 
     def signers(self, count: int, keywords: Iterable[str]) -> list[Signers]:
         positional = (self._by_position + [STATIC] * count)[:count]
         return positional + [self._by_name.get(name, STATIC) for name in keywords]
 
-    def run(self, given: tuple, keywords: dict[str, Any]) -> Any:
-        """The function's result, or UNPREPARED if nothing was done."""
+    def signature(
+        self, given: tuple, keywords: dict[str, object]
+    ) -> tuple[tuple, list[Signers], tuple]:
+        """The key, and the signers and values of all arguments. Raises UnsignedError."""
         mode, signers = modes.current(), self._by_position
         key = [raw(RAW_TUNING), raw(RAW_DEBUG), raw(RAW_DEVICE)]
-        if mode is not modes.PLAIN:
-            if mode.recording is not None or mode.mapped:
-                return UNPREPARED
-            if mode.checked or mode.poison is not None:
-                key.append((modes.Mode, mode.checked, mode.poison))
+        if mode is not modes.PLAIN and (mode.checked or mode.poison is not None):
+            key.append((modes.Mode, mode.checked, mode.poison))
         if keywords or len(given) > len(signers):
             signers = self.signers(len(given), keywords)
             given += tuple(keywords.values())
             key.append((dict, *keywords))
+        for table, value in zip(signers, given):
+            key.append(table[type(value)](value))
+        return tuple(key), signers, given
+
+    def run(self, given: tuple, keywords: dict[str, object]) -> object:
+        """The function's result, or UNPREPARED if nothing was done."""
+        if (mode := modes.current()).recording is not None:
+            return UNPREPARED
         try:
-            for table, value in zip(signers, given):
-                key.append(table[type(value)](value))
+            key, signers, given = self.signature(given, keywords)
         except UnsignedError:
             return UNPREPARED
-        for program in self._cache.get(frozen := tuple(key), ()):
-            result = program.run_timed(given) if mode.profiles else program.run(given)
+        for program in self._cache.get(key, ()):
+            result = program.timed()(given) if mode.profiles else program.run(given)
             if result is not STALE:
                 return result
-        return self._miss(frozen, signers, given, tuple(keywords))
+        return self._miss(key, signers, given, tuple(keywords))
 
-    def _miss(self, key: tuple, signers: list[Signers], given: tuple, names: tuple) -> Any:
-        recording = self.new_recording()
+    def _miss(self, key: tuple, signers: list[Signers], given: tuple, names: tuple) -> object:
+        program = self.record(signers, given, names)
+        return UNPREPARED if program is None else self._first_run(key, program, given)
+
+    def _first_run(self, key: tuple, program: Runnable, given: tuple) -> object:
         try:
-            program = self.record(recording, self.virtual(recording, signers, given), names, key)
-        finally:
-            recording.release()
-        if program is None:
-            return UNPREPARED
-        try:
-            result = program.run_timed(given) if modes.current().profiles else program.run(given)
+            result = program.timed()(given) if modes.current().profiles else program.run(given)
         finally:  # a guard may let the first run pass, which must be this one
-            self._shelf.put(self._cache, key, program)
+            self._capacity.put(self._cache, key, program)
         if result is STALE:
             raise RuntimeError("a kernel's constant or a description changed while it was recorded")
         return result
@@ -97,19 +109,19 @@ class Programs:
     def virtual(self, recording: Recording, signers: list[Signers], given: tuple) -> list:
         return [t.virtual(v, recording, (n,)) for n, (t, v) in enumerate(zip(signers, given))]
 
-    def call(self, virtual: list, names: tuple) -> Any:
+    def call(self, virtual: list, names: tuple) -> object:
         count = len(virtual) - len(names)
         return self._function(tuple(virtual[:count]), dict(zip(names, virtual[count:])))
 
-    def new_recording(self) -> Recording:
-        return Recording()
-
-    def record(
-        self, recording: Recording, virtual: list, names: tuple, key: tuple
-    ) -> Program | None:
-        queues = len({id(buffer.whole.device) for buffer in recording.outside})
-        if queues > 1 or not (queues or any(isinstance(each, Device) for each in virtual)):
-            return None  # a call on several queues moves its arrays, and one on none gives NumPy's
-        with recording.opened():
-            result = self.call(virtual, names)
-        return Program(recording, result)
+    def record(self, signers: list[Signers], given: tuple, names: tuple) -> Runnable | None:
+        recording = Recording()
+        try:
+            virtual = self.virtual(recording, signers, given)
+            queues = len({id(buffer.whole.device) for buffer in recording.outside})
+            if queues > 1 or not (queues or any(isinstance(each, Device) for each in virtual)):
+                return None  # on several queues a call moves its arrays; on none it gives NumPy's
+            with recording.opened():
+                result = self.call(virtual, names)
+            return Program(recording, result)
+        finally:
+            recording.discard()

@@ -7,7 +7,8 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from dpkernels.core.op import CompositeOp, Op, registered, revisions
+from dpkernels.core.definition import revisions
+from dpkernels.core.op import CompositeOp, Op, registered
 from dpkernels.core.schema import read_schema
 from dpkernels.plumbing.pickling import Immutable
 

@@ -2,14 +2,22 @@
 
 import functools
 from collections.abc import Callable, Container, Sequence
-from typing import Any
+from typing import NamedTuple
 
 from dpkernels.core.op import Op
+from dpkernels.runtime.geometry import Array
 
 
 class Terms(tuple):
     """A gradient or a tangent that is the sum of these arrays, for a rule that has no op to add
     with. Each term of a gradient may be broadcast in its own way."""
+
+
+class Part(NamedTuple):
+    """A gradient that is zero but in one part, so that adding it to another costs that part."""
+
+    alone: Callable[[], Array]
+    added_to: Callable[[Array], Array]
 
 
 def declare_reads(
@@ -39,10 +47,10 @@ def _product_rule(op: Op, tangents: tuple, out: object, *arguments: object, need
     return terms[0] if len(terms) == 1 else [Terms(terms)]
 
 
-def example_shapes(batched: Sequence[bool], values: Sequence[Any]) -> list[tuple[int, ...]]:
+def example_shapes(batched: Sequence[bool], values: Sequence[object]) -> list[tuple[int, ...]]:
     return [getattr(x, "shape", ())[1 if flag else 0 :] for flag, x in zip(batched, values)]
 
 
-def keeps_leading_axes(op: Op) -> Callable[..., Any]:
+def keeps_leading_axes(op: Op) -> Callable[..., object]:
     """The batch rule of an op of one array, to which a further leading axis makes no difference."""
     return op.register_batch(lambda size, batched, *arguments: op(*arguments))

@@ -8,22 +8,27 @@ from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any, NoReturn, TypeVar, cast
 
 import numpy as np
 
-from dpkernels.plumbing.trees import leaves, tree_map
+from dpkernels.core.definition import Definition
+from dpkernels.errors import UntraceableError
+from dpkernels.plumbing.trees import leaves, substituted
 from dpkernels.runtime import arrays, modes, writes
 from dpkernels.runtime.backend import Device
-from dpkernels.runtime.geometry import Array, Shape, Strided, Traced
+from dpkernels.runtime.geometry import Array, Shape, in_c_order
+from dpkernels.runtime.programs.recording import current_stage
+from dpkernels.runtime.regions import Regions
+from dpkernels.runtime.strided import Strided
+from dpkernels.runtime.traced import Traced
 
-if TYPE_CHECKING:
-    from dpkernels.core.op import Op
-
-_depths = itertools.count()
+tick = itertools.count(1).__next__  # orders levels, tracers and writes in time
+T = TypeVar("T")
 open_levels: ContextVar[tuple[Level, ...]] = ContextVar("open_levels", default=())
 
 
@@ -42,13 +47,12 @@ class Level(ABC):
     leak = "its gradient call; return it with has_aux=True, or keep dk.stop_gradient(x)"
 
     def __init__(self) -> None:
-        self.depth, self.open = next(_depths), True
+        self.depth, self.open = tick(), True
         self.recording = modes.current().recording
-        self._superseded: writes.Regions[object] = writes.Regions()
-        self._inputs: writes.Regions[object] = writes.Regions()
+        self._reachable: Regions[None] = Regions()
 
     @abstractmethod
-    def apply(self, op: Op, arguments: list[Any]) -> Any:
+    def apply(self, op: Definition, arguments: list) -> object:
         """The op's result, given a value for each of its parameters."""
 
     @abstractmethod
@@ -64,26 +68,30 @@ class Level(ABC):
             open_levels.reset(token)
             self.open = False
 
-    def note_input(self, value: Array) -> None:
-        self._inputs.add(arrays.describe(innermost(value)), None)
+    def expose(self, value: Array) -> None:
+        """The user holds this array's memory as a plain array too, as with an input."""
+        self._reachable.add(arrays.describe(innermost(value)), None)
 
-    def is_input(self, value: Array) -> bool:
-        """Or a view of one, and so the caller's memory."""
-        return self._inputs.touches(arrays.describe(innermost(value)).pointer)
+    def is_exposed(self, array: Strided) -> bool:
+        return self._reachable.touches(array)
 
-    def expose(self, value: Array) -> None:  # noqa: B027
-        """The user gets this array of ours as a plain one."""
+    def preserve(self, array: Strided) -> None:  # noqa: B027
+        """The function is about to overwrite this memory."""
+
+    def checkpointed(self) -> AbstractContextManager:
+        return nullcontext()
 
     def owns(self, value: object) -> bool:
         return isinstance(value, Tracer) and value.level is self
 
-    def process(self, op: Op, arguments: list[Any]) -> Any:
+    def expect_in_force(self, user: str) -> None:
         if not self.open:
-            raise RuntimeError(f"{op.name}: a traced array outlived {self.leak}")
-        if self._superseded:
-            self.refuse_if_superseded(op.name, [arguments[n] for n in op.schema.array_positions])
+            raise RuntimeError(f"{user}: a traced array outlived {self.leak}")
         if self.recording is not modes.current().recording:
-            raise ForeignTracerError(f"the op that called {op.name}")
+            raise ForeignTracerError(f"the op that called {user}")
+
+    def process(self, op: Definition, arguments: list) -> object:
+        self.expect_in_force(op.name)
         return self.apply(op, arguments)
 
     def expect_traceable(self, name: str, members: Sequence[object]) -> None:
@@ -97,27 +105,23 @@ class Level(ABC):
                     f"got arrays inside a {type(result).__name__}"
                 )
 
-    def supersede(self, value: object) -> None:
-        """After `y += 1`, other names for y and views of it hold what y no longer does."""
-        array = innermost(value)
-        self._superseded.add(arrays.describe(array), array)
-
-    def refuse_if_superseded(self, user: str, values: object) -> None:
-        if self._superseded and any(map(self._superseded.sharing, device_arrays(values))):
-            raise writes.superseded_error(user)
-        expect_current(user, values)
-
-    def supersedes(self, value: object) -> bool:
-        return any(map(self._superseded.sharing, device_arrays(value)))
-
 
 class Tracer(Traced):
-    """An array under one level, around what the levels beneath see."""
+    """An array under one level, around what the levels beneath see. It knows of the writes before
+    the time `since`; `successor` is the same array after later ones."""
 
-    __slots__ = ("level", "primal")
+    __slots__ = ("level", "primal", "since", "successor")
 
     def __init__(self, primal: Array, level: Level) -> None:
         self.primal, self.level, self.on_host, self.is_number = primal, level, False, False
+        self.since = tick()
+        self.successor: Tracer | None = None
+
+    def around(self, primal: Array) -> Tracer:
+        """The same to this level, but with another array beneath."""
+        made = self.twin(False)
+        made.primal, made.since, made.successor = primal, tick(), None
+        return made
 
     @property
     def shape(self) -> Shape:
@@ -147,11 +151,12 @@ class Tracer(Traced):
         return format(self)
 
     def __bool__(self) -> bool:
-        traced = isinstance(self.primal, Tracer)
-        return bool(self.primal if traced else arrays.asnumpy(self.primal))
+        primal = writes.current(self).primal
+        with writes.followed_by(None):
+            return bool(primal if isinstance(primal, Tracer) else arrays.asnumpy(primal))
 
-    def __array__(self, *arguments: object, **keywords: object) -> Any:
-        raise TypeError(
+    def __array__(self, *arguments: object, **keywords: object) -> NoReturn:
+        raise UntraceableError(
             "a traced array cannot leave the library's ops, as its gradient would be lost; "
             "use dk's functions, or take its value with dk.stop_gradient(x)"
         )
@@ -163,8 +168,8 @@ def is_array(value: object) -> bool:
     return isinstance(value, Tracer) or arrays.is_array(value)
 
 
-def is_real_array(value: Any) -> bool:
-    return is_array(value) and value.dtype.kind == "f"
+def is_real_array(value: object) -> bool:
+    return is_array(value) and value.dtype.kind == "f"  # type: ignore[attr-defined]
 
 
 def members_of(result: Any) -> Sequence[Any]:
@@ -179,7 +184,7 @@ def levels_of(value: object) -> Iterator[Level]:
 
 
 def is_differentiated(value: object) -> bool:
-    return any(level.differentiates for level in levels_of(value))
+    return any(level.differentiates for level in levels_of(writes.current(value)))
 
 
 def innermost(value: object) -> Any:
@@ -189,31 +194,55 @@ def innermost(value: object) -> Any:
     return value
 
 
+def newest_level(values: Iterable[object]) -> Level | None:
+    levels = (each.level for each in values if isinstance(each, Tracer))
+    return max(levels, key=lambda level: level.depth, default=None)
+
+
+def first_example(value: object) -> Strided:
+    """Where the elements of an array lie: under `vmap`, those of its first example."""
+    array = arrays.describe(innermost(value))
+    if not (count := sum(not level.differentiates for level in levels_of(value))):
+        return array
+    shape, strides = array.shape[count:], array.strides[count:]
+    return replace(array, shape=shape, strides=strides, contiguous=in_c_order(shape, strides))
+
+
 def device_arrays(values: object) -> Iterator[Strided]:
     found = (innermost(leaf) for leaf in leaves(values))
     return (arrays.describe(each) for each in found if arrays.is_device_array(each))
 
 
-def _undifferentiated(value: Any) -> Any:
+def without_levels(value: T, dropped: Callable[[Level], bool]) -> T:
     if not isinstance(value, Tracer):
         return value
-    inner = _undifferentiated(value.primal)
-    return inner if value.level.differentiates else type(value)(inner, value.level)
+    inner = without_levels(value.primal, dropped)
+    if dropped(value.level):
+        return cast(T, inner)
+    return value if inner is value.primal else cast(T, value.around(inner))
 
 
-def as_constant(x: Any) -> Any:
+def constant_of(value: T) -> T:
+    """Without its derivatives. A graph keeps this as an equation, to be differentiated later."""
+    stage = current_stage()
+    if isinstance(value, Tracer) and (stage is None or value.level.depth > stage.depth):
+        inner = constant_of(value.primal)
+        return cast(T, inner if value.level.differentiates else value.around(inner))
+    if stage is None or not arrays.is_device_array(innermost(value)):
+        return value
+    return stage.equation(stop_gradient, (value,))
+
+
+def as_constant(x: T) -> T:
     """`stop_gradient` for the library's own code, which does not write to what it gets."""
-    return tree_map(_undifferentiated, x)
+    if (follower := writes.follower.get()) is None:
+        return substituted(x, constant_of)
+    return substituted(follower.current(x), lambda leaf: follower.detached(constant_of(leaf)))
 
 
-def stop_gradient(x: Any) -> Any:
+def stop_gradient(x: T) -> T:
     """The same values, as constants of every differentiation."""
-    for leaf in leaves(x):
+    for leaf in leaves(x := writes.current(x)):
         for level in levels_of(leaf):
             level.expose(leaf)
     return as_constant(x)
-
-
-def expect_current(user: str, values: object) -> None:
-    for array in device_arrays(values) if writes.superseded.get() else ():
-        writes.expect_current(user, array)

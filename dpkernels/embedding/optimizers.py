@@ -11,6 +11,7 @@ from dpkernels.embedding.lookup.updates import Update
 from dpkernels.plumbing.choices import choice
 from dpkernels.runtime import modes
 from dpkernels.runtime.programs.numbers import derive, fresh
+from dpkernels.runtime.programs.recording import current_recording
 
 _DECAY_MODES = ("none", "l2", "decoupled")  # FBGEMM's 0, 1 and 2
 
@@ -35,7 +36,7 @@ class _Settings:
     _rule: str
 
     def __setattr__(self, name: str, value: object) -> None:
-        if recording := modes.current().recording:
+        if recording := current_recording():
             recording.assigned.add(id(self))
         super().__setattr__(name, value)
 
@@ -51,7 +52,7 @@ class _Settings:
 
     def _live_update(self) -> Update:
         """A compiled step reads the settings at each call, unless it sets them itself."""
-        recording = modes.current().recording
+        recording = current_recording()
         if recording is None or id(self) in recording.assigned:
             return self._update()
         update = fresh(self._update_now)

@@ -19,9 +19,10 @@ from dpkernels.embedding.quantized.tables import QuantizedEmbedding
 from dpkernels.embedding.spec import Spec
 from dpkernels.embedding.storage import Shard, Storage
 from dpkernels.plumbing.files import user_path
-from dpkernels.runtime import arrays, devices, modes
+from dpkernels.runtime import arrays, devices
 from dpkernels.runtime.backend import Device
 from dpkernels.runtime.geometry import Array
+from dpkernels.runtime.programs.recording import current_recording
 
 _NAME = "TableBatchedEmbedding"
 
@@ -39,7 +40,7 @@ def checked_optimizer(caller: str, optimizer: Optimizer | None) -> Optimizer:
 
 def depend_on_optimizer(tables: object) -> None:
     """A compiled step is traced again once the tables have another optimizer than it left them."""
-    if recording := modes.current().recording:
+    if recording := current_recording():
         left: dict[None, object] = {}
         current = functools.partial(getattr, tables, "optimizer")
         recording.guards[lambda: left.setdefault(None, current()) is current()] = ()

@@ -22,8 +22,9 @@ from dpkernels.plumbing.trees import leaves
 from dpkernels.runtime import arrays, devices
 from dpkernels.runtime.backend import Device
 from dpkernels.runtime.devices import DeviceLike
-from dpkernels.runtime.geometry import Array, Axes, Traced
+from dpkernels.runtime.geometry import Array, Axes
 from dpkernels.runtime.programs.numbers import Number, example
+from dpkernels.runtime.traced import Traced
 
 DEFAULT_TYPES = {"b": np.bool_, "i": np.int64, "f": np.float32, "c": np.complex64}
 

@@ -25,8 +25,9 @@ from dpkernels.functions.reducers import kernels
 from dpkernels.functions.reducers.fused import RowReducer
 from dpkernels.functions.views import broadcast_to, checked_axes, past_batch, reshape, transpose
 from dpkernels.language import promotion
-from dpkernels.runtime import arrays, modes
+from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array, Axes, Shape
+from dpkernels.runtime.programs.recording import current_recording
 
 
 def _reduce_once(
@@ -38,7 +39,7 @@ def _reduce_once(
     """
     (outer, length, width), source = shape, arrays.describe(x)
     chunk = kernels.COLUMN_CHUNK if split is None else kernels.ROW_CHUNK
-    parts, recording = builtins.max(-(-length // chunk), 1), modes.current().recording
+    parts, recording = builtins.max(-(-length // chunk), 1), current_recording()
     result = arrays.allocate(
         final if parts == 1 else (outer * parts * width,), dtype, source.device
     )

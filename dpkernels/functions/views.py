@@ -11,7 +11,8 @@ from dpkernels.core.registry import custom_op
 from dpkernels.core.rules import declare_linear
 from dpkernels.functions.elementwise.evaluation import copied
 from dpkernels.runtime import arrays
-from dpkernels.runtime.geometry import Array, Axes, Shape, Strided
+from dpkernels.runtime.geometry import Array, Axes, Shape
+from dpkernels.runtime.strided import Strided
 
 Optional = TypeVar("Optional", Array, Array | None)
 
@@ -51,7 +52,7 @@ def _resolved(shape: Axes, old: Shape) -> Shape:
     return sizes
 
 
-def _strides_in(sizes: Shape, array: Strided) -> Shape | None:
+def strides_in(sizes: Shape, array: Strided) -> Shape | None:
     """None unless each new axis lies within a run of old ones that steps evenly."""
     runs: list[tuple[int, int]] = []
     for size, step in zip(array.shape, array.strides):
@@ -72,7 +73,7 @@ def _strides_in(sizes: Shape, array: Strided) -> Shape | None:
 def reshape(x: Array, shape: Axes) -> Array:
     """The same elements in C order, in another shape. One size may be -1."""
     sizes, found = _resolved(shape, x.shape), arrays.describe(x)
-    if x.size and not found.contiguous and (strides := _strides_in(sizes, found)):
+    if x.size and not found.contiguous and (strides := strides_in(sizes, found)):
         return arrays.view(found, sizes, strides)
     return arrays.view(x if found.contiguous else copied(x), sizes)
 

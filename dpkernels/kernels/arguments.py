@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dpkernels.compiler.request import Argument
+from dpkernels.errors import UntraceableError
 from dpkernels.runtime import arrays, devices
 from dpkernels.runtime.backend import Device
-from dpkernels.runtime.geometry import Strided, Traced
 from dpkernels.runtime.programs.numbers import derive, example
+from dpkernels.runtime.strided import Strided
+from dpkernels.runtime.traced import Traced
 
 
 class Integers(tuple):
@@ -60,7 +62,7 @@ def _scalar(value: Any, values: list[Any]) -> type | tuple:
         cure = "; to make it a compile-time constant, annotate the parameter with dl.constexpr"
     if isinstance(value, Traced):
         cure = "; under grad, jvp or vmap, launch it from a dk.custom_op"
-    raise TypeError(
+    raise (UntraceableError if isinstance(value, Traced) else TypeError)(
         f"expected a device array, a number or a tuple of numbers, got {kind.__name__}{cure}"
     )
 

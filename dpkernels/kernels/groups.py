@@ -5,11 +5,10 @@ import math
 import operator
 from typing import Any
 
-from dpkernels.errors import UnfitError
+from dpkernels.errors import UnfitError, UntraceableError
 from dpkernels.kernels.kernel import Loaded
 from dpkernels.runtime.backend import Device
 from dpkernels.runtime.geometry import Axes, Shape
-from dpkernels.runtime.programs.numbers import ValueNeededError
 
 MAX_ITEMS = 2**31 - 1024
 _GPU_GROUP = 256
@@ -23,7 +22,7 @@ def _sizes(name: str, what: str, given: Any) -> Shape:
         return (given,)
     try:
         sizes = tuple(map(operator.index, given if hasattr(given, "__len__") else (given,)))
-    except ValueNeededError:
+    except UntraceableError:
         raise
     except TypeError:
         raise TypeError(

@@ -227,7 +227,7 @@ class Kernel(Immutable):
                     facts.formats,
                     pointers,
                     self.options.sums,
-                    cache.Shelf(),
+                    cache.MachineCode(),
                 )
             except CompileError as error:
                 raise CompileError(

@@ -8,8 +8,8 @@ import numpy as np
 
 from dpkernels.language import constexpr
 from dpkernels.runtime import arrays
-from dpkernels.runtime.geometry import Traced
 from dpkernels.runtime.programs.numbers import Number
+from dpkernels.runtime.traced import Traced
 
 
 def constant_names(function: types.FunctionType) -> list[str]:

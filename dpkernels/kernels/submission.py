@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dpkernels import compiler, settings
-from dpkernels.errors import unbatched_write
 from dpkernels.kernels import arguments, reports
 from dpkernels.kernels.groups import extent_of, groups_of
 from dpkernels.kernels.kernel import Kernel
 from dpkernels.runtime import arrays, modes, writes
 from dpkernels.runtime.geometry import Axes, Shape
 from dpkernels.runtime.programs.numbers import Number
-from dpkernels.runtime.programs.steps import Kind, Step, perform
+from dpkernels.runtime.programs.recording import current_recording, perform
+from dpkernels.runtime.programs.steps import Step, StepKind
+from dpkernels.runtime.strided import Strided
 
 Sizes = Axes | Callable[[dict[str, Any]], Axes]  # or a function of the arguments, by name
 
@@ -39,25 +40,31 @@ def _printing(launch: Step, prints: Sequence[list]) -> Step:
     launch.written, launch.key = [*launch.written, len(launch.arrays)], None
     launch.arrays = [*launch.arrays, record]
     show = functools.partial(reports.show_printed, launch.name, prints)
-    return Step(launch.name, launch.device, show, [record], (), kind=Kind.OPAQUE)
+    return Step(launch.name, launch.device, show, [record], (), kind=StepKind.OPAQUE)
+
+
+def announce(name: str, given: Sequence[Strided], written: Sequence[int]) -> None:
+    """Tell the transformations of work that they cannot follow."""
+    if (follower := writes.follower.get()) is not None:
+        for array in given:
+            follower.expect_plain(name, array)
+        for position in written:
+            follower.before_raw_write(name, given[position])
 
 
 def prepare(
     kernel: Kernel, shape: Sizes, given: Mapping[str, object], local_size: Sizes | None
 ) -> Submission:
-    name, mode, checked = kernel.__name__, modes.current(), is_checked()
+    name, recording, checked = kernel.__name__, current_recording(), is_checked()
     extent = extent_of(name, shape(dict(given)) if callable(shape) else shape)
     device, signature, values, found = arguments.read(name, kernel.parameters.at_run_time, given)
     # An empty range still loads the kernel, so that a bundle made with an empty batch is complete.
     loaded = kernel.specialised(given).variant(device, len(extent), signature, checked)
-    if mode.mapped and loaded.written:
-        raise unbatched_write(name)
     placed = list(found.values())
-    for array in placed:
-        writes.expect_current(name, array)
     for position in loaded.written:
         if not placed[position].writable:
             raise ValueError(f"{name} writes to {list(found)[position]}, which is read-only")
+    announce(name, placed, loaded.written)
     if 0 in extent:
         return Submission()
     wanted = local_size(dict(given)) if callable(local_size) else local_size
@@ -65,14 +72,14 @@ def prepare(
     values[:0] = extent + size + groups if len(extent) > 1 else extent
     holes: Shape = ()
     numbers: list[Number] = []
-    if mode.recording and loaded.capture.snapshot:
-        mode.recording.guards[loaded.capture.snapshot.unchanged] = ()
+    if recording and loaded.capture.snapshot:
+        recording.guards[loaded.capture.snapshot.unchanged] = ()
     if Number in map(type, values):
         holes = tuple([n for n, value in enumerate(values) if type(value) is Number])
         numbers = [values[n] for n in holes]
         values = [0 if type(value) is Number else value for value in values]
     run, listing = loaded.launcher.bind(device, values, holes, groups, size), loaded.capture.listing
-    key = (loaded.launcher, repr(values), holes, groups, size) if mode.recording else None
+    key = (loaded.launcher, repr(values), holes, groups, size) if recording else None
     launch = Step(name, device, run, placed, loaded.written, numbers, key=key, listing=listing)
     printing = _printing(launch, loaded.prints) if loaded.prints else None
     if loaded.may_fail:

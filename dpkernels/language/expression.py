@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
+from dpkernels.errors import UntraceableError
 from dpkernels.language.primitives import (
     BINARY_OPERATORS,
     PRIMITIVES,
@@ -18,10 +19,10 @@ from dpkernels.language.primitives import (
     on_numbers,
 )
 from dpkernels.plumbing.callers import asked_by_user
-from dpkernels.runtime.programs.numbers import Number, ValueNeededError, derive, example
+from dpkernels.runtime.programs.numbers import Number, derive, example
 
 # ("input", number), ("constant", Constant), ("cast", step, dtype) or (primitive, *steps)
-Step = tuple[Any, ...]
+Node = tuple[Any, ...]
 NUMBERS = (*PYTHON_NUMBERS, np.generic)
 
 
@@ -44,7 +45,7 @@ class Symbol:
     __slots__ = ("index", "is_array", "overwritten", "steps")
     __hash__ = None  # type: ignore[assignment]
 
-    def __init__(self, steps: dict[Step, int], step: Step, is_array: bool) -> None:
+    def __init__(self, steps: dict[Node, int], step: Node, is_array: bool) -> None:
         self.steps, self.is_array, self.overwritten = steps, is_array, False
         self.index = steps.setdefault(step, len(steps))
 
@@ -114,7 +115,7 @@ class Symbol:
         __invert__ = __abs__ = __neg__
 
 
-def index_of(steps: dict[Step, int], value: object) -> int:
+def index_of(steps: dict[Node, int], value: object) -> int:
     if isinstance(value, Symbol) and value.steps is steps:
         if value.overwritten:
             raise TypeError(
@@ -123,7 +124,7 @@ def index_of(steps: dict[Step, int], value: object) -> int:
             )
         return value.index
     if type(value) is Number:
-        raise ValueNeededError(
+        raise UntraceableError(
             "a fused function closes over a number that dk.jit traces; pass it as an argument"
         )
     if not isinstance(value, NUMBERS):
@@ -157,13 +158,13 @@ for _method, _name in BINARY_OPERATORS.items():
     setattr(Symbol, f"__i{_method}__", lambda a, b, name=_name: _in_place(name, a, b))
 
 
-def operands_of(step: Step) -> tuple[int, ...]:
+def operands_of(step: Node) -> tuple[int, ...]:
     return () if step[0] in ("input", "constant") else step[1:2] if step[0] == "cast" else step[1:]
 
 
 class Expression(NamedTuple):
     inputs: int
-    steps: tuple[Step, ...]
+    steps: tuple[Node, ...]
     results: tuple[int, ...]
     returns_tuple: bool
 
@@ -175,7 +176,7 @@ class Expression(NamedTuple):
         symbol: type[Symbol] = Symbol,
     ) -> Expression:
         """`numbers` are the inputs that are known not to be arrays."""
-        steps: dict[Step, int] = {}
+        steps: dict[Node, int] = {}
         given = [symbol(steps, ("input", n), n not in numbers) for n in range(inputs)]
         result = function(*given)
         if any(each.overwritten for each in given):
@@ -220,7 +221,7 @@ class Expression(NamedTuple):
     def part(self, given: Sequence[int], results: Sequence[int]) -> Expression:
         """From the inputs, and then the values of the steps `given`, to `results`."""
         places = {index: place for place, index in enumerate([*range(self.inputs), *given])}
-        steps: list[Step] = [("input", place) for place in range(len(places))]
+        steps: list[Node] = [("input", place) for place in range(len(places))]
         live = set(results)
         for index in reversed(range(len(self.steps))):
             if index in live and index not in places:
@@ -232,7 +233,7 @@ class Expression(NamedTuple):
         found = tuple(places[index] for index in results)
         return Expression(self.inputs + len(given), tuple(steps), found, self.returns_tuple)
 
-    def inlined(self, steps: dict[Step, int], inputs: Sequence[int | None]) -> list[int]:
+    def inlined(self, steps: dict[Node, int], inputs: Sequence[int | None]) -> list[int]:
         """Add the live steps to those of another expression. Returns the results' places there."""
         places: dict[int, Any] = dict(enumerate(inputs))
         for index in self.ancestors(self.results):
@@ -246,7 +247,7 @@ class Expression(NamedTuple):
 
     def over(self, used: Sequence[int]) -> Expression:
         """With only these inputs, which must include all that its results read."""
-        steps: dict[Step, int] = {("input", n): n for n in range(len(used))}
+        steps: dict[Node, int] = {("input", n): n for n in range(len(used))}
         places = {number: place for place, number in enumerate(used)}
         results = self.inlined(steps, [places.get(number) for number in range(self.inputs)])
         return Expression(len(used), tuple(steps), tuple(results), self.returns_tuple)

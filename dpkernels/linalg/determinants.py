@@ -22,6 +22,7 @@ from dpkernels.functions.views import stacked
 from dpkernels.linalg.factorisations import (
     anywhere,
     by_vendor,
+    gives,
     inv,
     of_stacks,
     scalars,
@@ -146,3 +147,7 @@ def _curvature_reference(a: np.ndarray, e: np.ndarray) -> np.ndarray:
     y = np.linalg.inv(a)
     slope = np.einsum("...ij,...ji", y, e)[..., None, None] * y - y @ e @ y
     return np.linalg.det(a)[..., None, None] * slope.swapaxes(-1, -2)
+
+
+gives(det, lambda rows, columns: [()])
+_cofactors.rules.blank = _curvature.rules.blank = lambda a, *along: arrays.empty_like(a)

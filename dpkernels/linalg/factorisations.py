@@ -5,7 +5,7 @@ infinities. So failures are read from the results.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -83,6 +83,18 @@ def of_stacks(op: Op) -> Op:
     keeps_leading_axes(op)
     op.register_samples(lambda rng: [(well_conditioned(rng),)])
     return op
+
+
+def gives(op: Op, tails: Callable[[int, int], Sequence[Shape]], pack: type = tuple) -> None:
+    """The results' last axes, from the first matrix's rows and columns. A trace then need not run
+    the op, which might fail in a branch that is not taken."""
+
+    def blank(a: Array, *others: Array) -> object:
+        shapes = [(*a.shape[:-2], *tail) for tail in tails(*a.shape[-2:])]
+        made = [arrays.allocate(shape, a.dtype, arrays.device_of(a)) for shape in shapes]
+        return made[0] if len(made) == 1 else getattr(pack, "_make", pack)(made)
+
+    op.rules.blank = blank
 
 
 def scalars(x: Array) -> Array:
@@ -292,3 +304,9 @@ def _svd_tangent(moved: tuple, out: tuple, a: Array) -> tuple:
 
 svd.register_samples(lambda rng: [(well_conditioned(rng)[..., :3],)])
 eigh.rules.takes_absent_cotangents = svd.rules.takes_absent_cotangents = True
+
+solve.rules.blank = lambda a, b: arrays.empty_like(b)
+inv.rules.blank = cholesky.rules.blank = arrays.empty_like
+gives(slogdet, lambda rows, columns: [(), ()], SlogdetResult)
+gives(eigh, lambda rows, columns: [(rows,), (rows, rows)], EighResult)
+gives(svd, lambda rows, columns: [(rows, columns), (columns,), (columns, columns)])

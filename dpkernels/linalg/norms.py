@@ -36,7 +36,7 @@ def _largest(x: Array, axis: Axes | None, keepdims: bool = False) -> Array:
     return (reductions.max if x.size else reductions.sum)(x, axis, keepdims)
 
 
-@functools.partial(Compiled, static_argnums=(1, 2, 3), warns=False)
+@functools.partial(Compiled, static_argnums=(1, 2, 3), is_users=False, inlines=True)
 def _vector_norm(x: Array, axes: tuple, keepdims: bool, ord: float) -> Array:
     dtype = (x := _magnitudes(x)).dtype
     x = astype(x, promotion.working(dtype))

@@ -15,7 +15,7 @@ from dpkernels.runtime.programs.numbers import derive
 from dpkernels.transforms.jit.compiled import Compiled
 
 
-@functools.partial(Compiled, static_argnums=(2, 3, 4), warns=False)
+@functools.partial(Compiled, static_argnums=(2, 3, 4), is_users=False, inlines=True)
 def _spread(x: Array, freedom: float, axes: Shape, keepdims: bool, root: bool) -> Array:
     """Compiled, so that the squares are summed as they are made."""
     wide = astype(x, promotion.working(dtype := inexact_type(x)))

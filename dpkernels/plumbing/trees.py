@@ -205,3 +205,38 @@ def tree_leaves(tree: Any) -> list[Any]:
     if isinstance(tree, dict) and not isinstance(tree, OrderedDict):
         found = [tree[key] for key in sorted(tree, key=lambda key: (isinstance(key, str), key))]
     return [leaf for member in found for leaf in tree_leaves(member)]
+
+
+def paths(tree: object) -> Iterator[str]:
+    """For each of the `leaves`, the subscripts and attributes that lead to it."""
+    if is_branch(tree):
+        for key, member in zip(keys(tree), members(tree)):
+            yield from (_spelled(tree, key) + rest for rest in paths(member))
+    elif tree is not None:
+        yield ""
+
+
+def _spelled(branch: Branch, key: object) -> str:
+    if hasattr(branch, "_fields"):
+        return f".{branch._fields[key]}"
+    return f"[{key!r}]" if isinstance(branch, (dict, tuple, list)) else f".{key}"
+
+
+def _outline(value: object) -> str:
+    if not is_branch(value):
+        return "None" if value is None else "a leaf"
+    contents = list(value) if isinstance(value, dict) else len(list(members(value)))
+    return f"a {type(value).__name__} of {contents}"
+
+
+def difference(model: object, tree: object) -> str | None:
+    """The path to the first place where two trees differ in their structure, and how they do."""
+    problem = f" is {_outline(model)} and then {_outline(tree)}"
+    if not is_branch(model) or not is_branch(tree):
+        return None if _outline(model) == _outline(tree) else problem
+    try:
+        pairs = zip(keys(model), members(model), _matching(model, tree))
+    except ValueError:
+        return problem
+    found = ((key, difference(first, second)) for key, first, second in pairs)
+    return next((_spelled(model, key) + rest for key, rest in found if rest is not None), None)

@@ -6,8 +6,7 @@ import functools
 import importlib
 import operator
 import sys
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -16,10 +15,13 @@ from dpkernels.plumbing.trees import leaves
 from dpkernels.runtime import devices, modes, profiling, writes
 from dpkernels.runtime.backend import Device
 from dpkernels.runtime.devices import DeviceLike
-from dpkernels.runtime.geometry import Array, Axes, Shape, Strided, Traced, c_strides, in_c_order
+from dpkernels.runtime.geometry import Array, Axes, Shape, c_strides, in_c_order
 from dpkernels.runtime.programs.numbers import Number, example
-from dpkernels.runtime.programs.steps import Kind, Step, perform
-from dpkernels.runtime.programs.virtual import Role, Virtual, buffer_of, real_view, refuse_reading
+from dpkernels.runtime.programs.recording import current_recording, perform, staged
+from dpkernels.runtime.programs.steps import Step, StepKind
+from dpkernels.runtime.programs.virtual import Virtual, buffer_of, real_view, refuse_reading
+from dpkernels.runtime.strided import Reader, Strided
+from dpkernels.runtime.traced import Traced
 
 T = TypeVar("T")
 _SPARSE_BYTES = 1 << 16  # of gaps, that are sooner read along with a view than left out
@@ -30,14 +32,6 @@ _DTYPES = frozenset(
         ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"],
     )
 )
-
-
-class Reader(NamedTuple):
-    """How to look at one type of device array."""
-
-    describe: Callable[[Any], Strided]
-    locate: Callable[[Any], Device]
-    sign: Callable[[Any], Hashable] | None = None  # all but its address, if programs can take it
 
 
 class _Readers(dict[type, Reader | None]):
@@ -107,16 +101,19 @@ def checked_shape(shape: Any) -> Shape:
     return sizes
 
 
+@staged
 def allocate(shape: Shape, dtype: np.dtype, device: Device) -> Array:
     """`empty` for arguments that are known to be valid."""
     if dtype.char in "dD" and not device.limits.float64:
         raise TypeError(f"{device.filter_string} has no {dtype}; use single precision")
-    recording, _, poison, *_ = modes.current()
+    recording, poison = current_recording(), modes.current().poison
     array = (
         recording.allocate(shape, dtype, device) if recording else device.allocator(shape, dtype)()
     )
     if poison is not None:
         fill(describe(array), poison & 1 if dtype.kind == "b" else poison)
+    if (follower := writes.follower.get()) is not None:
+        follower.note_allocation(array)
     return array
 
 
@@ -142,8 +139,13 @@ def empty(shape: Axes, dtype: DTypeLike = "float32", device: DeviceLike = None) 
 
 def zeros(shape: Axes, dtype: DTypeLike = "float32", device: DeviceLike = None) -> Array:
     """A new C-ordered device array of zeros."""
-    array = empty(shape, dtype, device)
-    fill(describe(array))
+    dtype = checked_dtype(np.float32 if dtype is None else dtype)
+    return _zeroed(checked_shape(shape), dtype, devices.device(device))
+
+
+@staged
+def _zeroed(shape: Shape, dtype: np.dtype, device: Device) -> Array:
+    fill(describe(array := allocate(shape, dtype, device)))
     return array
 
 
@@ -188,10 +190,11 @@ def unmasked(x: T) -> T:
     return x
 
 
+@staged
 def upload(host: np.ndarray, device: Device) -> Array:
     host = np.asarray(unmasked(host), dtype=checked_dtype(host.dtype), order="C")
     array = allocate(host.shape, host.dtype, device)
-    if recording := modes.current().recording:
+    if recording := current_recording():
         recording.upload(describe(array), describe(constant(host, device)))
     else:
         write(describe(array), host)
@@ -203,9 +206,14 @@ def _write_number(array: Array, number: complex) -> None:
     found.device.write(found.pointer, np.asarray(number, array.dtype))
 
 
+@staged
 def _holding(number: Number, dtype: np.dtype, device: Device) -> Array:
+    if type(number) is not Number:  # a graph that is replayed with its value
+        return upload(np.asarray(number, dtype), device)
     array = allocate((), checked_dtype(dtype), device)
-    perform(Step("write", device, _write_number, [describe(array)], [0], [number], Kind.LIBRARY))
+    perform(
+        Step("write", device, _write_number, [describe(array)], [0], [number], StepKind.LIBRARY)
+    )
     return array
 
 
@@ -240,8 +248,8 @@ def asarray(x: Array | ArrayLike, dtype: DTypeLike = None, device: DeviceLike = 
         array = native(bare(array).to_device(place.queue))
     if dtype is None or dtype == array.dtype:
         return array
-    if recording := modes.current().recording:
-        return Virtual(recording.own(describe(array))).astype(dtype)
+    if current_recording() or isinstance(writes.current(array), Traced):
+        return Virtual.astype(array, dtype)  # type: ignore[attr-defined]
     return profiling.timed("asarray", place, place.call_library)("asarray", array, dtype)
 
 
@@ -286,10 +294,10 @@ def _download(array: Strided) -> np.ndarray:
     return host
 
 
-def description(x: Array | ArrayLike) -> np.ndarray:
+def description(x: Array | Strided | ArrayLike) -> np.ndarray:
     """The values of a small array that decides which steps are taken. A program holds for those
     values, and looks at them again before each run."""
-    recording = modes.current().recording
+    recording = current_recording()
     if recording is None or not is_device_array(x):
         return asnumpy(x)
     array = recording.own(describe(x))
@@ -298,9 +306,14 @@ def description(x: Array | ArrayLike) -> np.ndarray:
         return _download(
             dataclasses.replace(array, pointer=values.pointer + offset, owner=values.owner)
         )
-    if array.owner.role is Role.NEW or recording.has_written(array):
+    if not array.owner.role.is_outside or array.owner.example or recording.has_written(array):
         refuse_reading(array)
-    host = _download(array.on(array.owner.whole.owner))
+    outer = array.on(array.owner.whole.owner)
+    if recording.root is not recording:
+        recording.described.append(array)
+        with modes.changed(recording=recording.parent):
+            return description(outer)
+    host = _download(outer)
     kept = host.tobytes()
     recording.guards[lambda now: asnumpy(now).tobytes() == kept] = (array,)
     return host
@@ -310,10 +323,10 @@ def asnumpy(x: Array | Strided | ArrayLike, dtype: DTypeLike = None) -> np.ndarr
     """`x` as a NumPy array. `dtype="bfloat16"` reads uint16 bits as ml_dtypes.bfloat16."""
     if not is_device_array(x):
         host = np.asarray(unmasked(x))
-    elif type(x) is Virtual or modes.current().recording:
+    elif type(x) is Virtual or current_recording():
         refuse_reading(describe(x))
     else:
-        writes.expect_current("asnumpy", array := describe(x))
+        writes.expect_plain("asnumpy", array := describe(x))
         host = _download(array)
     if dtype is not None and "bfloat16" in str(dtype):
         import ml_dtypes

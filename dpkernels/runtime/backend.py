@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dpkernels import settings
+from dpkernels.errors import DeviceNotFoundError
 from dpkernels.plumbing.pickling import Immutable
 from dpkernels.runtime.geometry import Array, Shape
 
@@ -26,7 +27,7 @@ def single(dtype: np.dtype) -> np.dtype:
     return np.dtype({"d": "f", "D": "F"}.get(dtype.char, dtype))
 
 
-class Call(NamedTuple):
+class Command(NamedTuple):
     """A run, with its arguments as places among some values. Each pointer has an offset too."""
 
     run: Run
@@ -34,10 +35,12 @@ class Call(NamedTuple):
     numbers: Sequence[int]
 
 
-Replayer = Callable[[Sequence[Call]], Run]  # makes one run of several calls, which takes the values
+Replayer = Callable[
+    [Sequence[Command]], Run
+]  # makes one run of several calls, which takes the values
 
 
-def play(calls: Sequence[Call], values: Sequence[Any]) -> None:
+def play(calls: Sequence[Command], values: Sequence[Any]) -> None:
     for run, pointers, numbers in calls:
         run(*[values[slot] + offset for slot, offset in pointers], *[values[n] for n in numbers])
 
@@ -64,7 +67,7 @@ class Launcher(Protocol):
         """The values at the positions `holes` are given anew at each run."""
 
 
-class Shelf(Protocol):
+class BuildCache(Protocol):
     """Where a device may keep what its driver built, for later processes."""
 
     def get(self, key: str) -> bytes | None: ...
@@ -98,6 +101,7 @@ class Backend(ABC):
     target: str
     context: object  # the same for devices that can use each other's arrays and kernels
     limits: Limits
+    array_class: type
     pointer_of: Callable[[Array], int]
     ravels_in_place = False  # whether `ravel` may give a view of an array that is not in C order
 
@@ -124,7 +128,13 @@ class Backend(ABC):
 
     @abstractmethod
     def load(
-        self, code: bytes, symbol: str, value_formats: str, pointers: int, sums: int, shelf: Shelf
+        self,
+        code: bytes,
+        symbol: str,
+        value_formats: str,
+        pointers: int,
+        sums: int,
+        cache: BuildCache,
     ) -> Launcher:
         """Each work-item keeps about `sums` 32-bit words in registers. Raises CompileError."""
 
@@ -156,6 +166,14 @@ class Backend(ABC):
     def aside(self) -> AbstractContextManager:
         """Work that is done now and once, even inside a capture of the user's."""
         return nullcontext()
+
+    @abstractmethod
+    def in_order(self) -> AbstractContextManager:
+        """Meanwhile this thread's submissions need not wait. If an exception ends the block, none
+        of them is left running."""
+
+    def catch_up(self) -> None:  # noqa: B027
+        """Inside `in_order`, wait if the driver itself puts no bound on what is outstanding."""
 
     def mark(self) -> object:
         """The device's clock, once the work submitted so far is done."""
@@ -196,9 +214,19 @@ class Device(Backend, Immutable):
         return f"<Device {self.filter_string}: {self.name}>"
 
     def __reduce__(self) -> tuple[Callable[[str], Device], tuple[str]]:
-        from dpkernels.runtime.devices import device
+        return self.named, (self.filter_string,)
 
-        return device, (self.filter_string,)
+    @staticmethod
+    @abstractmethod
+    def discover() -> list[Device]:
+        """Those of this backend."""
+
+    @classmethod
+    def named(cls, filter_string: str) -> Device:
+        for device in cls.discover():
+            if device.filter_string == filter_string:
+                return device
+        raise DeviceNotFoundError(f"no device matches {filter_string!r}")
 
     def beside(self, other: Device) -> Device:
         """Where results go when arrays from here meet arrays from `other`, in one context."""

@@ -5,19 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-if TYPE_CHECKING:
-    from dpkernels.runtime.profiling import Profile
-    from dpkernels.runtime.programs.recording import Recording
+
+class Recorder:
+    """What traced arrays and numbers know of their `programs.recording.Recording`."""
+
+    parent: Recorder | None  # of a loop's body or a branch: what takes the loop as a step
+    root: Recorder | None  # computes the numbers. A loop outside dk.jit has real ones, and no root
+    numbers: list
+    pins_flags = False  # whether a comparison of numbers gives Python's own True or False
+    speculates = False  # whether an op's body is being tried, which may need real arrays
 
 
 class Mode(NamedTuple):
-    recording: Recording | None = None  # takes the steps, which then do not run
+    recording: Recorder | None = None  # takes the steps, which then do not run
     checked: bool = False  # kernels test their indices
     poison: int | None = None  # fills new arrays, so that an element which nothing writes shows
-    profiles: tuple[Profile, ...] = ()
-    mapped: tuple[object, ...] = ()  # the vmaps whose function is calling, and not an op's body
+    profiles: tuple[Callable[..., None], ...] = ()  # each is told of every timed event
     # If given, a recording compiles nothing, but leaves the jobs here and makes no program.
     missing: dict[str, Callable[..., object]] | None = None
 

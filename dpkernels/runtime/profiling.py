@@ -96,7 +96,7 @@ class Profile:
 def profile() -> Iterator[Profile]:
     """Record the device work that this thread does through dpkernels. Print it for a table."""
     opened = Profile()
-    with modes.changed(profiles=(*modes.current().profiles, opened)):
+    with modes.changed(profiles=(*modes.current().profiles, opened._add)):
         yield opened
 
 
@@ -106,8 +106,8 @@ def _run_timed(
     began, start = time.perf_counter(), device.mark()
     result = run(*arguments)
     end = device.mark()
-    for each in modes.current().profiles:
-        each._add(name, device, listing, began, start, end)
+    for add in modes.current().profiles:
+        add(name, device, listing, began, start, end)
     return result
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from dpkernels.core.op import CompositeOp, Op, Place
+from dpkernels.core.op import CompositeOp, Op
+from dpkernels.core.schema import Place
 from dpkernels.plumbing.trees import leaves
 from dpkernels.runtime import arrays, devices
 from dpkernels.runtime.geometry import Array

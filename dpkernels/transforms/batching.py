@@ -9,20 +9,24 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from dpkernels.core.op import Op
-from dpkernels.core.schema import Kind
+from dpkernels.core.definition import Definition
+from dpkernels.core.schema import Takes
 from dpkernels.core.signatures import Holder
-from dpkernels.core.tracer import Level, Tracer, is_array, members_of
-from dpkernels.errors import unbatched_write
+from dpkernels.core.tracer import Level, Tracer, is_array, members_of, newest_level
+from dpkernels.errors import UntraceableError, unbatched_write
 from dpkernels.functions.elementwise.catalogue import copy
 from dpkernels.functions.shapes import basic_index, stack
 from dpkernels.functions.views import stacked, transpose
 from dpkernels.language.expression import NUMBERS
 from dpkernels.plumbing import trees
-from dpkernels.runtime import arrays, modes
+from dpkernels.runtime import arrays
+from dpkernels.runtime.backend import Device
 from dpkernels.runtime.geometry import Array, Shape
 from dpkernels.runtime.programs.numbers import example
+from dpkernels.runtime.programs.recording import current_stage
 from dpkernels.transforms.boundary import Boundary, Owned, keeping_branches, standing_for
+from dpkernels.transforms.foreign import naming_libraries
+from dpkernels.transforms.ledger import run_followed
 
 
 class Batched(Tracer):
@@ -33,16 +37,19 @@ class Batched(Tracer):
         return self.primal.shape[1:]
 
     def blank(self, shape: Shape, dtype: np.dtype) -> Array:
+        if (stage := current_stage()) is not None and stage.depth > self.level.depth:
+            return arrays.allocate(shape, dtype, self.home)  # a graph is of one example
         return Batched(super().blank((len(self.primal), *shape), dtype), self.level)
 
     def __repr__(self) -> str:
         return f"Batched({self.primal!r})"
 
     def _refuse(self, *arguments: object, **keywords: object) -> NoReturn:
-        raise TypeError(
-            "the values of an array are needed here, as for an if, float(), a shape, a boolean "
-            "mask, NumPy, dpnp or CuPy, but under dk.vmap they differ from example to example; use "
-            "dk's functions, such as dk.where, or a custom op, which then sees one at a time"
+        raise UntraceableError(
+            "the values of an array are needed here, as for an if, a while, float(), a shape, a "
+            "boolean mask, NumPy, dpnp or CuPy, but under dk.vmap they differ from example to "
+            "example; use dk's functions, such as dk.where, dk.cond and dk.while_loop, or a custom "
+            "op, which then sees one at a time"
         )
 
     __bool__ = __array__ = __float__ = __int__ = __index__ = _refuse
@@ -52,29 +59,32 @@ class Batch(Level):
     differentiates = False
     leak = "its dk.vmap call; return it instead"
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, device: Device | None = None) -> None:
         super().__init__()
-        self.size = size
+        self.size, self.device = size, device
 
     def constant(self, value: Array) -> Array:
         return Batched(copy(stacked(self.size, False, value)), self)
+
+    def marker(self) -> Batched:
+        return Batched(arrays.zeros(self.size, bool, self.device), self)
 
     def whole(self, value: Any) -> Array:
         """All examples of an array, whether or not they differ."""
         return value.primal if self.owns(value) else stacked(self.size, False, value)
 
-    def _unwrapped(self, kind: Kind, value: Any) -> tuple[Any, Any]:
+    def _unwrapped(self, kind: Takes, value: Any) -> tuple[Any, Any]:
         """An argument as a batch rule takes it, and its flag."""
         if not any(map(self.owns, trees.leaves(value))):
             return value, False
-        if kind is Kind.STATIC:
+        if kind is Takes.STATIC:
             return trees.substituted(value, lambda x: self.whole(x) if is_array(x) else x), True
         if type(value) is not list:
             return value.primal, True
         flags = [self.owns(each) for each in value]
         return [each.primal if flag else each for each, flag in zip(value, flags)], flags
 
-    def apply(self, op: Op, arguments: list[Any]) -> Any:
+    def apply(self, op: Definition, arguments: list) -> object:
         targets = list(trees.leaves([arguments[position] for position in op.schema.mutated]))
         if not all(map(self.owns, targets)):
             raise unbatched_write(op.name)
@@ -82,7 +92,8 @@ class Batch(Level):
             return self.looped(functools.partial(op.schema.invoke, op), [arguments], op.name)
         kinds = (parameter.kind for parameter in op.schema.parameters)
         values, flags = zip(*map(self._unwrapped, kinds, arguments))
-        result = op.schema.invoke(op.rules.batch, values, self.size, flags)
+        rule = functools.partial(op.schema.invoke, op.rules.batch, values, self.size, flags)
+        result = rule() if op.built_in else run_followed(rule)
         self.expect_traceable(op.name, members_of(result))
 
         def traced(leaf: Any) -> Any:
@@ -128,16 +139,18 @@ class Batch(Level):
         return trees.tree_map(joined, *map(on_example, range(self.size or 1)))
 
 
-def batched_or_looped(rule: Callable[..., Any], arguments: list[Any]) -> Any:
-    """A rule that leaves the ops, for a launch or for dpnp, gets one example at a time."""
-    try:
+def by_rule(op: Definition, rule: Callable[..., object], arguments: list) -> object:
+    """A rule of the user's may write to its own arrays. If it leaves the ops, for a launch or for
+    dpnp, it gets one example at a time."""
+    if op.built_in:
         return rule(*arguments)
-    except (TypeError, AttributeError):
-        levels = [each.level for each in trees.leaves(arguments) if isinstance(each, Tracer)]
-        batch = max(levels, key=operator.attrgetter("depth"), default=None)
-        if not isinstance(batch, Batch):
+    try:
+        with naming_libraries():
+            return run_followed(lambda: rule(*arguments))
+    except UntraceableError:
+        if not isinstance(batch := newest_level(trees.leaves(arguments)), Batch):
             raise
-    return batch.looped(lambda *given: batched_or_looped(rule, list(given)), arguments, "a rule")
+    return batch.looped(lambda *given: by_rule(op, rule, list(given)), arguments, "a rule")
 
 
 def over_first_axis(
@@ -227,7 +240,9 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
             for n, (leaf, axis) in enumerate(zip(values, axes))
             if axis is not None
         }
-        batch = Batch(_common_size([(values[n], axis) for n, axis in chosen.items()]))
+        batch = Batch(
+            _common_size([(values[n], axis) for n, axis in chosen.items()]), boundary.device
+        )
         for n, axis in chosen.items():
             owned.note(array := boundary.placed(values[n], for_the_user=True))
             values[n] = traced = standing_for(values[n], Batched(moved(array, axis, 0), batch))
@@ -240,9 +255,8 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
             boundary.hosts.copied_back(),
             keeping_branches("vmap", [*arguments, *keywords.values()], given),
             batch.opened(),
-            modes.changed(mapped=(*modes.current().mapped, batch)),
         ):
-            result = function(*arguments, **keywords)
+            result = run_followed(lambda: function(*arguments, **keywords), batch, batch.marker)
         gather = functools.partial(_gathered, batch, boundary, owned)
         return trees.with_leaves(
             result, map(gather, _axes("out_axes", out_axes, result), trees.leaves(result))

@@ -7,16 +7,20 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from dpkernels.core.placement import as_kind_of, is_on_host, put
-from dpkernels.core.tracer import Tracer, innermost, is_differentiated
+from dpkernels.core.placement import as_kind_of, is_on_host, on_device, put
+from dpkernels.core.tracer import Tracer, innermost
 from dpkernels.functions.elementwise.catalogue import copy, full
 from dpkernels.plumbing import trees
 from dpkernels.plumbing.interrupts import uninterrupted
 from dpkernels.plumbing.trees import leaves
 from dpkernels.runtime import arrays, devices, modes, writes
 from dpkernels.runtime.backend import Device
-from dpkernels.runtime.geometry import Array, Strided, Traced
+from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.numbers import example
+from dpkernels.runtime.programs.recording import current_stage
+from dpkernels.runtime.regions import Regions
+from dpkernels.runtime.strided import Strided
+from dpkernels.runtime.traced import Traced
 from dpkernels.transforms.interception import intercept_array_libraries
 
 T = TypeVar("T", bound=Traced)
@@ -75,6 +79,9 @@ class Boundary:
         if isinstance(number := example(leaf), (int, float, complex, np.generic)):
             dtype = self.device.narrowed(arrays.on_host(number).dtype)
             return full((), leaf, dtype, self.device)
+        stage, leaf = current_stage(), writes.current(leaf)
+        if stage is not None and isinstance(leaf, Tracer) and leaf.level.depth < stage.depth:
+            return stage.lifted(on_device(leaf))
         if isinstance(leaf, np.ndarray) and for_the_user and not modes.current().recording:
             return self.hosts.copy_of(leaf, self.device)
         return put(leaf, None if arrays.is_device_array(leaf) else self.device)
@@ -123,15 +130,13 @@ class Owned:
     """The caller may update a result in place, so it shares memory with nothing noted before."""
 
     def __init__(self) -> None:
-        self._taken: writes.Regions[bool] = writes.Regions()
+        self._taken: Regions[bool] = Regions()
 
     def note(self, value: object) -> None:
         if arrays.is_device_array(array := innermost(value)):
             self._taken.add(arrays.describe(array), True)
 
     def __call__(self, value: Array) -> Array:
-        if is_differentiated(value):
-            return value
         found = arrays.describe(innermost(value))
         # Between vmaps the axes may lie in any order, which costs nothing until the last one ends.
         scattered = found.repeats_elements() if isinstance(value, Tracer) else not found.contiguous
@@ -168,7 +173,7 @@ class HostCopies:
 
     def copy_of(self, host: np.ndarray, device: Device) -> Array:
         if not self._pairs:
-            writes.watch(self)
+            writes.observe(self)
         if id(host) not in self._pairs:
             self._pairs[id(host)] = host, _in_like_layout(host, device)
         return self._pairs[id(host)][1]

@@ -7,15 +7,20 @@ views, and for new arrays made from no device array, which are constants.
 import collections
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 
 from dpkernels.core.tracer import device_arrays
+from dpkernels.errors import UntraceableError
 from dpkernels.plumbing.watching.origins import DEVICE_LIBRARIES, OWN
 from dpkernels.runtime import arrays, modes, writes
-from dpkernels.runtime.geometry import Array, Strided
+from dpkernels.runtime.geometry import Array
+from dpkernels.runtime.programs.numbers import LeakError, Number
 from dpkernels.runtime.programs.virtual import Buffer
+from dpkernels.runtime.strided import Strided
+from dpkernels.runtime.traced import Traced
 
 # What only looks at an array's geometry, or gives a view of it.
 HARMLESS = frozenset(
@@ -29,7 +34,7 @@ _SHAPED_ALIKE = ("empty_like", "zeros_like", "ones_like")
 _Tracing = Callable[[FrameType, str, object], object]
 
 
-class ForeignWorkError(TypeError):
+class ForeignWorkError(UntraceableError):
     def __init__(self, what: str) -> None:
         super().__init__(
             f"{what} would run only while dk.jit traces, and not at later calls; use dk's "
@@ -39,6 +44,35 @@ class ForeignWorkError(TypeError):
 
 def _package(frame: FrameType | None) -> str:
     return str(frame and frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _library_given_traced(error: Exception) -> str | None:
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        held = frame.f_locals.values()
+        given = [x for each in held for x in (each if type(each) in (tuple, list) else [each])]
+        is_compiled = frame.f_code.co_filename.endswith(".pyx")  # whose variables cannot be seen
+        if (package := _package(frame)) in DEVICE_LIBRARIES and (
+            is_compiled or any(issubclass(type(x), (Traced, Number)) for x in given)
+        ):
+            return package.replace("cupy", "CuPy").replace("_", "-")
+    return None
+
+
+@contextmanager
+def naming_libraries() -> Iterator[None]:
+    """Each of those libraries fails in its own way on a traced value. This makes it one error."""
+    try:
+        yield
+    except (UntraceableError, LeakError, MemoryError):
+        raise
+    except Exception as error:
+        if (library := _library_given_traced(error)) is None:
+            raise
+        raise UntraceableError(
+            f"{library} was called on a traced array or number, as dk.jit traces them; use dk's "
+            "function or an operator instead, or put the call in a dk.custom_op, which then runs "
+            "on real arrays"
+        ) from error
 
 
 def _new_arrays(result: object, given: list[Strided]) -> list[Strided]:
@@ -103,7 +137,7 @@ class Sentry:
 
 
 def _before_use(array: object, what: str) -> None:
-    writes.expect_current(what, arrays.describe(array))
+    writes.expect_plain(what, arrays.describe(array))
 
 
 def _cupy_hook(array: object) -> None:
@@ -115,7 +149,11 @@ def _cupy_hook(array: object) -> None:
 
 
 def _dpnp_hook(array: Array) -> Array:
-    _before_use(array, "dpnp")
+    frame = sys._getframe(1)
+    while frame.f_back is not None and _package(frame.f_back) == "dpnp":
+        frame = frame.f_back
+    if frame.f_code.co_name not in HARMLESS - {"reshape", "ravel", "asarray", "real", "imag"}:
+        _before_use(array, "dpnp")
     return arrays.bare(array)
 
 

@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from dpkernels.core.op import Op, Place
-from dpkernels.core.placement import put
-from dpkernels.core.rules import Terms
-from dpkernels.core.tracer import Level, Tracer, is_array, is_real_array, members_of
-from dpkernels.functions.elementwise.catalogue import add, astype, full, total
+from dpkernels.core.definition import Definition
+from dpkernels.core.placement import put, shares_memory
+from dpkernels.core.rules import Part, Terms
+from dpkernels.core.schema import Place
+from dpkernels.core.tracer import Level, Tracer, device_arrays, is_array, is_real_array, members_of
+from dpkernels.errors import NoRuleError, UntraceableError
+from dpkernels.functions.elementwise.catalogue import add, astype, copy, full, total
 from dpkernels.functions.products.matmul import matmul
 from dpkernels.functions.shapes import basic_index, unslice
 from dpkernels.functions.views import broadcast_to, reshape
@@ -21,7 +23,10 @@ from dpkernels.plumbing import trees
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.numbers import example
-from dpkernels.transforms.batching import batched_or_looped, over_first_axis
+from dpkernels.runtime.regions import Regions
+from dpkernels.runtime.strided import Strided
+from dpkernels.transforms.backward import pulled_back
+from dpkernels.transforms.batching import by_rule, over_first_axis
 from dpkernels.transforms.boundary import (
     Boundary,
     Owned,
@@ -31,8 +36,8 @@ from dpkernels.transforms.boundary import (
     standing_for,
     zeros_like,
 )
-from dpkernels.transforms.reverse import pulled_back, vjp
-from dpkernels.transforms.updates import Settlement
+from dpkernels.transforms.ledger import run_followed
+from dpkernels.transforms.reverse import vjp
 
 # Of a Jacobian that is built whole, for an op whose gradient rule cannot be differentiated.
 _MOST_ROWS, _MOST_ENTRIES = 4096, 2**26
@@ -43,8 +48,8 @@ class Dual(Tracer):
 
     def __init__(self, primal: Array, level: Level, tangent: Array | None) -> None:
         """A tangent of None is zero."""
-        self.primal, self.level, self.tangent = primal, level, tangent
-        self.on_host = self.is_number = False
+        super().__init__(primal, level)
+        self.tangent = tangent
 
 
 def unit_vectors(models: Sequence[Array]) -> list[Array]:
@@ -78,7 +83,7 @@ def _by_rows(pull: Callable[..., list], results: list[Array], tangents: list[Arr
 
 
 def _from_gradient(
-    op: Op, arguments: list[Any], result: Any, tangents: dict[Place, Array]
+    op: Definition, arguments: list, result: object, tangents: dict[Place, Array]
 ) -> list[Array | None]:
     """A gradient rule is linear in its cotangent: u -> J^T u, whose own gradient applies J."""
     members, along = members_of(result), list(tangents.values())
@@ -89,14 +94,15 @@ def _from_gradient(
         return [next(remaining) if is_real_array(each) else None for each in members]
 
     def pull(*cotangents: Array) -> list[Array | None]:
-        return pulled_back(op, arguments, result, spread(cotangents), list(tangents))
+        found = pulled_back(op, arguments, result, spread(cotangents), list(tangents))
+        return [each.alone() if isinstance(each, Part) else each for each in found]
 
     try:
         return spread(vjp(pull, *map(zeros_like, reals))[1](along))
-    except (NotImplementedError, TypeError, AttributeError) as error:
+    except UntraceableError as error:
         rows = sum(each.size for each in reals)
         if rows > _MOST_ROWS or rows * sum(each.size for each in along) > _MOST_ENTRIES:
-            raise NotImplementedError(
+            raise NoRuleError(
                 f"{op.name} has no jvp rule, its gradient rule cannot be differentiated ({error}), "
                 f"and its {rows:,} results are too many to take one at a time; add a rule with "
                 "register_jvp"
@@ -104,13 +110,15 @@ def _from_gradient(
     return spread(_by_rows(pull, reals, along))
 
 
-def _from_rule(op: Op, arguments: list[Any], result: Any, tangents: dict[Place, Array]) -> Any:
+def _from_rule(
+    op: Definition, arguments: list, result: object, tangents: dict[Place, Array]
+) -> Any:
     def absent(value: object) -> object:
         if op.rules.jvp_takes_needs or not (is_array(value) or isinstance(example(value), NUMBERS)):
             return None
         return zeros_like(value) if is_array(value) else 0.0  # type: ignore[arg-type]
 
-    given: list[Any] = [None] * len(arguments)
+    given: list = [None] * len(arguments)
     for n in op.schema.array_positions:
         if type(value := arguments[n]) is list:
             given[n] = [
@@ -119,7 +127,8 @@ def _from_rule(op: Op, arguments: list[Any], result: Any, tangents: dict[Place, 
         else:
             given[n] = tangents[n, None] if (n, None) in tangents else absent(value)
     more = {"needs": op.schema.flags(arguments, tangents)} if op.rules.jvp_takes_needs else {}
-    return batched_or_looped(
+    return by_rule(
+        op,
         lambda values, *first: op.schema.invoke(op.rules.jvp, values, *first, **more),  # type: ignore[arg-type]
         [arguments, tuple(given), result],
     )
@@ -140,10 +149,24 @@ def _fitted(name: str, tangent: Any, result: Array) -> Array:
 class Forward(Level):
     leak = "its dk.jvp call; return it with has_aux=True, or keep dk.stop_gradient(x)"
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._tangents_given: Regions[None] = Regions()
+
+    def input(self, primal: Array, tangent: Array | None) -> Dual:
+        self.expose(primal)
+        for array in device_arrays(tangent):
+            self._tangents_given.add(array, None)
+        return Dual(primal, self, tangent)
+
+    def preserve(self, array: Strided) -> None:
+        if self.open and self._tangents_given.sharing(array):
+            raise TypeError("jvp: the function writes to an array that is a tangent; pass a copy")
+
     def constant(self, value: Array) -> Array:
         return Dual(value, self, None)
 
-    def apply(self, op: Op, arguments: list[Any]) -> Any:
+    def apply(self, op: Definition, arguments: list) -> Any:
         tangents: dict[Place, Array] = {}
 
         def primal(place: Place, value: Any) -> Any:
@@ -174,13 +197,13 @@ class Forward(Level):
 
     @staticmethod
     def _tangents(
-        op: Op, arguments: list[Any], result: Any, tangents: dict[Place, Array]
+        op: Definition, arguments: list, result: object, tangents: dict[Place, Array]
     ) -> Sequence[Any]:
         count = len(members_of(result))
         if not tangents:
             return [None] * count
         if op.rules.jvp is None and op.rules.vjp is None:
-            raise NotImplementedError(
+            raise NoRuleError(
                 f"{op.name} has no gradient rule; add one with register_jvp or register_vjp, "
                 "or pass its arguments through dk.stop_gradient"
             )
@@ -193,10 +216,12 @@ class Forward(Level):
         return found
 
 
-def _entered(level: Forward, boundary: Boundary, leaf: Any, tangent: Any) -> Any:
+def _entered(
+    level: Forward, boundary: Boundary, primals: object, leaf: object, tangent: Any
+) -> object:
     if tangent is None and not is_real_array(leaf):
         return leaf
-    level.note_input(primal := boundary.real(leaf, for_the_user=True))
+    primal = boundary.real(leaf, for_the_user=True)
     if isinstance(example(tangent), (int, float)) and not isinstance(tangent, np.generic):
         tangent = full((), tangent, primal.dtype, arrays.device_of(primal))
     elif tangent is not None:
@@ -206,9 +231,10 @@ def _entered(level: Forward, boundary: Boundary, leaf: Any, tangent: Any) -> Any
         if tangent.dtype != primal.dtype and not (is_number(leaf) and tangent.dtype.kind == "f"):
             raise TypeError(f"jvp: a tangent is {tangent.dtype}, and its primal {primal.dtype}")
         tangent = astype(tangent, primal.dtype)
+        tangent = copy(tangent) if shares_memory(tangent, primals) else tangent
     if tangent is not None and tangent.shape != primal.shape:
         raise ValueError(f"jvp: a tangent has shape {tangent.shape}, and its primal {primal.shape}")
-    return standing_for(leaf, Dual(primal, level, tangent))
+    return standing_for(leaf, level.input(primal, tangent))
 
 
 def jvp(
@@ -232,12 +258,10 @@ def jvp(
     except ValueError as error:
         raise TypeError(f"jvp: the tangents must be a tree like the primals: {error}") from None
     level, boundary, owned = Forward(), Boundary((primals, tangents)), Owned()
-    inputs = [_entered(level, boundary, *pair) for pair in pairs]
-    given, settlement = trees.with_leaves(primals, inputs), Settlement()
-    with settlement.watching(), keeping_branches("jvp", given), level.opened():
-        level.refuse_if_superseded("the result", result := function(*given))
-    with boundary.hosts.copied_back():
-        settlement.settle()
+    inputs = [_entered(level, boundary, primals, *pair) for pair in pairs]
+    given = trees.with_leaves(primals, inputs)
+    with boundary.hosts.copied_back(), keeping_branches("jvp", given), level.opened():
+        result = run_followed(lambda: function(*given), level)
     output, aux = split_aux(result, has_aux)
 
     def value_of(leaf: Any) -> Any:

@@ -1,7 +1,7 @@
 """The operators and methods of dpnp's and CuPy's arrays, inside a transformation.
 
-Beside a traced value they defer to it. While `jit` traces, they would compute once on an array that
-the function closes over, and never again, so there they become ops.
+Beside a traced value, or on memory that holds one, they are ops. While `jit` traces, they would
+compute once on an array that the function closes over, and never again, so there they are ops too.
 """
 
 import functools
@@ -10,16 +10,17 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from dpkernels.core.tracer import Tracer, expect_current, is_differentiated, open_levels
-from dpkernels.errors import unbatched_write
+from dpkernels.core.tracer import Tracer, open_levels
+from dpkernels.errors import NoSuchMethodError
 from dpkernels.language.primitives import BINARY_OPERATORS, OTHER_OPERATORS
 from dpkernels.plumbing.trees import leaves
-from dpkernels.runtime import arrays, modes
-from dpkernels.runtime.geometry import Traced
+from dpkernels.runtime import arrays, writes
+from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.numbers import Number
-from dpkernels.runtime.programs.virtual import Virtual, refuse_reading
+from dpkernels.runtime.programs.recording import current_recording
+from dpkernels.runtime.traced import Traced
 from dpkernels.transforms.foreign import HARMLESS, ForeignWorkError
-from dpkernels.transforms.updates import in_place
+from dpkernels.transforms.ledger import Ledger, current_ledger
 
 _ARITHMETIC = (*BINARY_OPERATORS, "matmul")
 _UPDATES = {f"__i{name}__": getattr(operator, f"__{name}__") for name in _ARITHMETIC}
@@ -40,45 +41,63 @@ _METHODS = """
 """
 
 
+def _ends(part: object) -> tuple:
+    return (part.start, part.stop, part.step) if type(part) is slice else (part,)
+
+
 def _stays_as_it_is(array: Any, name: str, others: tuple) -> bool:
     """Whether it gives a view, without any work."""
     if name == "__getitem__":
-        return all(type(part) in (int, slice, type(...)) for part in leaves(others))
+        parts = [x for each in leaves(others) for x in _ends(each)]
+        return all(type(part) in (int, type(...), type(None)) for part in parts)
     return name in HARMLESS and array.flags.c_contiguous
 
 
-def _recorded(array: Any, name: str, others: tuple, options: dict[str, object]) -> object:
-    recording = modes.current().recording
-    assert recording is not None
-    traced = Virtual(recording.own(arrays.describe(array)))
+def _as_op(array: Any, name: str, others: tuple, options: dict[str, object]) -> object:
     if name in _READS:
-        refuse_reading(traced.strided)
-    if not hasattr(traced, name):
-        raise ForeignWorkError(f"an array's {name}")
-    result = getattr(traced, name)(*others, **options)
-    return array if result is traced else result
+        arrays.asnumpy(array)  # which refuses, and says why
+    if not hasattr(Traced, name):
+        if current_recording() is not None:
+            raise ForeignWorkError(f"an array's {name}")
+        raise NoSuchMethodError(f"a traced array has no {name}; use dk's functions, or assignment")
+    return getattr(Traced, name)(array, *others, **options)
 
 
-def _intercepting(method: Callable[..., Any], name: str) -> Callable[..., Any]:
-    is_operator, writes = name in _OPERATORS, name in _UPDATES or name in _WRITES
+def _is_followed(ledger: Ledger, array: Array, name: str, others: tuple) -> bool:
+    """Whether a transformation must see the call."""
+    if any(isinstance(each, Tracer) for each in leaves(ledger.current((array, others)))):
+        return True
+    return (name in _UPDATES or name in ("__setitem__", "fill")) and ledger.is_watched(
+        arrays.describe(array)
+    )
+
+
+def _intercepting(method: Callable[..., object], name: str) -> Callable[..., object]:
+    is_operator, is_write = name in _OPERATORS, name in _UPDATES or name in _WRITES
 
     @functools.wraps(method)
-    def intercepted(array: Any, *others: Any, **options: Any) -> Any:
-        mode = modes.current()
-        defers = is_operator and others and isinstance(others[0], (Traced, Number))
-        if not defers and mode is modes.PLAIN and not open_levels.get():
+    def intercepted(array: Array, *others: object, **options: object) -> object:
+        recording, ledger = current_recording(), current_ledger()
+        beside = is_operator and others and isinstance(others[0], (Traced, Number))
+        if recording is None and ledger is None and not beside and not open_levels.get():
             return method(array, *others, **options)
-        if name in _UPDATES and is_differentiated(others[0]):
-            return in_place(array, others[0], _UPDATES[name])
-        if mode.mapped and writes:
-            raise unbatched_write("an assignment")
-        if name == "__getitem__" and any(isinstance(part, Tracer) for part in leaves(others)):
-            return getattr(Tracer, name)(array, *others)
-        if not (stays := _stays_as_it_is(array, name, others)):
-            expect_current(name.strip("_"), [array, *others])
-        if mode.recording is not None and not stays:
-            return _recorded(array, name, others, options)
-        return NotImplemented if defers else method(array, *others, **options)
+        traced = any(
+            issubclass(type(x), (Traced, Number)) for each in leaves(others) for x in _ends(each)
+        )
+        if recording is None and ledger is None and not traced:
+            return method(array, *others, **options)
+        if _stays_as_it_is(array, name, others) and not traced:
+            with writes.followed_by(None):
+                return method(array, *others, **options)
+        if traced or recording or (ledger and _is_followed(ledger, array, name, others)):
+            defers = is_operator and not is_write and traced and isinstance(others[0], Traced)
+            return NotImplemented if defers else _as_op(array, name, others, options)
+        assert ledger is not None
+        if is_write:
+            ledger.before_raw_write("an assignment", arrays.describe(array))
+        result = method(array, *others, **options)
+        ledger.note_allocation(result, array)
+        return result
 
     return intercepted
 

@@ -62,7 +62,6 @@ def _by_rows(function: Callable[..., tuple], primals: tuple, boundary: Boundary)
         [reshape(column[n], y.shape + column[n].shape[1:]) for column in rows]
         for n, y in enumerate(results)
     ]
-    run.settle()
     return run.output, blocks, run.aux()
 
 

@@ -15,10 +15,12 @@ from dpkernels.functions.elementwise.catalogue import copy
 from dpkernels.kernels.kernel import serial_kernel
 from dpkernels.kernels.submission import prepare
 from dpkernels.language.types import Item, Lanes, Memory
-from dpkernels.runtime import arrays, modes
+from dpkernels.runtime import arrays, modes, writes
 from dpkernels.runtime.backend import Device, Run
-from dpkernels.runtime.geometry import Array, Strided, Traced
+from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.virtual import real_view
+from dpkernels.runtime.strided import Strided
+from dpkernels.runtime.traced import Traced
 
 _SHORT_BYTES = 1 << 16  # which a CPU copies sooner than it launches
 _PAGE = 256  # digests
@@ -66,7 +68,7 @@ def _digester(device: Device, identity: int, tuning: str, words: int, rest: int)
     lanes, team, turns = _SHAPES[tuning]
     given = {"words": vector(words, _WORD), "rest": vector(rest, _BYTE), "out": vector(1, _WORD)}
     units = -(-max(words, rest) // (lanes * team * turns))
-    with modes.changed(recording=None, mapped=(), checked=False):
+    with modes.changed(recording=None, checked=False), writes.followed_by(None):
         shape = {"lanes": lanes, "team": team, "turns": turns}
         launch = prepare(digest, units * team, given | shape, team if team > 1 else None).launch
     return launch.run if launch else None
@@ -93,7 +95,7 @@ class Seals:
         device = array.device
         low, high = array.byte_range()
         if high - low > array.nbytes:  # what lies between its elements may change
-            with modes.changed(recording=None, mapped=(), profiles=()):
+            with modes.changed(recording=None, profiles=()), writes.followed_by(None):
                 dense = copy(real_view(array))
             low, high = arrays.describe(dense).byte_range()
         on_host = device.kind == device.tuning == "cpu" and high - low <= _SHORT_BYTES

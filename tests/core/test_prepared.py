@@ -8,32 +8,10 @@ import pytest
 import dpkernels as dk
 from dpkernels import o3
 from dpkernels.core import prepared, schema
-from tests.core.test_registry import unique
+from tests.samples import counted_op, unique
 from tests.support import assert_close, assert_equal, needs_sycl
 
-OFFSET = 1.0
 
-
-@dk.kernel
-def scale_and_shift(item, x, factor, out):
-    out[item.get_id(0)] = x[item.get_id(0)] * factor + OFFSET
-
-
-def counted_op(**options):
-    bodies = []
-
-    @dk.custom_op(unique(), **options)
-    def scaled(x: dk.Array, factor: dk.Array | float, *, times: int = 1) -> dk.Array:
-        bodies.append(x.shape)
-        for _ in range(times):
-            x, previous = dk.empty_like(x), x
-            dk.launch(scale_and_shift, x.shape, previous, factor, x)
-        return x
-
-    return scaled, bodies
-
-
-@pytest.mark.parametrize(("options", "runs"), [({"prepared": True}, 3), ({}, 9)])
 def test_only_an_op_that_opts_in_runs_once_for_each_signature(device, options, runs):
     scaled, bodies = counted_op(**options)
     for factor in (2.0, 3.0, -0.5):
@@ -125,7 +103,7 @@ def test_programs_keep_no_arguments_and_are_bounded(device, monkeypatch):
     finally:
         gc.enable()
     scaled, _ = counted_op(prepared=True)
-    monkeypatch.setattr(scaled._programs, "_shelf", prepared.Shelf(5))
+    monkeypatch.setattr(scaled._programs, "_capacity", prepared.Capacity(5))
     for size in range(1, 20):
         scaled(dk.zeros(size), 1.0)
     assert len(scaled._programs._cache) == 5

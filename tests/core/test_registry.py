@@ -1,14 +1,9 @@
-import uuid
-
 import numpy as np
 import pytest
 
 import dpkernels as dk
+from tests.samples import unique
 from tests.support import assert_equal
-
-
-def unique():
-    return f"tests::op_{uuid.uuid4().hex}"
 
 
 def test_schema_defaults_several_results_and_mutation(device):

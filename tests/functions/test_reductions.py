@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import dpkernels as dk
-from tests.functions.elementwise.test_elementwise import random_view
+from tests.samples import random_view
 from tests.support import assert_close, assert_equal
 
 

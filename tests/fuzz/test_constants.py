@@ -10,7 +10,7 @@ import numpy as np
 
 import dpkernels as dk
 from tests.fuzz.budget import seeds
-from tests.fuzz.test_kernel_bodies import kernel_of
+from tests.fuzz.sources import kernel_of
 
 VARIABLES = ["a", "b", "c"]
 ITEMS, MODULUS = 24, 101

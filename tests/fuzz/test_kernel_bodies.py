@@ -1,12 +1,12 @@
 """Random scalar kernel bodies over mixed types, against the same text run by Python."""
 
-import importlib.util
 import math
 
 import numpy as np
 
 import dpkernels as dk
 from tests.fuzz.budget import seeds
+from tests.fuzz.sources import kernel_of
 
 INTEGERS = ["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "?"]
 NAMES = {f"v{n}": np.dtype(code) for n, code in enumerate([*INTEGERS, "u8", "i8", "f4", "f8"])}
@@ -116,14 +116,6 @@ def samples(rng, dtype):
         rng.integers(max(limits.min, -9), 10, SAMPLES, dtype),
     ]
     return np.choose(rng.choice(3, SAMPLES, p=[0.25, 0.15, 0.6]), choices)
-
-
-def kernel_of(lines, path):
-    path.write_text("\n".join([*lines, ""]))
-    spec = importlib.util.spec_from_file_location("body", path)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return dk.kernel(module.body)
 
 
 def lines_of(statements):

@@ -9,7 +9,7 @@ import dpkernels as dk
 from tests.fuzz.budget import seeds
 from tests.support import assert_close
 from tests.transforms import plainly
-from tests.transforms.test_custom_ops import OPS
+from tests.transforms.users_ops import OPS
 
 SIDE, ROWS = 3, np.array([2, 0, 2])
 

@@ -5,7 +5,7 @@ import numpy as np
 
 import dpkernels as dk
 from tests.fuzz.budget import seeds
-from tests.kernels.test_launch import increment
+from tests.samples import increment
 
 SIDE, STATEMENTS = 4, 14
 

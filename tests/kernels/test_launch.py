@@ -5,6 +5,7 @@ import pytest
 
 import dpkernels as dk
 from dpkernels import language as dl
+from tests.samples import increment
 from tests.support import assert_equal, needs_sycl
 
 
@@ -12,11 +13,6 @@ from tests.support import assert_equal, needs_sycl
 def copy(item, x, out):
     i, j = item.get_id(0), item.get_id(1)
     out[i, j] = x[i, j]
-
-
-@dk.kernel
-def increment(item, x):
-    x[item.get_id(0)] += 1
 
 
 def test_views_of_a_thousand_items_and_more(device, rng):

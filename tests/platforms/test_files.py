@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from dpkernels.compiler.request import Facts
 from dpkernels.embedding import TableBatchedEmbedding
 from dpkernels.kernels.store import cache
 from dpkernels.kernels.store.binary import Binary
@@ -69,7 +70,9 @@ def test_replacing_a_damaged_checkpoint_while_its_error_is_kept(tmp_path):
 
 def test_replacing_a_cache_entry_that_is_open(tmp_path, monkeypatch):
     monkeypatch.setenv("DPKERNELS_CACHE", str(tmp_path))
-    cache.write("key", "name", "spirv", binary := Binary(b"code", {}))
+    cache.write(
+        "key", "name", "spirv", binary := Binary(b"code", Facts(*range(len(Facts._fields))))
+    )
     with (tmp_path / "key.kernel").open("rb"):
         cache.write("key", "name", "spirv", binary)
     assert cache.read("key") == binary

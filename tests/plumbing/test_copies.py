@@ -10,8 +10,7 @@ import pytest
 import dpkernels as dk
 from dpkernels import o3
 from dpkernels.embedding import RowwiseAdagrad, ShardingPlan, TableBatchedEmbedding
-from tests.functions.elementwise.test_elementwise import swiglu
-from tests.kernels.test_launch import increment
+from tests.samples import increment, swiglu
 from tests.support import DATA, assert_equal, host_only
 
 

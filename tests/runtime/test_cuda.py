@@ -133,8 +133,8 @@ def test_beside_other_cards_the_threads_context_is_put_back():
         import dpkernels as dk
         from tests.runtime.test_cuda import inputs, network
         (x, w), compiled = inputs(np.random.default_rng(0)), dk.jit(network)
-        found = [dk.asnumpy(function(x, w)) for function in [network] + [compiled] * 5]
-        assert np.allclose(found, found[0], atol=1e-5)
-        print(cupy.cuda.driver.ctxGetCurrent())
+        found = [dk.asnumpy(compiled(x, w)) for _ in range(5)] + [dk.asnumpy(dk.matmul(x, w))]
+        print(cupy.cuda.driver.ctxGetCurrent())  # before CuPy's own operators open one
+        assert np.allclose(found[:5], dk.asnumpy(network(x, w)), atol=1e-5)
     """
     assert run_python("-c", script).stdout.split() == ["0"]

@@ -5,7 +5,7 @@ import pytest
 
 import dpkernels as dk
 from dpkernels import o3
-from tests.kernels.test_launch import increment
+from tests.samples import increment
 
 
 def names(function):

@@ -5,7 +5,7 @@ import pytest
 
 import dpkernels as dk
 from dpkernels.runtime import arrays
-from tests.core.test_registry import unique
+from tests.samples import unique
 
 BUILT_IN = [*dk.ops.dk, *dk.ops.fbgemm]
 

@@ -48,8 +48,81 @@ grad = jacfwd = jacrev = jacobian
 jit = checkpoint = lambda function: function
 
 
+def scan(f, init, xs=None, length=None, reverse=False):
+    count = len(dk.tree_leaves(xs)[0]) if length is None else length
+    carry, ys = dk.tree_map(_own, init), [None] * count
+    for n in range(count)[:: -1 if reverse else 1]:
+        carry, y = f(carry, dk.tree_map(lambda x, n=n: x[n, ...], xs))
+        carry, ys[n] = dk.tree_map(_own, (carry, y))
+    return carry, dk.tree_map(lambda *parts: dk.stack(list(map(dk.asarray, parts))), *ys)
+
+
+def _own(leaf):
+    return dk.copy(leaf) if hasattr(leaf, "shape") else leaf
+
+
+def fori_loop(lower, upper, body, init):
+    value = dk.tree_map(_own, init)
+    for i in range(int(lower), int(upper)):
+        value = dk.tree_map(_own, body(i, value))
+    return value
+
+
+def while_loop(condition, body, init):
+    value = dk.tree_map(_own, init)
+    while condition(value):
+        value = dk.tree_map(_own, body(value))
+    return value
+
+
+def cond(flag, if_true, if_false, *operands):
+    return switch(int(bool(flag)), (if_false, if_true), *operands)
+
+
+def switch(index, branches, *operands):
+    return dk.tree_map(_own, branches[min(max(int(index), 0), len(branches) - 1)](*operands))
+
+
 def assert_trees_close(got, wanted, tolerance=1e-5):
     dk.tree_map(lambda a, b: assert_close(a, dk.asnumpy(b), tolerance), got, wanted)
+
+
+def assert_transforms_like(function, plain, x, tolerance=1e-6, backward=True):
+    """`function` of one float64 array under each transformation, against `plain` by differences
+    and loops. Without `backward`, only forward mode is tried."""
+    x, batch = dk.asarray(x), dk.asarray(np.stack([x, x * 0.75, x[::-1]]))
+    along = dk.cos(x)
+
+    def total(f):
+        return lambda x: dk.sum(dk.sin(f(x)))
+
+    def expect(got, wanted, scale=1):
+        assert_close(dk.add(got, 1), dk.asnumpy(wanted) + 1, tolerance * scale)
+
+    value, slope = jvp(lambda x: plain(dk.copy(x)), (x,), (along,))
+    mapped = vmap(plain)(batch)
+    for f in (function, dk.jit(function)):
+        expect(f(dk.copy(x)), value)
+        expect(dk.jvp(f, (dk.copy(x),), (along,))[1], slope)
+        expect(dk.vmap(f)(dk.copy(batch)), mapped)
+    expect(dk.jit(dk.vmap(function, 1))(dk.copy(dk.moveaxis(batch, 0, 1))), mapped)
+    if not backward:
+        return
+    gradients = vmap(grad(total(plain)))(batch)
+    for g in (
+        dk.grad(total(function)),
+        dk.grad(dk.jit(total(function))),
+        dk.jit(dk.grad(total(dk.checkpoint(function)))),
+    ):
+        expect(g(dk.copy(x)), gradients[0])
+        expect(dk.vmap(g)(dk.copy(batch)), gradients)
+    expect(dk.grad(total(dk.checkpoint(function)))(dk.copy(x)), gradients[0])
+    expect(dk.grad(total(dk.vmap(function)))(dk.copy(batch)), gradients)
+    first = dk.grad(total(function))
+    curvature = jvp(first, (x,), (along,))[1]
+    expect(dk.jvp(first, (dk.copy(x),), (along,))[1], curvature, 10)
+    for g in (first, dk.jit(first)):
+        expect(dk.grad(lambda x, g=g: dk.sum(g(x) * along))(dk.copy(x)), curvature, 10)
 
 
 def assert_maps_like_a_loop(function, *batches, tolerance=1e-5):

@@ -6,7 +6,7 @@ import pytest
 import dpkernels as dk
 from dpkernels.core.op import CompositeOp
 from dpkernels.functions.indexing.subscripts import index
-from tests.kernels.test_launch import increment
+from tests.samples import increment
 from tests.support import assert_close, assert_equal, needs_sycl
 from tests.transforms import plainly
 from tests.transforms.plainly import assert_maps_like_a_loop

@@ -99,7 +99,7 @@ def test_jit_keeps_the_recomputation(device):
 
 
 @pytest.mark.parametrize("inside", [False, True])
-def test_an_overwritten_input_raises(inside):
+def test_an_input_is_recomputed_from_as_it_was(inside):
     shift = dk.zeros(3)
 
     def block(x):
@@ -110,8 +110,8 @@ def test_an_overwritten_input_raises(inside):
         y = dk.checkpoint(block)(x)[0]
         return dk.sum(y), inside or dk.add(shift, 1, out=shift)
 
-    with pytest.raises(RuntimeError, match="overwritten"):
-        dk.grad(loss, has_aux=True)(dk.zeros(3))
+    assert_equal(dk.grad(loss, has_aux=True)(dk.zeros(3))[0], 1)
+    assert_equal(shift, 1)
 
 
 def test_writes_happen_once_and_may_reuse_dropped_memory():

@@ -73,19 +73,11 @@ def test_bad_arguments(primals, tangents, error, message):
         dk.jvp(dk.exp, primals, tangents)
 
 
-def aliased(x):
-    alias = y = x * 2
-    y += 1
-    return alias
-
-
 @pytest.mark.parametrize(
     ("function", "message"),
     [
         (np.asarray, "cannot leave"),
-        (lambda x: dk.exp(x, out=dk.zeros(2)), "cannot be differentiated"),
         (lambda x: dk.abs(x * 1j), "complex"),
-        (aliased, "changed in place"),
     ],
 )
 def test_what_would_lose_a_tangent_raises(function, message):

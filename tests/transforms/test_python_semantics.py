@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import dpkernels as dk
-from tests.support import assert_equal, not_on_windows
-from tests.transforms.jit.test_errors import library_of
+from tests.samples import increment, library_of, vector
+from tests.support import assert_close, assert_equal, not_on_windows
 
 WAYS = {
     "grad": lambda f: lambda w: dk.value_and_grad(f)(w)[0],
@@ -20,10 +20,6 @@ WAYS = {
     "jit of grad": lambda f: dk.jit(lambda w: dk.value_and_grad(f)(w)[0]),
 }
 ways = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
-
-
-def vector(*values):
-    return dk.asarray(np.array(values, "f4"))
 
 
 @ways
@@ -43,18 +39,19 @@ def test_a_plain_array_gets_what_is_added_to_it(device, way):
 
 
 @ways
-def test_but_it_cannot_be_used_meanwhile(device, way):
-    library = library_of(device)
-    for use in (dk.sum, lambda x: (2 * x).sum(), lambda x: x.sum(), library.exp, dk.asnumpy):
+def test_meanwhile_only_ops_can_use_it(device, way):
+    def function(use, w):
+        parts = [dk.zeros(2)]
+        for part in parts:
+            part += w
+        return dk.sum(w) + dk.sum(use(parts[0][:1]))
 
-        def function(w, use=use):
-            parts = [dk.zeros(2)]
-            for part in parts:
-                part += w
-            return dk.sum(w) + dk.sum(use(parts[0][:1]))
-
-        with pytest.raises(TypeError, match=r"y = y \+ 1|dk.jit traces"):
-            way(function)(vector(1, 2))
+    for use in (dk.sum, lambda x: (2 * x).sum() / 2, lambda x: x.sum(), lambda x: x.T):
+        assert_equal(way(functools.partial(function, use))(vector(1, 2)), 4)
+        assert_equal(dk.grad(function, 1)(use, vector(1, 2)), [2, 1])
+    for use in (library_of(device).exp, dk.asnumpy):
+        with pytest.raises(TypeError, match=r"dk's function|dk.jit traces"):
+            way(functools.partial(function, use))(vector(1, 2))
 
 
 def test_accumulating_into_zeros_has_its_gradient(device):
@@ -91,22 +88,25 @@ WRITES = {
 
 @pytest.mark.parametrize("size", [3, 100_003])
 @pytest.mark.parametrize("name", WRITES)
-def test_a_foreign_write_to_a_saved_array_is_noticed(device, name, size):
+def test_a_write_to_a_saved_array_is_followed_or_noticed(device, name, size):
     write = functools.partial(WRITES[name], library_of(device))
 
     def counting(w, t, use):
         total = 0.0
         for _ in range(3):
             write(t)
+            seen.append(dk.asnumpy(t).astype("f4"))
             total += dk.sum(use(w, t))
-            t[0] = float(t[0]) + 1
         return total
 
-    w = dk.ones(size)
+    w, seen = dk.ones(size), []
     for t in (dk.zeros(size), dk.zeros((size, 2))[:, 1], dk.zeros(size + 1, "u1")[1:]):
-        for use in (dk.multiply, dk.checkpoint(lambda w, t: dk.sin(w + t))):
-            with pytest.raises(RuntimeError, match="saved for its gradient was overwritten"):
-                dk.grad(counting)(w, t, use)
+        for use in (dk.multiply, dk.checkpoint(lambda w, t: (w + t) * t)):
+            if name == "out=":
+                with pytest.raises(RuntimeError, match="saved for its gradient was overwritten"):
+                    dk.grad(counting)(w, t, use)
+            else:
+                assert_equal(dk.grad(counting)(w, t, use), sum(seen[-3:]))
         assert_equal(dk.grad(counting)(w, t, dk.add), 3)
     y, pullback = dk.vjp(lambda w: dk.softmax(w[:2] * w[:2]), w)
     write(y)
@@ -116,7 +116,7 @@ def test_a_foreign_write_to_a_saved_array_is_noticed(device, name, size):
         pullback(y)
 
 
-def test_a_write_beside_what_was_saved_is_no_fault_and_one_through_stop_gradient_is(device):
+def test_writes_beside_what_was_saved_and_through_stop_gradient(device):
     def by_columns(w):
         table, total = dk.zeros((2, 3)), 0.0
         for n in range(3):
@@ -124,15 +124,20 @@ def test_a_write_beside_what_was_saved_is_no_fault_and_one_through_stop_gradient
             total += dk.sum(w * table[:, n])
         return total
 
-    def behind_the_back(w):
+    def behind_the_back(w, write):
         y = dk.sin(w)
         total = dk.sum(y * y)
-        dk.stop_gradient(y).fill(0)
-        return total
+        write(dk.stop_gradient(y))
+        return total + dk.sum(y)
 
     assert_equal(dk.grad(by_columns)(vector(1, 1)), [3, 3])
-    with pytest.raises(RuntimeError, match="stop_gradient"):
-        dk.grad(behind_the_back)(vector(1, 1))
+    assert_close(dk.grad(behind_the_back)(vector(1, 1), lambda y: y.fill(0)), np.sin([2, 2]))
+    for write in (
+        lambda y: library_of(device).add(y, 1, out=y),
+        lambda y: dk.launch(increment, 2, y),
+    ):
+        with pytest.raises(RuntimeError, match="stop_gradient"):
+            dk.grad(behind_the_back)(vector(1, 1), write)
 
 
 @dataclasses.dataclass

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import dpkernels as dk
-from tests.core.test_registry import unique
+from tests.samples import unique
 from tests.support import assert_close, assert_equal
 
 
@@ -96,17 +96,9 @@ def test_nothing_gives_a_silent_zero(device):
     def ruleless(x: dk.Array) -> dk.Array:
         return dk.copy(x)
 
-    x, saved, leaked = dk.asarray([1, 2], "f4"), dk.asarray([3, 4], "f4"), []
-
-    def overwrites(x):
-        y = x * saved
-        dk.add(saved[:1], 1.0, out=saved[:1])
-        return dk.sum(y)
-
+    x, leaked = dk.asarray([1, 2], "f4"), []
     for function, error, message in [
         (lambda x: dk.sum(ruleless(x)), NotImplementedError, "no gradient rule"),
-        (overwrites, RuntimeError, "overwritten"),
-        (lambda x: dk.sum(dk.add(x, x, out=saved)), TypeError, "cannot be differentiated"),
         (lambda x: dk.asnumpy(x).sum(), TypeError, "stop_gradient"),
         (lambda x: leaked.append(x) or x, TypeError, "scalar"),
     ]:
@@ -175,20 +167,19 @@ def clear(item, x):
     x[item.get_id(0)] = 0
 
 
-def test_a_launch_over_a_saved_array_is_refused_and_one_beside_it_is_not(device):
+def test_a_launch_over_a_saved_array_leaves_the_gradient_right(device):
     def function(x, column):
         saved = dk.asarray([[3, 4], [5, 6]], "f4")
         y = x * saved[:, 0]
         dk.launch(clear, 2, saved[:, column])
         return dk.sum(y)
 
-    assert_equal(dk.grad(function)(np.ones(2, "f4"), 1), [3, 5])
-    with pytest.raises(RuntimeError, match="overwritten"):
-        dk.grad(function)(np.ones(2, "f4"), 0)
+    for column in (0, 1):
+        assert_equal(dk.grad(function)(np.ones(2, "f4"), column), [3, 5])
 
 
 def test_many_writes_are_each_compared_with_few_arrays(device, monkeypatch):
-    from dpkernels.runtime.geometry import Strided
+    from dpkernels.runtime.strided import Strided
 
     def function(x, rows):
         for number in range(len(rows)):
@@ -225,9 +216,12 @@ def test_operators_in_place(device):
     assert_equal(dk.grad(alone)(x), [5, 14])
     assert_equal(dk.grad(lambda x: dk.sum(dk.grad(alone)(x)))(x), [6, 12])
     assert dk.grad(of_numbers)(2.0) == 5
-    for select in (lambda y: y, lambda y: y[:1], dk.stop_gradient):
-        with pytest.raises(TypeError, match=r"y = y \+ 1"):
-            dk.grad(aliased)(x, select)
+    for select, wanted in (
+        (lambda y: y, [8, 40]),
+        (lambda y: y[:1], [18, 8]),
+        (dk.stop_gradient, [4, 20]),
+    ):
+        assert_equal(dk.grad(aliased)(x, select), wanted)
 
 
 def test_a_constant_gradient_is_traced_like_its_siblings(device):

@@ -21,7 +21,8 @@ from dpkernels.kernels.kernel import Kernel, serial_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language.types import Item, Lanes, Memory
 from dpkernels.runtime import arrays
-from dpkernels.runtime.geometry import Array, Strided
+from dpkernels.runtime.geometry import Array
+from dpkernels.runtime.strided import Strided
 
 LONG_BATCH = 1 << 18  # indices that keep a GPU busy while the host prepares its next call
 PIECE = 256  # rows of a bag that share an accumulator

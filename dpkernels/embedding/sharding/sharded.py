@@ -16,7 +16,7 @@ import numpy as np
 
 from dpkernels import settings
 from dpkernels.core.placement import Placement
-from dpkernels.core.tracer import Tracer, as_constant
+from dpkernels.core.tracer import Tracer, as_constant, open_levels
 from dpkernels.embedding import checkpoint
 from dpkernels.embedding.lookup import pooling
 from dpkernels.embedding.lookup.bags import Bags
@@ -174,7 +174,7 @@ class ShardedEmbedding:
         """Check this rank's batch, and trade indices with the others, unless all of them step on
         the batches of the last lookup."""
         mpi, storage, spec = self._mpi, self._storage, self._storage.spec
-        if modes.current().recording or modes.current().mapped:
+        if modes.current().recording or not all(x.differentiates for x in open_levels.get()):
             raise TypeError(
                 f"{_NAME}: ranks trade a different number of indices at each call, which dk.jit "
                 "cannot replay, nor dk.vmap join; call the tables outside that function"

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dpkernels.functions.elementwise import generator
-from dpkernels.functions.elementwise.statements import Operand, infer
+from dpkernels.functions.elementwise.statements import InputType, infer
 from dpkernels.functions.elementwise.tasks import ElementwiseTask, Named
 from dpkernels.functions.indexing.limits import expect_between
 from dpkernels.kernels.arguments import Integers
@@ -17,10 +17,12 @@ from dpkernels.kernels.launch import launch
 from dpkernels.language import promotion
 from dpkernels.language.expression import Expression
 from dpkernels.language.primitives import PYTHON_NUMBERS
-from dpkernels.runtime import arrays, devices, modes
+from dpkernels.runtime import arrays, devices
 from dpkernels.runtime.backend import Device
-from dpkernels.runtime.geometry import Array, Shape, Strided
+from dpkernels.runtime.geometry import Array, Shape
 from dpkernels.runtime.programs.numbers import derive, example
+from dpkernels.runtime.programs.recording import current_recording, staged
+from dpkernels.runtime.strided import Strided
 
 _USUAL_RANK = 3
 _SHORT_ROW = 8
@@ -53,7 +55,7 @@ def broadcast_shape(name: str, shapes: Sequence[Shape]) -> Shape:
         raise ValueError(f"{name}: the shapes {list(shapes)} do not broadcast together") from None
 
 
-def kinds_of(operands: Sequence[Any]) -> tuple[Operand, ...]:
+def kinds_of(operands: Sequence[Any]) -> tuple[InputType, ...]:
     kinds = map(promotion.type_of, operands)
     return tuple((k, type(x) is Strided, promotion.is_weak(k)) for k, x in zip(kinds, operands))
 
@@ -180,7 +182,7 @@ def evaluate(function: Named, operands: Sequence[Any], outs: Sequence[Array | No
         else:
             _expect_room(name, target, shape, dtype)
         by_shape.setdefault(target.shape, []).append((index, target))
-    recording = modes.current().recording
+    recording = current_recording()
     for indices, targets in (zip(*members) for members in by_shape.values()):
         part = function._replace(expression=expression._replace(results=indices))
         task = ElementwiseTask(part, operands, targets)
@@ -189,6 +191,7 @@ def evaluate(function: Named, operands: Sequence[Any], outs: Sequence[Array | No
     return results
 
 
+@staged
 def assign(destination: Array, source: object) -> None:
     """`destination[...] = source`, for a device array or a number."""
     evaluate(COPY, [source], [destination])

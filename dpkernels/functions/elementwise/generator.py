@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dpkernels.functions.elementwise.statements import Conversion, Operand, Statements
+from dpkernels.functions.elementwise.statements import Conversion, InputType, Statements
 from dpkernels.functions.elementwise.tasks import Named
 from dpkernels.kernels.kernel import Kernel
 from dpkernels.kernels.source import Source
@@ -57,7 +57,7 @@ def _find_row(source: Source, walked: list[_Walked], axes: list[str]) -> None:
 @functools.lru_cache(maxsize=4096)
 def generate(
     function: Named,
-    operands: tuple[Operand, ...],
+    operands: tuple[InputType, ...],
     dtypes: tuple[np.dtype, ...],
     rank: int,
     tuning: str,

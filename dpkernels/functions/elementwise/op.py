@@ -11,7 +11,7 @@ import numpy as np
 from dpkernels.core.op import Op
 from dpkernels.core.registry import register
 from dpkernels.core.rules import Terms, declare_reads, example_shapes
-from dpkernels.core.schema import Kind, Parameter
+from dpkernels.core.schema import Parameter, Takes
 from dpkernels.core.tracer import is_real_array, members_of
 from dpkernels.functions.elementwise import evaluation
 from dpkernels.functions.elementwise.tasks import Named
@@ -23,9 +23,14 @@ from dpkernels.plumbing import trees
 from dpkernels.runtime.arrays import on_host
 from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.numbers import derive, example
+from dpkernels.runtime.programs.virtual import Virtual
+
+_PYTHON_TYPES = {"i": int, "f": float, "c": complex}
+# The ops for which an integer that is cut to fewer bits gives the result that is cut likewise.
+_WRAPPING = {"add", "subtract", "multiply", "where", "bitwise_and", "bitwise_or", "bitwise_xor"}
 
 
-def _as_numpy_takes_them(operands: Sequence[Any]) -> list[Any]:
+def _as_numpy_takes_them(operands: Sequence[object]) -> list[object]:
     """For a built-in op, which is NumPy's function and not Python's operator."""
     kinds = [type(example(operand)) for operand in operands]
     if all(kind in PYTHON_NUMBERS for kind in kinds):
@@ -40,7 +45,7 @@ class ElementwiseOp(Op):
         self.expression = expression
         count, named = len(expression.results), Named(name, tuple(inputs), expression)
 
-        def function(*values: Any) -> Any:
+        def function(*values: Any) -> object:
             out = values[-1]
             outs = [None] * count if out is None else out if expression.returns_tuple else [out]
             if len(outs) != count:
@@ -56,9 +61,9 @@ class ElementwiseOp(Op):
         )
         function.__name__ = function.__qualname__ = name.rpartition("::")[2]
         out = Parameter(
-            "out", Kind.ARRAYS if expression.returns_tuple else Kind.ARRAY, optional=True
+            "out", Takes.ARRAYS if expression.returns_tuple else Takes.ARRAY, optional=True
         )
-        parameters = [*(Parameter(each, Kind.OPERAND) for each in inputs), out]
+        parameters = [*(Parameter(each, Takes.OPERAND) for each in inputs), out]
         super().__init__(name, function, parameters, ["out"], prepared=True)
         self.inputs = named.inputs
         self.register_reference(self._with_numpy)
@@ -66,6 +71,7 @@ class ElementwiseOp(Op):
         self.register_jvp(self._tangents)
         self.register_batch(self._batch)
         self.rules.takes_absent_cotangents = True
+        self.rules.pure = lambda *values: self(*values[:-1])
         declare_reads(self, lambda moving: _read_backward(self, frozenset(moving)))
 
     def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
@@ -73,7 +79,7 @@ class ElementwiseOp(Op):
             return super().__reduce__()
         return anonymous, (self.name, self.expression, self.inputs)
 
-    def call_slowly(self, given: tuple, keywords: dict[str, Any]) -> Any:
+    def call_slowly(self, given: tuple, keywords: dict[str, object]) -> object:
         count = self.expression.inputs
         for operand in (*given[:count], *keywords.values()):
             if type(operand) is Symbol:
@@ -84,7 +90,29 @@ class ElementwiseOp(Op):
             if type(operand) in (list, tuple) and operand is not keywords.get("out"):
                 listed = [on_host(x) if type(x) in (list, tuple) else x for x in given[:count]]
                 return super().call_slowly((*listed, *given[count:]), keywords)
+        if any(type(x) is Virtual and x.is_weak for x in given[:count]):
+            return self._with_weak_arrays(given[:count], given[count:], keywords)
         return super().call_slowly(given, keywords)
+
+    def _with_weak_arrays(
+        self, operands: tuple, rest: tuple, keywords: dict[str, object]
+    ) -> object:
+        """A loop's counter, or a carry that began as Python's number, takes the type of the arrays
+        that it meets. Only where an integer might not fit does it stay wide."""
+        weak = [type(x) is Virtual and x.is_weak for x in operands]
+        kinds = [
+            _PYTHON_TYPES[x.dtype.kind] if flag else promotion.type_of(x)
+            for x, flag in zip(operands, weak)
+        ]
+        all_weak = all(promotion.is_weak(kind) or kind == np.bool_ for kind in kinds)
+        dtype = promotion.promote(kinds)
+        narrows = dtype.kind in "fc" or (dtype == np.int32 and self.__name__ in _WRAPPING)
+        if narrows and not all_weak:
+            operands = tuple(x.astype(dtype) if flag else x for x, flag in zip(operands, weak))
+        result = super().call_slowly((*operands, *rest), keywords)
+        if all_weak and type(result) is Virtual and not result.ndim and not (rest or keywords):
+            result.is_weak = result.dtype.kind in _PYTHON_TYPES
+        return result
 
     def _with_numpy(self, *values: Any) -> Any:
         result, out = self.expression(*values[:-1]), values[-1]
@@ -114,7 +142,7 @@ class ElementwiseOp(Op):
                 terms[number].append(gradient)
         return [Terms(each) for each in terms]
 
-    def _tangents(self, tangents: tuple, result: object, *values: Any, needs: tuple) -> list[Any]:
+    def _tangents(self, tangents: tuple, result: object, *values: object, needs: tuple) -> list:
         moving = tuple(number for number, needed in enumerate(needs) if needed)
         reals = tuple(n for n, each in enumerate(members_of(result)) if is_real_array(each))
         forward, computed, passed = _forward(self, moving, reals)
@@ -123,7 +151,7 @@ class ElementwiseOp(Op):
         found.update(zip(computed, forward(*given) if forward else ()))
         return [found.get(number) for number in range(len(self.expression.results))]
 
-    def _batch(self, size: int, batched: tuple, *values: Any) -> Any:
+    def _batch(self, size: int, batched: tuple, *values: Any) -> object:
         """The batch broadcasts as one more axis, in front of all those of an example."""
         *operands, out = values
         shapes, outs = example_shapes(batched, operands), () if out is None else members_of(out)
@@ -202,7 +230,7 @@ def anonymous(name: str, expression: Expression, inputs: tuple[str, ...] = ()) -
 
 
 def fixed(
-    function: Callable[..., Any], name: str = "", kind: type[ElementwiseOp] = ElementwiseOp
+    function: Callable[..., object], name: str = "", kind: type[ElementwiseOp] = ElementwiseOp
 ) -> ElementwiseOp:
     """`fuse` for the library's own functions, which can be traced once and for all."""
     inputs = list(inspect.signature(function).parameters)
@@ -225,7 +253,7 @@ def parametrised(
 
 
 def builtin(
-    function: Callable[..., Any],
+    function: Callable[..., object],
     name: str = "",
     domain: tuple[float, float] | type = (-2, 2),
     kind: type[ElementwiseOp] = ElementwiseOp,

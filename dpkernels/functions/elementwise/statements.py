@@ -19,7 +19,7 @@ _NOUNS = {"add": "total", "subtract": "difference", "multiply": "product", "divi
 
 # An input's dtype or Python class, whether it is an array, and whether it is weak. The last keeps
 # caches from taking `float` for float64, which NumPy calls equal.
-Operand = tuple[np.dtype | type, bool, bool]
+InputType = tuple[np.dtype | type, bool, bool]
 Conversion = Callable[[Any, np.dtype], np.generic]
 
 
@@ -31,7 +31,7 @@ class Typed(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def infer(expression: Expression, operands: tuple[Operand, ...], float64: bool) -> Typed:
+def infer(expression: Expression, operands: tuple[InputType, ...], float64: bool) -> Typed:
     kinds: dict[int, Any] = {}
     casts = {}
     for index in expression.ancestors(expression.results):
@@ -78,7 +78,7 @@ class Statements:
         self,
         source: Source,
         expression: Expression,
-        operands: tuple[Operand, ...],
+        operands: tuple[InputType, ...],
         names: Sequence[str],
         load: Callable[[int], str],
         lanes: str,

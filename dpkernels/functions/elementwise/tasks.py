@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from dpkernels.language.expression import Expression
-from dpkernels.runtime.geometry import Shape, Strided
+from dpkernels.runtime.geometry import Shape
+from dpkernels.runtime.strided import Strided
 
 
 class Named(NamedTuple):

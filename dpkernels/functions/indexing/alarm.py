@@ -4,18 +4,19 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dpkernels.runtime import arrays, modes
+from dpkernels.runtime import arrays
 from dpkernels.runtime.backend import Device
 from dpkernels.runtime.geometry import Array
-from dpkernels.runtime.programs.steps import Kind, Step, perform
+from dpkernels.runtime.programs.recording import current_recording, perform
+from dpkernels.runtime.programs.steps import Step, StepKind
 
 
 class Alarm:
     """A kernel writes 1 to `flag[0]`, and touches nothing at the bad index."""
 
     def __init__(self, device: Device) -> None:
-        recording = modes.current().recording
-        flags = recording.flags if recording else {}
+        recording = current_recording()
+        flags = recording.flags if recording and recording.stage is None else {}
         if device.context not in flags:
             flags[device.context] = arrays.describe(arrays.zeros(1, np.int32, device))
         self.flag = flags[device.context]
@@ -29,7 +30,15 @@ class Alarm:
         """
         read = [self.flag, *map(arrays.describe, evidence)]
         perform(
-            Step("check", self.flag.device, explain, read, (), kind=Kind.CHECK, relied_on=relied_on)
+            Step(
+                "check",
+                self.flag.device,
+                explain,
+                read,
+                (),
+                kind=StepKind.CHECK,
+                relied_on=relied_on,
+            )
         )
 
 

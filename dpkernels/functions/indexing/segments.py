@@ -30,7 +30,7 @@ from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array
 
 
-def _lanes(width: int, tuning: str) -> int:
+def row_lanes(width: int, tuning: str) -> int:
     if tuning == "gpu":
         return 1 if width % 4 else 4
     return 1 if width < 16 else 16 if width < 64 else 64
@@ -78,7 +78,7 @@ def _as_rows(name: str, x: Array, rows: int) -> tuple[Any, int, int]:
     if x.shape[:1] != (rows,):
         raise ValueError(f"{name}: expected {rows} rows, got an array of shape {x.shape}")
     width = math.prod(x.shape[1:])
-    lanes = 1 if x.dtype.kind == "c" else _lanes(width, arrays.device_of(x).tuning)
+    lanes = 1 if x.dtype.kind == "c" else row_lanes(width, arrays.device_of(x).tuning)
     return arrays.view(contiguous(x), (rows, width)), lanes, -(-width // lanes)
 
 
@@ -99,7 +99,7 @@ def sum_rows(x: Array, index: RowIndex) -> Array:
 
 
 @custom_op("dk::_max_rows", prepared=True)
-def _max_rows(x: Array, index: RowIndex) -> Array:
+def max_rows(x: Array, index: RowIndex) -> Array:
     if x.dtype.kind in "bc":
         raise TypeError(f"segment_max: expected real numbers, got {x.dtype}")
     return _by_segment("segment_max", x, index, x.dtype)
@@ -137,7 +137,7 @@ def _segments_batch(op: Op, size: int, batched: tuple, x: Array, index: RowIndex
     return unfolded(size, index.rows, op(folded(size, batched[0], x), index.joined(size, True)))
 
 
-@_max_rows.register_reference
+@max_rows.register_reference
 def _max_rows_reference(x: np.ndarray, index: RowIndex) -> np.ndarray:
     out = np.full((index.rows, *x.shape[1:]), neutral("max", x.dtype))
     np.maximum.at(out, index.to_numpy(), x)
@@ -152,9 +152,9 @@ def _shared_out(values: Array, out: Array, x: Array, index: RowIndex) -> Array:
 
 
 sum_rows.register_batch(functools.partial(_segments_batch, sum_rows))
-_max_rows.register_batch(functools.partial(_segments_batch, _max_rows))
-_max_rows.register_vjp(lambda grad, out, x, i: (_shared_out(take_rows(grad, i), out, x, i), None))
-_max_rows.register_jvp(lambda moved, out, x, i: sum_rows(_shared_out(moved[0], out, x, i), i))
+max_rows.register_batch(functools.partial(_segments_batch, max_rows))
+max_rows.register_vjp(lambda grad, out, x, i: (_shared_out(take_rows(grad, i), out, x, i), None))
+max_rows.register_jvp(lambda moved, out, x, i: sum_rows(_shared_out(moved[0], out, x, i), i))
 
 
 def _sample(rng: np.random.Generator, length: int) -> list[tuple]:
@@ -168,7 +168,7 @@ sum_rows.register_vjp(lambda grad, out, x, index: (take_rows(grad, index), None)
 declare_linear(take_rows, sum_rows)
 take_rows.register_samples(lambda rng: _sample(rng, 6))
 sum_rows.register_samples(lambda rng: _sample(rng, 300))
-_max_rows.register_samples(lambda rng: _sample(rng, 300))
+max_rows.register_samples(lambda rng: _sample(rng, 300))
 
 
 def _segments(name: str, data: Array, ids: Array, count: int | None) -> tuple[Array, RowIndex]:
@@ -209,7 +209,7 @@ def segment_mean(data: Array, segment_ids: Array, num_segments: int | None = Non
 @placed("data", "segment_ids")
 def segment_max(data: Array, segment_ids: Array, num_segments: int | None = None) -> Array:
     """As `segment_sum`, for the maximum. That of no rows is -inf, or the least integer."""
-    return _max_rows(*_segments("segment_max", data, segment_ids, num_segments))
+    return max_rows(*_segments("segment_max", data, segment_ids, num_segments))
 
 
 def take(x: Array, indices: Array, axis: int | None = None) -> Any:

@@ -11,7 +11,8 @@ from dpkernels.functions.arranging import moveaxis
 from dpkernels.functions.elementwise.catalogue import contiguous
 from dpkernels.language.types import Lanes
 from dpkernels.runtime import arrays
-from dpkernels.runtime.geometry import Array, Strided
+from dpkernels.runtime.geometry import Array
+from dpkernels.runtime.strided import Strided
 
 Keyer = Callable[[Lanes], Lanes]
 

@@ -16,7 +16,8 @@ from dpkernels.kernels.launch import launch
 from dpkernels.language.types import Item, Lanes, Memory
 from dpkernels.runtime import arrays
 from dpkernels.runtime.backend import Device
-from dpkernels.runtime.geometry import Array, Strided
+from dpkernels.runtime.geometry import Array
+from dpkernels.runtime.strided import Strided
 
 
 class Matrix(NamedTuple):

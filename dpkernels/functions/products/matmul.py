@@ -18,8 +18,10 @@ from dpkernels.functions.views import aligned, broadcast_to, reshape, swap_axes
 from dpkernels.language import promotion
 from dpkernels.runtime import arrays
 from dpkernels.runtime.backend import Device, Factor, Product
-from dpkernels.runtime.geometry import Array, Shape, Strided, in_c_order
-from dpkernels.runtime.programs.steps import Kind, Step, perform
+from dpkernels.runtime.geometry import Array, Shape, in_c_order
+from dpkernels.runtime.programs.recording import perform
+from dpkernels.runtime.programs.steps import Step, StepKind
+from dpkernels.runtime.strided import Strided
 
 _MOST_TERMS = 1 << 24
 _SHORT_SUM = 1024
@@ -84,7 +86,7 @@ def multiply_into(out: Array, a: Array, b: Array) -> None:
     a, b = a if turned[0] else contiguous(a), b if turned[1] > turned[0] else contiguous(b)
     run = functools.partial(_by_library, device)
     operands = [arrays.describe(a), arrays.describe(b), result]
-    perform(Step("matmul", device, run, operands, [2], kind=Kind.LIBRARY, key=product))
+    perform(Step("matmul", device, run, operands, [2], kind=StepKind.LIBRARY, key=product))
 
 
 def _result_shape(a: Shape, b: Shape) -> tuple[Shape, Shape]:

@@ -10,15 +10,16 @@ import numpy as np
 from dpkernels import language as dl
 from dpkernels.functions import teams
 from dpkernels.functions.elementwise import evaluation
-from dpkernels.functions.elementwise.statements import Conversion, Operand, Statements
+from dpkernels.functions.elementwise.statements import Conversion, InputType, Statements
 from dpkernels.functions.elementwise.tasks import ElementwiseTask, Named
 from dpkernels.functions.reducers import kernels
 from dpkernels.kernels.arguments import Integers
 from dpkernels.kernels.kernel import Kernel
 from dpkernels.kernels.source import Source
 from dpkernels.language.types import Lanes, Memory
-from dpkernels.runtime.geometry import Shape, Strided
+from dpkernels.runtime.geometry import Shape
 from dpkernels.runtime.programs.numbers import derive
+from dpkernels.runtime.strided import Strided
 
 _OWN_NAMES = ("term", "operands", "length", "row", "at", "count", "units", "team", "parts", "out")
 _LANE = np.arange(max(teams.LANES.values()), dtype=np.int32)
@@ -44,7 +45,7 @@ def _load_by_lane(x: Memory, start: int, step: int, count: int, lanes: int) -> L
 def _generate(
     operation: str,
     function: Named,
-    operands: tuple[Operand, ...],
+    operands: tuple[InputType, ...],
     dtype: np.dtype,
     tuning: str,
     float64: bool,

@@ -15,7 +15,7 @@ from dpkernels.functions import teams
 from dpkernels.kernels.kernel import Kernel, serial_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language.types import Item, Lanes, Memory
-from dpkernels.runtime.geometry import Strided
+from dpkernels.runtime.strided import Strided
 
 _BLOCK = 16
 _CPU_STREAMS = 4  # a core reads memory sooner in several places at once; prefetching slows it

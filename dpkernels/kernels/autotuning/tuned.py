@@ -19,10 +19,9 @@ from dpkernels.kernels.store import bundle, cache
 from dpkernels.kernels.submission import Sizes, Submission, is_checked, prepare
 from dpkernels.plumbing import trees
 from dpkernels.plumbing.pickling import Immutable, reduce_decorated
-from dpkernels.runtime import modes
 from dpkernels.runtime.programs.numbers import Number
-from dpkernels.runtime.programs.recording import Recording
-from dpkernels.runtime.programs.steps import Kind, Step, perform
+from dpkernels.runtime.programs.recording import Recording, current_recording, perform
+from dpkernels.runtime.programs.steps import Step, StepKind
 
 Config = Mapping[str, Any]
 
@@ -141,10 +140,10 @@ class TunedKernel(Immutable):
                 if not launches:
                     return
                 written = {n for each in launches for n in each.written if n < len(found.arrays)}
-                if recording := modes.current().recording:
+                if recording := current_recording():
                     self._defer(call, found, written, recording, key)
                     return
-                seconds = trials.timed(fitting, found.device, [*found.arrays.values()], written)
+                seconds = trials.timed(fitting, [*found.arrays.values()], written)
                 ranking = sorted(everything, key=lambda number: seconds.get(number, math.inf))
                 cache.write_ranking(file_key, ranking)
                 for number in sorted(seconds, key=ranking.index):
@@ -178,7 +177,9 @@ class TunedKernel(Immutable):
         recording.guards[lambda: not next(asked) or key not in self._rankings] = ()
         placed = list(found.arrays.values())
         perform(
-            Step(self.__name__, found.device, run, placed, sorted(written), numbers, Kind.OPAQUE)
+            Step(
+                self.__name__, found.device, run, placed, sorted(written), numbers, StepKind.OPAQUE
+            )
         )
 
 

@@ -30,7 +30,7 @@ def write(key: str, name: str, target: str, binary: Binary) -> None:
     _try_to_write(_path(key), json.dumps(header).encode() + b"\n" + binary.code)
 
 
-class Shelf:
+class MachineCode:
     """Drivers' machine code. A file is a SHA-256 of the key and the code, then the code."""
 
     def _path(self, key: str) -> Path:

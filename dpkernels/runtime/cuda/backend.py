@@ -16,6 +16,7 @@ from cupy.cuda import runtime
 
 from dpkernels.errors import CompileError
 from dpkernels.runtime.backend import (
+    BuildCache,
     Device,
     Launcher,
     Limits,
@@ -23,11 +24,11 @@ from dpkernels.runtime.backend import (
     Replayer,
     Report,
     Run,
-    Shelf,
 )
 from dpkernels.runtime.cuda import blas, captures, driver, faults, graphs, installation, launcher
 from dpkernels.runtime.cuda.nodes import building
-from dpkernels.runtime.geometry import Array, Shape, Strided
+from dpkernels.runtime.geometry import Array, Shape
+from dpkernels.runtime.strided import Strided
 
 _STATIC_SHARED_BYTES = 48 << 10
 _WARPS_IN_A_GROUP = 32
@@ -43,6 +44,8 @@ class CudaDevice(Device):
     target = "ptx"
     preference = math.inf
     pointer_of = operator.attrgetter("data.ptr")
+
+    array_class = cupy.ndarray
 
     def __init__(self, number: int) -> None:
         properties = runtime.getDeviceProperties(number)
@@ -170,7 +173,13 @@ class CudaDevice(Device):
         return reporting_run
 
     def load(
-        self, code: bytes, symbol: str, value_formats: str, pointers: int, sums: int, shelf: Shelf
+        self,
+        code: bytes,
+        symbol: str,
+        value_formats: str,
+        pointers: int,
+        sums: int,
+        cache: BuildCache,
     ) -> Launcher:
         if self._capability < installation.OLDEST_CAPABILITY:
             raise RuntimeError(f"{self.name} is older than sm_70, the oldest that dpkernels runs")
@@ -194,6 +203,18 @@ class CudaDevice(Device):
     def replayer(self) -> Replayer:
         return lambda calls: self.on_own_card(graphs.Replay(calls))
 
+    @staticmethod
+    def discover() -> list[Device]:
+        return [numbered(number) for number in range(runtime.getDeviceCount())]
+
+    @contextlib.contextmanager
+    def in_order(self) -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.synchronize()
+            raise
+
     def mark(self) -> object:
         return self.on_own_card(self.queue.record)()
 
@@ -208,8 +229,7 @@ def numbered(number: int) -> CudaDevice:
     return CudaDevice(number)
 
 
-def discover() -> list[Device]:
-    return [numbered(number) for number in range(runtime.getDeviceCount())]
+discover = CudaDevice.discover
 
 
 def locate(array: cupy.ndarray) -> Device:

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from cupy.cuda import get_current_stream
 
-from dpkernels.runtime.backend import Call, play
+from dpkernels.runtime.backend import Command, play
 from dpkernels.runtime.cuda import captures, nodes
 
 _SHORTEST = 3  # steps, for which a graph is launched sooner than they are
@@ -23,7 +23,7 @@ _REMEMBERED = 16  # sets of addresses
 class _Piece:
     """Steps in a row, and their graphs by the addresses that they use."""
 
-    def __init__(self, calls: Sequence[Call], steady: bool) -> None:
+    def __init__(self, calls: Sequence[Command], steady: bool) -> None:
         self.calls, self._as_graph = calls, steady and len(calls) >= _SHORTEST
         self._slots = sorted({slot for call in calls for slot, _ in call.pointers})
         self._graphs: dict[tuple, list[nodes.Part] | None] = {}
@@ -55,13 +55,13 @@ class _Piece:
 
 
 class Replay:
-    def __init__(self, calls: Sequence[Call]) -> None:
+    def __init__(self, calls: Sequence[Command]) -> None:
         self._calls = calls
         self._restless: set[int] = set()
         self._pieces = self._cut()
 
     def _cut(self) -> list[_Piece]:
-        def is_steady(call: Call) -> bool:
+        def is_steady(call: Command) -> bool:
             return not call.numbers and self._restless.isdisjoint(slot for slot, _ in call.pointers)
 
         return [

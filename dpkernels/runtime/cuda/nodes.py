@@ -17,7 +17,7 @@ from ctypes import byref, c_void_p
 import cupy
 from cupy.cuda import runtime
 
-from dpkernels.runtime.backend import Call, play
+from dpkernels.runtime.backend import Command, play
 from dpkernels.runtime.cuda import driver
 
 Part = Callable[[int], object]  # submits work to a stream
@@ -91,7 +91,7 @@ class Chain:
         runtime.graphDestroy(captured)
 
 
-def built(calls: Sequence[Call], values: Sequence[object]) -> list[Part]:
+def built(calls: Sequence[Command], values: Sequence[object]) -> list[Part]:
     chain = building.chain = Chain()
     try:
         play(calls, values)

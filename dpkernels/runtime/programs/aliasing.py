@@ -1,26 +1,13 @@
 """What a program that writes to outside memory must know of it before each run."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from dpkernels.runtime import arrays, writes
-from dpkernels.runtime.geometry import Array, Strided
+from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.virtual import Buffer, Role
-
-
-def clusters(ranges: Sequence[tuple[int, int]]) -> Iterator[list[int]]:
-    """The positions of address ranges, grouped by chains of overlaps."""
-    members: list[int] = []
-    reach = 0
-    for number in sorted(range(len(ranges)), key=ranges.__getitem__):
-        low, high = ranges[number]
-        if low >= reach and members:
-            yield members
-            members = []
-        members.append(number)
-        reach = max(reach, high)
-    if members:
-        yield members
+from dpkernels.runtime.regions import Clusters
+from dpkernels.runtime.strided import Strided
 
 
 class Admission:
@@ -37,10 +24,12 @@ class Admission:
         self._pattern = self._overlaps([0] * len(ordered))
 
     def _overlaps(self, shifts: list[int]) -> set[tuple[int, int, int]]:
-        ranges = [(low + shift, high + shift) for (low, high), shift in zip(self._ranges, shifts)]
+        clusters: Clusters[int] = Clusters()
+        for number, ((low, high), shift) in enumerate(zip(self._ranges, shifts)):
+            clusters.add(low + shift, high + shift, number)
         return {
-            (members[0], member, shifts[member] - shifts[members[0]])
-            for members in clusters(ranges)
+            (min(members), member, shifts[member] - shifts[min(members)])
+            for members in (cluster.members for cluster in clusters)
             if len(members) > 1 and not self._targets.isdisjoint(members)
             for member in members
         }
@@ -51,7 +40,7 @@ class Admission:
         writable = all(arrays.describe(given[n]).writable for n in self._targets if n < len(given))
         if not writable or self._overlaps(shifts) != self._pattern:
             return False
-        if writes.watchers:
+        if writes.observers:
             for place, array in self._written:
                 writes.note(dataclasses.replace(array, pointer=array.pointer + shifts[place]))
         return True

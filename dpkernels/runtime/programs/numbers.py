@@ -3,26 +3,20 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
 
+from dpkernels.errors import UntraceableError
 from dpkernels.plumbing.callers import asked_by_user
 from dpkernels.plumbing.watching.snapshot import same
 from dpkernels.runtime import modes
-
-if TYPE_CHECKING:
-    from dpkernels.runtime.programs.recording import Recording
-
-
-class ValueNeededError(TypeError):
-    """Python asked for a value that exists only when the program runs."""
 
 
 class LeakError(TypeError):
     def __init__(self) -> None:
         super().__init__(
-            "a traced value was used after its dk.jit function returned, or on another thread; "
-            "return it from the function instead of storing it"
+            "a traced value was used after its dk.jit function returned, or outside its loop or "
+            "branch, or on another thread; return it from the function instead of storing it"
         )
 
 
@@ -30,11 +24,10 @@ class Number:
     """An argument at `path`, or `function(*operands)`. `example` is its value while recording."""
 
     __slots__ = ("example", "function", "operands", "path", "recording")
-    __array_ufunc__ = None
 
     def __init__(
         self,
-        recording: Recording,
+        recording: modes.Recorder,
         example: object,
         path: tuple = (),
         function: Callable[..., object] | None = None,
@@ -62,7 +55,7 @@ class Number:
         return self.example
 
     def _text(self, asked: bool, spell: Callable[[object], str]) -> str:
-        if asked and self.recording is modes.current().recording:
+        if asked and self.recording is _root():
             return spell(self.pinned())
         return f"Traced({type(self.example).__name__})"
 
@@ -76,17 +69,26 @@ class Number:
         return self._text(asked_by_user(), lambda value: format(value, specification))
 
     def _refuse(self, *arguments: object, **keywords: object) -> NoReturn:
-        if self.recording is not modes.current().recording:
-            raise LeakError
-        raise ValueNeededError(
+        expect_live([self])
+        raise UntraceableError(
             f"Python needs the value of a traced {type(self.example).__name__} here, as for an if, "
             "a loop, a shape, a key or a function of math, but under dk.jit it is known only when "
             "the program runs; name the argument in static_argnums or static_argnames, or use "
-            "dk's functions, such as dk.where"
+            "dk.where, dk.cond, dk.fori_loop or dk.while_loop"
         )
 
     __bool__ = __index__ = __int__ = __float__ = __complex__ = __array__ = __round__ = _refuse
     __hash__ = __floor__ = __ceil__ = __trunc__ = _refuse
+
+
+def _root() -> modes.Recorder | None:
+    recording = modes.current().recording
+    return recording and recording.root
+
+
+def expect_live(values: Iterable[object]) -> None:
+    if any(type(each) is Number and each.recording is not _root() for each in values):
+        raise LeakError
 
 
 def _unless_other(now: object, then: object) -> bool | None:
@@ -99,6 +101,11 @@ def example(value: object) -> Any:
     return value.example if type(value) is Number else value
 
 
+def fixed_integer(value: object) -> int:
+    """For a length. The program then holds for that value alone."""
+    return operator.index(value.pinned() if type(value) is Number else value)  # type: ignore[arg-type]
+
+
 def derive(function: Callable[..., object], *operands: object) -> Any:
     """`function(*operands)`: now, or at each run if any operand is a Number."""
     for operand in operands:
@@ -109,8 +116,7 @@ def derive(function: Callable[..., object], *operands: object) -> Any:
 
 def fresh(function: Callable[..., object], *operands: object) -> Any:
     """`function(*operands)`, which a program computes again at each run."""
-    recording = modes.current().recording
-    if any(type(each) is Number and each.recording is not recording for each in operands):
-        raise LeakError
+    expect_live(operands)
+    recording = _root()
     value = function(*map(example, operands))
     return value if recording is None else Number(recording, value, (), function, operands)

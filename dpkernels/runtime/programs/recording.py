@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import ParamSpec, Protocol, TypeVar, cast
 
 import numpy as np
 
 from dpkernels.runtime import modes
 from dpkernels.runtime.backend import Device
-from dpkernels.runtime.geometry import Shape, Strided, c_strides
-from dpkernels.runtime.programs.numbers import Number
-from dpkernels.runtime.programs.steps import Step
+from dpkernels.runtime.geometry import Array, Shape, c_strides
+from dpkernels.runtime.programs.numbers import Number, expect_live
+from dpkernels.runtime.programs.steps import Step, execute
 from dpkernels.runtime.programs.virtual import (
     Buffer,
     Role,
@@ -22,34 +22,56 @@ from dpkernels.runtime.programs.virtual import (
     new_address,
     real_view,
 )
+from dpkernels.runtime.strided import Strided
 
+P = ParamSpec("P")
 T = TypeVar("T")
 UPLOAD = object()  # the key of a step that copies a constant
 
 
-class Recording:
-    pins_flags = False  # whether a comparison of numbers gives Python's own True or False
+class Stager(Protocol):
+    """Notes a function's calls as the equations of a graph."""
 
-    def __init__(self) -> None:
+    depth: int  # among the transformations
+
+    def equation(self, function: Callable[..., T], arguments: tuple) -> T:
+        """Make the call, and note it."""
+
+    def step(self, step: Step) -> None:
+        """Note work that is done outside any op, such as a launch."""
+
+    def lifted(self, value: T) -> T:
+        """An array from outside, traced or not, as one of the graph's inputs."""
+
+    def region(self, kind: str) -> AbstractContextManager:
+        """Group the equations that are noted meanwhile."""
+
+    def note_excerpt(self, array: Array, is_pending: bool) -> None:
+        """A copy that stands where NumPy gives a view, so a write to it must be assigned back."""
+
+    def difference(self, first: object, second: object) -> int | None:
+        """Of two integers, if the equations that made them show it to be constant."""
+
+
+class Recording(modes.Recorder):
+    stage: Stager | None = None  # while the user's code runs, and not inside an equation
+
+    def __init__(self, nested: bool = False) -> None:
+        """A `nested` one is for a loop's body or a branch, inside the current recording if any."""
+        self.parent = parent = current_recording() if nested else None
+        self.root = root = cast(Recording | None, parent and parent.root) if nested else self
         self.steps: list[Step] = []
         self.numbers: list[Number] = []
         # The recording is valid while each `holds(*arrays)`, which is asked before any step runs.
         self.guards: dict[Callable[..., bool], tuple[Strided, ...]] = {}
+        self.assigned: set[int] = set()  # the ids of objects whose settings the function has set
+        if root is not None:
+            self.guards, self.assigned = root.guards, root.assigned
         self.outside: list[Buffer] = []
         self.flags: dict[object, Strided] = {}  # by context; all its index checks share one
         self.uploads: dict[Buffer, Strided] = {}
-        self.assigned: set[int] = set()  # the ids of objects whose settings the function has set
+        self.described: list[Strided] = []  # whose values have decided which steps are taken
         self._captured: dict[tuple[object, ...], Buffer] = {}
-
-    def saved(self) -> dict[str, int]:
-        """How far the recording has come, in time that does not grow with it."""
-        return {name: len(each) for name, each in vars(self).items() if type(each) in (list, dict)}
-
-    def restore(self, saved: dict[str, int]) -> None:
-        for name, length in saved.items():
-            each = getattr(self, name)
-            while len(each) > length:
-                each.pop() if type(each) is list else each.popitem()
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -60,12 +82,13 @@ class Recording:
     def repeating(self) -> Iterator[None]:
         """The steps taken meanwhile repeat earlier ones on purpose, to save memory."""
         start = len(self.steps)
-        yield
+        with self.stage.region("again") if self.stage else nullcontext():
+            yield
         for step in self.steps[start:]:
             step.key = UPLOAD if step.key is UPLOAD else None
 
-    def argument(self, array: Strided, path: tuple) -> Virtual:
-        self.outside.append(buffer := Buffer(self, Role.ARGUMENT, array, path))
+    def argument(self, array: Strided, path: tuple, role: Role = Role.ARGUMENT) -> Virtual:
+        self.outside.append(buffer := Buffer(self, role, array, path))
         return Virtual(array.on(buffer))
 
     def allocate(self, shape: Shape, dtype: np.dtype, device: Device) -> Virtual:
@@ -74,12 +97,13 @@ class Recording:
         return Virtual(Strided(*geometry, buffer))
 
     def own(self, array: Strided) -> Strided:
-        """The array on a buffer of this recording; real memory is captured."""
-        if buffer_of(array) is not None:
+        """The array on a buffer of this recording. Other memory is captured."""
+        if (buffer := buffer_of(array)) is not None and buffer.recording is self:
             return array
-        key = (id(array.device), array.pointer, array.shape, array.strides, array.dtype)
+        key = (id(array.device), buffer, *array.elements)
         if key not in self._captured:
-            self._captured[key] = Buffer(self, Role.CAPTURED, array.on(real_view(array)))
+            whole = array.on(real_view(array)) if buffer is None else array
+            self._captured[key] = Buffer(self, Role.CAPTURED, whole)
             self.outside.append(self._captured[key])
         return array.on(self._captured[key])
 
@@ -99,28 +123,57 @@ class Recording:
         changing = (step for step in self.steps if step.key is not UPLOAD)
         return any(step.arrays[n].overlaps(array) for step in changing for n in step.written)
 
-    def include(
-        self,
-        name: str,
-        body: Callable[..., T],
-        values: list,
-        mutated: list,
-        prepared: bool,
-        theirs: object,
-    ) -> T:
-        """Record the call of an op. If the user wrote it, `theirs` is its function."""
-        return body(values)
-
     def watch(self, *roots: object) -> None:
         """These functions of the user's are about to run, and will not when the program does."""
 
-    def defer(self, task: Any, reducer: Any = None) -> bool:
+    def defer(self, task: tuple, reducer: object = None) -> bool:
         """Whether the recording takes an elementwise task as it is, to fuse it later."""
         return False
 
+    def include(self, op: object, values: list, body: Callable[[list], T]) -> T:
+        """Record the call of an op, whose work is `body(values)`."""
+        return body(values)
+
     def release(self) -> None:
-        """Let go of the first call's arrays, and make any virtual array that was kept useless."""
+        """Let go of the first call's arrays."""
         for buffer in self.outside:
             if buffer.role is Role.ARGUMENT:
                 buffer.whole = buffer.whole.on(None)
+
+    def discard(self) -> None:
+        """Keep nothing alive for the sake of a virtual array that was stored."""
+        self.release()
         vars(self).clear()
+
+
+def current_recording() -> Recording | None:
+    return modes.current().recording  # type: ignore[return-value]
+
+
+def current_stage() -> Stager | None:
+    return None if (recording := current_recording()) is None else recording.stage
+
+
+def staged(function: Callable[P, T]) -> Callable[P, T]:
+    """For device work that is no op. In a graph a call, which is by position, is one equation."""
+
+    @functools.wraps(function)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+        if (stage := current_stage()) is None:
+            return function(*arguments, **keywords)
+        return stage.equation(call, arguments)
+
+    return call
+
+
+def perform(step: Step) -> None:
+    """Run the step now, or add it to the open recording."""
+    if step.numbers:
+        expect_live(step.numbers)
+    if (recording := current_recording()) is None:
+        step.announce_writes()
+        execute(step)
+    elif recording.stage is None:
+        recording.add(step)
+    else:
+        recording.stage.step(step)

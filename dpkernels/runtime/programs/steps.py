@@ -1,23 +1,23 @@
-"""A step is one prepared piece of device work. It runs at once, or joins the open recording."""
+"""A step is one prepared piece of device work."""
 
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from dpkernels.runtime import modes, profiling, writes
+from dpkernels.runtime import profiling, writes
 from dpkernels.runtime.backend import Device
-from dpkernels.runtime.geometry import Strided
-from dpkernels.runtime.programs.numbers import LeakError, Number
+from dpkernels.runtime.programs.numbers import Number, example
 from dpkernels.runtime.programs.virtual import buffer_of, real_view
+from dpkernels.runtime.strided import Strided
 
 
-class Kind(enum.Enum):
+class StepKind(enum.Enum):
     DEVICE = "takes pointers, and only submits work"
     LIBRARY = "takes arrays, and calls dpnp or CuPy"
     OPAQUE = "takes arrays, and may do anything"
+    NESTED = "takes arrays, and runs steps of its own, which only write to those"
     CHECK = "if its first array is not zero, takes the others and raises what they show"
 
 
@@ -29,42 +29,32 @@ class Step:
     arrays: Sequence[Strided]
     written: Sequence[int]
     numbers: Sequence[Number] = ()
-    kind: Kind = Kind.DEVICE
+    kind: StepKind = StepKind.DEVICE
     key: object = None  # if set, equal for steps that compute the same from the same inputs
     listing: profiling.Listing | None = None
     relied_on: bool = False  # of a check: later steps are unsafe unless it has passed
 
     def announce_writes(self) -> None:
-        for position in self.written if writes.watchers else ():
+        for position in self.written if writes.observers else ():
             writes.note(self.arrays[position])
 
     def stripped(self) -> "Step":
         """All that running and timing it takes, which holds no array."""
         return Step(self.name, self.device, self.run, (), (), (), self.kind, None, self.listing)
 
-    def runner(self) -> Callable[..., Any]:
-        if self.kind in (Kind.OPAQUE, Kind.CHECK):
+    def runner(self) -> Callable[..., object]:
+        if self.kind in (StepKind.OPAQUE, StepKind.NESTED, StepKind.CHECK):
             return self.run
         return profiling.timed(self.name, self.device, self.run, self.listing)
 
 
-def perform(step: Step) -> None:
-    if step.numbers and any(n.recording is not modes.current().recording for n in step.numbers):
-        raise LeakError
-    if (recording := modes.current().recording) is None:
-        step.announce_writes()
-        execute(step)
-    else:
-        recording.add(step)
-
-
 def execute(step: Step) -> None:
-    numbers = [number.example for number in step.numbers]
+    numbers = list(map(example, step.numbers))
     for array in step.arrays:
         buffer_of(array)
-    if step.kind is Kind.DEVICE:
+    if step.kind is StepKind.DEVICE:
         step.runner()(*[array.pointer for array in step.arrays], *numbers)
-    elif step.kind is not Kind.CHECK:
+    elif step.kind is not StepKind.CHECK:
         step.runner()(*map(real_view, step.arrays), *numbers)
     elif is_raised(step.device, step.arrays[0].pointer):
         step.run(*map(real_view, step.arrays[1:]))

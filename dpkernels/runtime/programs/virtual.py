@@ -6,17 +6,18 @@ import enum
 import itertools
 import types
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
+from dpkernels.errors import UntraceableError
+from dpkernels.plumbing.callers import asked_by_user
 from dpkernels.runtime import modes
 from dpkernels.runtime.backend import Device
-from dpkernels.runtime.geometry import Array, Shape, Strided, Traced, in_c_order
-from dpkernels.runtime.programs.numbers import LeakError, ValueNeededError
-
-if TYPE_CHECKING:
-    from dpkernels.runtime.programs.recording import Recording
+from dpkernels.runtime.geometry import Array, Shape, in_c_order
+from dpkernels.runtime.programs.numbers import LeakError
+from dpkernels.runtime.strided import Strided
+from dpkernels.runtime.traced import Traced
 
 # Past 64 bits, so that no driver can be handed one, and too far apart to overlap.
 new_address = itertools.count(1 << 65, 1 << 64).__next__
@@ -26,6 +27,12 @@ class Role(enum.Enum):
     ARGUMENT = "an array of the caller's, another at each run"
     CAPTURED = "an array that exists outside the program, the same at each run"
     NEW = "memory that each run allocates"
+    CARRIED = "a loop's own memory, which its body is given with values in it, and may use up"
+
+    @property
+    def is_outside(self) -> bool:
+        """Whether others can see it, and it may overlap other such memory."""
+        return self is Role.ARGUMENT or self is Role.CAPTURED
 
 
 @dataclass(slots=True, eq=False)
@@ -33,37 +40,52 @@ class Buffer:
     """The memory behind virtual arrays. Outside memory keeps its address of the first call, so
     that a recording sees which arguments overlap."""
 
-    recording: Recording | None
+    recording: modes.Recorder
     role: Role
-    whole: Strided  # its owner is the real array, while that is known
+    whole: Strided  # its owner is the real array while that is known, or an outer buffer
     path: tuple = ()  # of an argument, as subscripts
+    example: Strided | None = None  # has values for it, if `whole` is at a made-up address
 
 
 def buffer_of(array: Strided) -> Buffer | None:
-    """None for real memory. Refuses an array of any recording but the current one."""
+    """None for real memory. Refuses an array of a recording that is not open."""
     owner = array.owner
     if type(owner) is not Buffer:
         return None
-    if owner.recording is None or owner.recording is not modes.current().recording:
-        raise LeakError
+    recording = modes.current().recording
+    while recording is not owner.recording:
+        if recording is None:
+            raise LeakError
+        recording = recording.parent
     return owner
 
 
 def refuse_reading(array: Strided) -> NoReturn:
     buffer_of(array)
-    raise ValueNeededError(
-        "the values of a traced array are needed here, as for an if, float(), a shape, a boolean "
-        "mask, NumPy, dpnp or CuPy, but under dk.jit or in a prepared op they are known only when "
-        "the program runs; use dk's functions, such as dk.where, or return the array. An op that "
-        "is not prepared may read its arrays"
+    raise UntraceableError(
+        "the values of a traced array are needed here, as for an if, a while, float(), a shape, a "
+        "boolean mask, NumPy, dpnp or CuPy, but under dk.jit, in a loop's body or in a prepared op "
+        "they are known only when the program runs; use dk's functions, such as dk.where, dk.cond, "
+        "dk.while_loop and dk.scan, or return the array. An op that is not prepared may read its "
+        "arrays"
     )
 
 
 class Virtual(Traced):
-    __slots__ = ("strided",)
+    __slots__ = ("is_weak", "strided", "variable")
 
     def __init__(self, strided: Strided) -> None:
         self.strided, self.on_host, self.is_number = strided, False, False
+        self.variable: object = None  # what stands for it in a graph
+        self.is_weak = False  # whether it stands for Python's number, and takes others' types
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        if not asked_by_user():
+            return Virtual
+        if self.strided.owner.recording.speculates:
+            return self.home.array_class
+        return self.dtype.type if self.is_number else Virtual
 
     @property
     def shape(self) -> Shape:

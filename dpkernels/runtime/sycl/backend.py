@@ -12,6 +12,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import dpctl
@@ -23,6 +24,7 @@ import numpy as np
 from dpkernels.plumbing.interrupts import uninterrupted
 from dpkernels.runtime import pool
 from dpkernels.runtime.backend import (
+    BuildCache,
     Device,
     Launcher,
     Limits,
@@ -30,7 +32,6 @@ from dpkernels.runtime.backend import (
     Replayer,
     Report,
     Run,
-    Shelf,
 )
 from dpkernels.runtime.geometry import Array, Shape
 from dpkernels.runtime.sycl import blas, commands, intel_gpu, lapack, machine_code, queue_copies
@@ -86,7 +87,7 @@ def _refuse_after_fork() -> None:
 
 
 class SyclDevice(Device):
-    target = "spirv"
+    target, array_class = "spirv", dpnp.ndarray
     pointer_of = operator.attrgetter("_array_obj._pointer")
 
     def __init__(self, queue: Any, usm_type: str) -> None:
@@ -117,6 +118,12 @@ class SyclDevice(Device):
         self._direct_bytes = _ONE_THREAD_BYTES if self.kind == "cpu" else 0
         self._rings: dict[int, pool.Ring] = collections.defaultdict(pool.Ring)
         self._per_thread = threading.local()
+
+    @staticmethod
+    def discover() -> list[Device]:
+        # dpctl's wheels can list a CUDA or HIP device, but cannot run a kernel on one.
+        usable = ("opencl", "level_zero")
+        return [on_hardware(found) for found in dpctl.get_devices() if found.backend.name in usable]
 
     def beside(self, other: Device) -> Device:
         assert isinstance(other, SyclDevice)
@@ -214,19 +221,27 @@ class SyclDevice(Device):
 
     def write(self, pointer: int, host: np.ndarray) -> None:
         self.copy(host.nbytes, pointer, host.ctypes.data)
+        commands.catch_up()
 
     def read(self, pointer: int, host: np.ndarray) -> None:
         self.copy(host.nbytes, host.ctypes.data, pointer)
+        commands.catch_up()
 
     def load(
-        self, code: bytes, symbol: str, value_formats: str, pointers: int, sums: int, shelf: Shelf
+        self,
+        code: bytes,
+        symbol: str,
+        value_formats: str,
+        pointers: int,
+        sums: int,
+        cache: BuildCache,
     ) -> Launcher:
         options, hardware = "", self.queue.sycl_device
         if self._is_intel_gpu:
             narrowest = min(hardware.sub_group_sizes)
             code, options = intel_gpu.prepared(code, sums, hardware.backend.name, narrowest)
         if self.kind == "cpu" and hardware.backend.name == "opencl" and sys.platform == "linux":
-            kernel = machine_code.built(self.queue, code, symbol, shelf)
+            kernel = machine_code.built(self.queue, code, symbol, cache)
         else:
             kernel = commands.built(self.queue, code, symbol, options)
         # On a GPU, a kernel that needs many registers runs in smaller groups.
@@ -240,6 +255,12 @@ class SyclDevice(Device):
 
     def replayer(self) -> Replayer | None:
         return functools.partial(functools.partial, commands.play_in_order)
+
+    def in_order(self) -> AbstractContextManager:
+        return commands.in_order()
+
+    def catch_up(self) -> None:
+        commands.catch_up()
 
     def reporting(self, run: Run, pointers: int, length: int, report: Report, at_once: bool) -> Run:
         def reporting_run(*given: float) -> None:
@@ -282,7 +303,4 @@ def on_hardware(hardware: Any) -> SyclDevice:
     return on_queue(dpctl.get_device_cached_queue(hardware), "device")
 
 
-def discover() -> list[Device]:
-    # dpctl's wheels can list a CUDA or HIP device, but cannot run a kernel on one.
-    usable = ("opencl", "level_zero")
-    return [on_hardware(found) for found in dpctl.get_devices() if found.backend.name in usable]
+discover = SyclDevice.discover

@@ -1,11 +1,12 @@
 """Submission through dpctl's C interface, which takes a view's pointer and releases the GIL."""
 
+import contextlib
 import ctypes
 import operator
 import struct
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ import dpctl
 
 from dpkernels.errors import CompileError
 from dpkernels.plumbing.interrupts import uninterrupted
-from dpkernels.runtime.backend import Call, Run, play
+from dpkernels.runtime.backend import Command, Run, play
 from dpkernels.runtime.geometry import Shape
 
 _ARGUMENT_KINDS = {"q": 6, "Q": 7, "f": 8, "d": 9, "P": 10}  # DPCTLKernelArgType
@@ -92,14 +93,24 @@ def catch_up() -> None:
         _finish(event)
 
 
-def play_in_order(calls: Sequence[Call], *values: object) -> None:
+@contextlib.contextmanager
+def in_order() -> Iterator[None]:
+    """Each command follows the one before it, and the host waits only at the end."""
     with uninterrupted():
-        _thread.replaying = True
+        before, _thread.replaying = _thread.replaying, True
         try:
-            play(calls, values)
+            yield
         finally:
-            _thread.replaying = False
+            _thread.replaying = before
             catch_up()
+
+
+def play_in_order(calls: Sequence[Command], *values: object) -> None:
+    if _thread.replaying:
+        play(calls, values)
+    else:
+        with in_order():
+            play(calls, values)
 
 
 def _run(action: str, queue: int, start: Callable[..., int | None], *arguments: object) -> None:

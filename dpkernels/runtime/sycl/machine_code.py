@@ -13,7 +13,7 @@ from pathlib import Path
 
 import dpctl
 
-from dpkernels.runtime.backend import Shelf
+from dpkernels.runtime.backend import BuildCache
 from dpkernels.runtime.sycl import commands
 
 _BINARY_SIZES, _BINARIES = 0x1165, 0x1166
@@ -91,12 +91,12 @@ def _machine(driver: str) -> str:
     return repr((driver, processor, options))
 
 
-def built(queue: dpctl.SyclQueue, code: bytes, symbol: str, shelf: Shelf) -> commands.Built:
+def built(queue: dpctl.SyclQueue, code: bytes, symbol: str, cache: BuildCache) -> commands.Built:
     key = f"{_machine(queue.sycl_device.driver_version)} {hashlib.sha256(code).hexdigest()}"
-    binary = shelf.get(key)
+    binary = cache.get(key)
     if binary and (kernel := _kernel_in(_program(queue, binary, False), queue, symbol)):
         return kernel
     if (kernel := _kernel_in(program := _program(queue, code, True), queue, symbol)) is None:
         return commands.built(queue, code, symbol, "")  # which can tell why it fails
-    shelf.put(key, _extracted(program))
+    cache.put(key, _extracted(program))
     return kernel

@@ -2,48 +2,12 @@
 
 import collections
 import inspect
-import traceback
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 
-from dpkernels.runtime.geometry import Traced
-from dpkernels.runtime.programs.numbers import LeakError, Number, ValueNeededError
-from dpkernels.transforms.foreign import ForeignWorkError
+from dpkernels.runtime.programs.numbers import LeakError, Number
 
-_LIBRARIES = {"dpnp": "dpnp", "dpctl": "dpctl", "cupy": "CuPy"}
 _TRACES, _AMONG_CALLS = 10, 20
-
-
-def foreign_call(error: Exception) -> TypeError | None:
-    """The error to raise instead, if an array library has choked on a traced value."""
-    if isinstance(error, (ValueNeededError, ForeignWorkError)):
-        return None
-    if isinstance(error, TypeError) and "'Number'" in str(error):
-        return TypeError(
-            "this cannot take a number that dk.jit traces, which has no value yet; use dk's "
-            "function or an operator, or name the argument in static_argnums or static_argnames"
-        )
-    library = (
-        "another library" if "Virtual" in str(error) and isinstance(error, TypeError) else None
-    )
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        compiled = frame.f_code.co_filename.endswith(".pyx")
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        given = [
-            x for v in frame.f_locals.values() for x in (v if type(v) in (tuple, list) else [v])
-        ]
-        if package in _LIBRARIES and (
-            compiled or any(isinstance(x, (Traced, Number)) for x in given)
-        ):
-            library = _LIBRARIES[package]
-            break
-    if library is None or isinstance(error, MemoryError):
-        return None
-    return TypeError(
-        f"{library} was called on an array that dk.jit traces, and which has no values yet; use "
-        "dk's function or an operator instead, or put the call in a dk.custom_op, which then runs "
-        "on real arrays"
-    )
 
 
 def argument_names(

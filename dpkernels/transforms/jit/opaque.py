@@ -1,16 +1,19 @@
 """An op that needs real arrays, as one step that runs its Python at each call."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from dpkernels.core import statics
 from dpkernels.functions.elementwise.catalogue import copy
 from dpkernels.plumbing import trees
 from dpkernels.plumbing.trees import substituted
 from dpkernels.runtime import arrays
-from dpkernels.runtime.geometry import Array, Strided
+from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.numbers import Number
 from dpkernels.runtime.programs.virtual import Virtual
+from dpkernels.runtime.strided import Strided
+
+T = TypeVar("T")
 
 
 class _Slot(int):
@@ -20,7 +23,7 @@ class _Slot(int):
 class OpaqueCall:
     """Its step takes `inputs`, then an array for each new result, and then `numbers`."""
 
-    def __init__(self, name: str, body: Callable[[list], Any], values: list) -> None:
+    def __init__(self, name: str, body: Callable[[list], object], values: list) -> None:
         self._name, self._body = name, body
         found = list(trees.leaves(values))
         self.inputs = list({id(each): each for each in found if type(each) is Virtual}.values())
@@ -31,10 +34,13 @@ class OpaqueCall:
         self._count = len(self.inputs)
         self._outline: list[tuple] | None = None
 
-    def results(self, inputs: Sequence[Array], numbers: Sequence[object]) -> Any:
+    def results(self, inputs: Sequence[Array], numbers: Sequence[object]) -> object:
         given = [*inputs, *numbers]
         values = [recall() for recall in self._recalls]
         result = self._body(substituted(values, lambda x: given[x] if type(x) is _Slot else x))
+        return self.expecting(result, inputs)
+
+    def expecting(self, result: T, inputs: Sequence[Array]) -> T:
         outline = [self.placed(leaf, inputs) for leaf in trees.leaves(result)]
         if self._outline not in (None, outline):
             raise TypeError(

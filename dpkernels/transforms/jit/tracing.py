@@ -4,41 +4,79 @@ import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
-from dpkernels.core.tracer import ForeignTracerError
+from dpkernels.core.definition import Definition
+from dpkernels.errors import UntraceableError
 from dpkernels.functions.elementwise.evaluation import launch_task
 from dpkernels.functions.elementwise.tasks import ElementwiseTask, Reducer
 from dpkernels.plumbing import trees
 from dpkernels.plumbing.trees import substituted
 from dpkernels.plumbing.watching.watcher import Watcher
-from dpkernels.runtime import arrays, devices, modes
-from dpkernels.runtime.geometry import in_c_order
-from dpkernels.runtime.programs.numbers import LeakError, Number, example
-from dpkernels.runtime.programs.recording import Recording
-from dpkernels.runtime.programs.steps import Kind, Step, perform
+from dpkernels.runtime import arrays, devices, modes, writes
+from dpkernels.runtime.geometry import Array
+from dpkernels.runtime.programs.numbers import example, expect_live
+from dpkernels.runtime.programs.recording import Recording, perform
+from dpkernels.runtime.programs.steps import Step, StepKind
 from dpkernels.runtime.programs.virtual import Virtual, real_view
-from dpkernels.transforms.foreign import ForeignWorkError, Sentry
-from dpkernels.transforms.jit.graph import Elementwise, targets
+from dpkernels.runtime.strided import Strided
+from dpkernels.transforms.foreign import ForeignWorkError, Sentry, naming_libraries
 from dpkernels.transforms.jit.opaque import OpaqueCall, dense
 from dpkernels.transforms.jit.rehearsal import Rehearsal
+from dpkernels.transforms.jit.schedule import Elementwise, Nested, targets
 from dpkernels.transforms.seals import Seals
+
+T = TypeVar("T")
+
+
+class _Mark(NamedTuple):
+    """How far a trace had come before an op was tried."""
+
+    lists: list[tuple[list, int]]
+    tables: list[tuple[dict, int]]
+
+    def roll_back(self) -> None:
+        for members, length in self.lists:
+            del members[length:]
+        for table, length in self.tables:
+            while len(table) > length:
+                table.popitem()
+
+
+@contextlib.contextmanager
+def _for_real() -> Iterator[None]:
+    with modes.changed(recording=None, profiles=()), writes.followed_by(None):
+        yield
+
+
+def _rehearsed(array: Strided) -> Strided:
+    """The values that an outer recording's array has by now."""
+    outer = array.owner.recording
+    if not isinstance(outer, Trace) or outer.speculates:
+        raise UntraceableError("an op in a loop needs real arrays, and the op around it has none")
+    return outer.rehearsal().real(array, False)
 
 
 class Trace(Recording):
-    def __init__(self) -> None:
-        super().__init__()
-        self._rehearsal = Rehearsal()
-        self._speculating = False
+    def __init__(self, nested: bool = False) -> None:
+        super().__init__(nested)
+        self._rehearsal = Rehearsal(_rehearsed)
         self._lowered: list[Step] | None = None
-        self._watchers: dict[object, Watcher] = {}  # by the ids of their roots
+        # By the ids of their roots.
+        self._watchers: dict[object, Watcher] = getattr(self.root, "_watchers", {})
+
+    def _mark(self) -> _Mark:
+        numbers = self.root.numbers if self.root else []
+        lists: list[list] = [self.steps, self.outside, self.described, numbers]
+        tables: list[dict] = [self.guards, self.flags, self.uploads, self._captured, self._watchers]
+        return _Mark([(each, len(each)) for each in lists], [(each, len(each)) for each in tables])
 
     def _watcher(self, roots: Sequence[object], kinds: Iterable[type] = ()) -> Watcher:
         if (key := tuple(map(id, roots))) not in self._watchers:
             watcher = self._watchers[key] = Watcher(roots, kinds)
             runs = itertools.count()  # the first follows the trace, and whatever that has changed
             self.guards[lambda: not next(runs) or watcher.unchanged()] = ()
-            self.pins_flags |= "flag" in watcher.questions
+            (self.root or self).pins_flags |= "flag" in watcher.questions
         return self._watchers[key]
 
     def watch(self, *roots: object) -> None:
@@ -47,6 +85,7 @@ class Trace(Recording):
     def settle(self) -> None:
         for watcher in self._watchers.values():
             watcher.settle()
+        self._rehearsal = Rehearsal(_rehearsed)
 
     @contextlib.contextmanager
     def running(
@@ -79,79 +118,87 @@ class Trace(Recording):
             step.arrays = [self.own(array) for array in step.arrays]
             self._lowered.append(step)
 
-    def defer(self, task: ElementwiseTask, reducer: Reducer | None = None) -> bool:
-        if any(type(each) is Number and each.recording is not self for each in task.operands):
-            raise LeakError
+    def defer(self, task: ElementwiseTask, reducer: Reducer | None = None) -> bool:  # type: ignore[override]
+        expect_live(task.operands)
         self.add(Elementwise.of(task, reducer))
         return True
 
     def lowered(self, steps: Sequence[Step]) -> list[Step]:
         """With a kernel for each elementwise step."""
         lowered = self._lowered = []
+        stage, self.stage = self.stage, None
         try:
-            with self.opened():
+            with self.opened(), writes.followed_by(None):
                 for step in steps:
                     if type(step) is Elementwise:
                         (step.reducer.launch if step.reducer else launch_task)(step.task)
                     else:
-                        lowered.append(step)
+                        lowered.append(step.finished() if type(step) is Nested else step)
         finally:
-            self._lowered = None
+            self._lowered, self.stage = None, stage
         return lowered
 
-    def virtual(self, leaf: object) -> Any:
-        if type(leaf) is Virtual or not arrays.is_device_array(leaf):
+    def rehearsal(self) -> Rehearsal:
+        """Once it has run all the steps so far."""
+        pending = self.lowered(self.steps[self._rehearsal.done :])
+        with _for_real():
+            self._rehearsal.run(pending)
+        self._rehearsal.done = len(self.steps)
+        return self._rehearsal
+
+    def _virtual(self, leaf: object) -> object:
+        is_own = type(leaf) is Virtual and leaf.strided.owner.recording is self
+        if is_own or not arrays.is_device_array(leaf):
             return leaf
         return Virtual(self.own(arrays.describe(leaf)))
 
-    def include(
-        self,
-        name: str,
-        body: Callable[[list], Any],
-        values: list,
-        mutated: list,
-        prepared: bool,
-        theirs: object,
-    ) -> Any:
-        watched = contextlib.nullcontext() if theirs is None else self.running([theirs], is_op=True)
-        if prepared or self._speculating:
+    def include(self, op: Definition, values: list, body: Callable[[list], T]) -> T:  # type: ignore[override]
+        """An op that is not prepared is tried on virtual arrays. If it needs real ones, it becomes
+        one opaque step."""
+        watched = contextlib.nullcontext() if op.built_in else self.running([op.body], is_op=True)
+        if op.is_prepared or self.speculates:
             with watched:
                 return body(values)
-        stand_ins = {id(leaf): self.virtual(leaf) for leaf in trees.leaves(values)}
+        stand_ins = {id(leaf): self._virtual(leaf) for leaf in trees.leaves(values)}
         values = substituted(values, lambda leaf: stand_ins.get(id(leaf), leaf))
-        before, self._speculating = self.saved(), True
+        mark, self.speculates = self._mark(), True
         try:
-            with watched:
+            with naming_libraries(), watched:
                 result = body(list(values))
-            real = any(arrays.is_array(x) and type(x) is not Virtual for x in trees.leaves(result))
-            if not real:
+            if not any(arrays.is_array(x) and type(x) is not Virtual for x in trees.leaves(result)):
                 return result
-        except (LeakError, ForeignTracerError):
-            raise
-        except Exception:  # on real arrays it either works, or fails as it would outside
+        except UntraceableError:
             pass
         finally:
-            self._speculating = False
-        self.restore(before)
-        return self._opaque(
-            OpaqueCall(name, body, values), name, [stand_ins[id(x)] for x in mutated]
-        )
+            self.speculates = False
+        mark.roll_back()
+        return self._opaque(op, values, OpaqueCall(op.name, body, values))
 
-    def _opaque(self, call: OpaqueCall, name: str, mutated: list[Virtual]) -> Any:
+    def _opaque(self, op: Definition, values: list, call: OpaqueCall) -> Any:
         inputs, call.inputs = call.inputs, []
         numbers, call.numbers = call.numbers, []
         device = inputs[0].home if inputs else devices.default_device()
-        written = [n for n, each in enumerate(inputs) if any(each is other for other in mutated)]
-        step = Step(
-            name, device, call.run, [x.strided for x in inputs], written, numbers, Kind.OPAQUE
-        )
-        pending, rehearsal = self.lowered(self.steps[self._rehearsal.done :]), self._rehearsal
-        with modes.changed(recording=None, profiles=()):
-            rehearsal.run(pending)
+        mutated = set(map(id, trees.leaves([values[position] for position in op.schema.mutated])))
+        written = [n for n, each in enumerate(inputs) if id(each) in mutated]
+        given = [each.strided for each in inputs]
+        step = Step(op.name, device, call.run, given, written, numbers, StepKind.OPAQUE)
+
+        def with_target(made: Virtual) -> Virtual:
+            written.append(len(given))
+            given.append(made.strided)
+            return made
+
+        if op.rules.blank is not None:
+            result = call.expecting(op.schema.invoke(op.rules.blank, values), inputs)
+            result = trees.tree_map(with_target, result)
+            perform(step)
+            return result
+        rehearsal = self.rehearsal()
+        with _for_real():
             real = [real_view(array) for array in rehearsal.arrays_of(step)]
             result = call.results(real, [example(number) for number in numbers])
 
-        def traced(leaf: Any) -> Any:
+        def traced(leaf: Array) -> object:
             kind, *details = call.placed(leaf, real)
             if kind == "value":
                 return leaf
@@ -159,20 +206,13 @@ class Trace(Recording):
                 shape, dtype, strides, number, offset = details
                 if leaf is real[number]:
                     return inputs[number]
-                base, ordered = inputs[number].strided, in_c_order(shape, strides)
-                geometry = {
-                    "shape": shape,
-                    "strides": strides,
-                    "dtype": dtype,
-                    "contiguous": ordered,
-                }
-                return Virtual(dataclasses.replace(base, pointer=base.pointer + offset, **geometry))
+                start = inputs[number].strided
+                start = dataclasses.replace(start, pointer=start.pointer + offset)
+                return arrays.view(start, shape, strides, 0, dtype)
             made = self.allocate(leaf.shape, leaf.dtype, device)
-            with modes.changed(recording=None, profiles=()):
+            with _for_real():
                 arrays.copy_bytes(rehearsal.real(made.strided, True), dense(leaf, made))
-            written.append(len(step.arrays))
-            step.arrays = [*step.arrays, made.strided]
-            return made
+            return with_target(made)
 
         result = trees.tree_map(traced, result)
         perform(step)

@@ -6,12 +6,8 @@ import pytest
 
 import dpkernels as dk
 from dpkernels.compiler.service import client
-from tests.kernels.test_launch import increment
+from tests.samples import increment, library_of
 from tests.support import assert_equal
-
-
-def library_of(device):
-    return sys.modules["cupy" if device.filter_string.startswith("cuda") else "dpnp"]
 
 
 @pytest.mark.parametrize(
@@ -85,7 +81,7 @@ def test_arrays_that_the_library_makes_while_tracing(device):
 FOREIGN_WORK = {
     "a function": lambda library, w: library.exp(w),
     "out=": lambda library, w: library.multiply(w, 2, out=w),
-    "a method": lambda library, w: w.fill(3),
+    "a method": lambda library, w: w.sort(),
     "a read": lambda library, w: library.asnumpy(w),
     "a copy in another shape": lambda library, w: library.reshape(w.T, -1),
     "a draw": lambda library, w: library.random.rand(2),

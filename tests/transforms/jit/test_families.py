@@ -6,8 +6,8 @@ import pytest
 import dpkernels as dk
 from dpkernels import o3
 from dpkernels.embedding import SGD, RowwiseAdagrad, TableBatchedEmbedding
+from tests.samples import counted
 from tests.support import assert_close, assert_equal
-from tests.transforms.jit.test_meaning import counted
 
 
 def twins(**options):

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import math
 import pickle
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -12,20 +13,10 @@ import pytest
 import dpkernels as dk
 from dpkernels.kernels.store import lookup
 from dpkernels.transforms.jit import compiled
-from tests.kernels.test_launch import increment
+from tests.samples import counted, increment, vector
 from tests.support import assert_close, assert_equal, needs_sycl
 
 Pair = collections.namedtuple("Pair", "first second")
-
-
-def counted(function, **options):
-    """The compiled function, and a list that grows when it is traced."""
-    traces = []
-    return dk.jit(lambda *given: traces.append(1) or function(*given), **options), traces
-
-
-def vector(*values):
-    return dk.asarray(np.array(values, "f4"))
 
 
 def test_trees_of_arguments_and_results(device):
@@ -58,7 +49,7 @@ def test_numbers_are_run_time_values(device):
         lambda x, n: x if n > 1 else -x,
         lambda x, n: x.reshape(n, -1),
         lambda x, n: x[:n],
-        lambda x, n: dk.multiply(x, np.sqrt(n)),
+        lambda x, n: dk.multiply(x, math.sqrt(n)),
         lambda x, n: dk.zeros(n),
         lambda x, n: dk.sum(x.reshape(2, 1, 1), n),
         lambda x, n: [x for _ in range(n)],

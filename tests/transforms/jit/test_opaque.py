@@ -4,12 +4,8 @@ import numpy as np
 import pytest
 
 import dpkernels as dk
-from tests.core.test_prepared import counted_op
-from tests.core.test_registry import unique
-from tests.kernels.test_launch import increment
+from tests.samples import counted_op, increment, library_of, unique, vector
 from tests.support import assert_close, assert_equal
-from tests.transforms.jit.test_errors import library_of
-from tests.transforms.jit.test_meaning import vector
 
 
 def test_an_op_that_only_launches_is_recorded(device):

@@ -64,7 +64,7 @@ def test_an_expression_is_reduced_without_being_stored(device, rng, length):
     names = events(lambda x, c: dk.sum(dk.log(dk.square(x - c) + x + 2.0), 1), x, centre)
     assert len(names) == 1 + second_pass
     if length:
-        assert len(events(lambda x: dk.max(-x[:, ::-1] - 1.0), x)) >= 1 + second_pass
+        assert len(events(lambda x: dk.max(-x[:, ::-1] - 1.0), x)) == 2 + second_pass
         assert len(events(lambda x: dk.max(-x - 1.0), x)) == 1 + second_pass
 
 
@@ -105,12 +105,12 @@ def test_buffers_are_reused_once_dead(device, monkeypatch):
             x = dk.softmax(x)
         return x
 
-    x, sizes, allocator = dk.zeros((100, 64)), [], type(device).allocator
+    x, sizes, scratch = dk.zeros((100, 64)), [], type(device).scratch
     monkeypatch.setattr(
-        type(device), "allocator", lambda *given: sizes.append(given[1]) or allocator(*given)
+        type(device), "scratch", lambda *given: sizes.append(given[1]) or scratch(*given)
     )
     dk.jit(deep)(x)
-    assert sorted(sizes) == [(100, 64), (2 * 100 * 64 * 4,)]
+    assert sizes == [2 * 100 * 64 * 4]
 
 
 def test_the_graph_can_be_printed(x):

@@ -19,9 +19,9 @@ def deep(x, w):
 @pytest.mark.parametrize("keeps_results", [False, True])
 def test_addresses_that_repeat_and_that_never_do(device, rng, monkeypatch, keeps_results):
     captures = []
-    if graphs := sys.modules.get("dpkernels.runtime.cuda.graphs"):
-        capture = graphs._captured
-        monkeypatch.setattr(graphs, "_captured", lambda *a: captures.append(1) or capture(*a))
+    if nodes := sys.modules.get("dpkernels.runtime.cuda.nodes"):
+        build = nodes.built
+        monkeypatch.setattr(nodes, "built", lambda *a: captures.append(1) or build(*a))
     step, w, kept = dk.jit(deep), dk.asarray(rng.standard_normal((8, 8), "f4")), []
     for _ in range(60):
         x = dk.asarray(rng.standard_normal((4, 8), "f4"))

@@ -1,1 +1,1 @@
-"""Each pass takes a graph and returns one with the same results and effects."""
+"""Each pass takes a schedule and returns one with the same results and effects."""

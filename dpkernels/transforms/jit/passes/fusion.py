@@ -16,10 +16,11 @@ from typing import Any
 
 from dpkernels.functions.elementwise.tasks import ElementwiseTask, Named
 from dpkernels.language.expression import Expression, operands_of
-from dpkernels.runtime.geometry import Shape, Strided, c_strides, in_c_order
+from dpkernels.runtime.geometry import Shape, c_strides, in_c_order
 from dpkernels.runtime.programs.steps import Step
-from dpkernels.runtime.programs.virtual import Buffer, Role
-from dpkernels.transforms.jit.graph import Elementwise, Graph, has_effects, sources, targets
+from dpkernels.runtime.programs.virtual import Buffer
+from dpkernels.runtime.strided import Strided
+from dpkernels.transforms.jit.schedule import Elementwise, Schedule, has_effects, sources, targets
 
 # Compile time grows faster than a kernel's length, and a GPU's parameters are few.
 MOST_OPERATIONS, MOST_ARRAYS, MOST_NUMBERS = 64, 12, 32
@@ -171,12 +172,12 @@ class _Group:
 
 def _memory(array: Strided) -> Buffer | None:
     """Outside arrays may overlap, so they count as one memory."""
-    return array.owner if array.owner.role is Role.NEW else None
+    return None if array.owner.role.is_outside else array.owner
 
 
-def with_fused_steps(graph: Graph) -> Graph:
+def with_fused_steps(schedule: Schedule) -> Schedule:
     changes: dict[Buffer | None, list[int]] = collections.defaultdict(list)
-    for position, step in enumerate(graph.steps):
+    for position, step in enumerate(schedule.steps):
         for memory in {*map(_memory, targets(step)), *[None] * has_effects(step)}:
             changes[memory].append(position)
 
@@ -186,9 +187,9 @@ def with_fused_steps(graph: Graph) -> Graph:
 
     groups: list[_Group] = []
     readers: dict[Buffer, set[_Group]] = collections.defaultdict(set)
-    for position, step in reversed(list(enumerate(graph.steps))):
+    for position, step in reversed(list(enumerate(schedule.steps))):
         made, group = targets(step), None
-        whole = all(a.owner in graph.values and a.same_elements(a.owner.whole) for a in made)
+        whole = all(a.owner in schedule.values and a.same_elements(a.owner.whole) for a in made)
         if type(step) is Elementwise and whole and not step.reducer:
             later = (each for array in made for each in readers[array.owner])
             group = min(later, key=lambda each: each.position, default=None)
@@ -197,7 +198,9 @@ def with_fused_steps(graph: Graph) -> Graph:
             and group.step.device is step.device
             and all(unchanged(x, position, group.position) for x in sources(step))
         ):
-            needed = [a.owner in graph.returned or bool(readers[a.owner] - {group}) for a in made]
+            needed = [
+                a.owner in schedule.returned or bool(readers[a.owner] - {group}) for a in made
+            ]
             group = group if group.absorb(step.task, needed) else None  # type: ignore[attr-defined]
         else:
             group = None
@@ -205,4 +208,4 @@ def with_fused_steps(graph: Graph) -> Graph:
             groups.append(group := _Group(position, step))
         for array in step.arrays:
             readers[array.owner].add(group)
-    return graph.with_steps([group.fused() for group in reversed(groups)])
+    return schedule.with_steps([group.fused() for group in reversed(groups)])

@@ -3,17 +3,17 @@
 import collections
 from collections.abc import Hashable
 
-from dpkernels.runtime.geometry import Strided
 from dpkernels.runtime.programs.steps import Step
-from dpkernels.runtime.programs.virtual import Buffer, Role
-from dpkernels.transforms.jit.graph import Graph, has_effects, rebuilt, targets
+from dpkernels.runtime.programs.virtual import Buffer
+from dpkernels.runtime.strided import Strided
+from dpkernels.transforms.jit.schedule import Schedule, has_effects, rebuilt, targets
 
 
 def _whole(array: Strided) -> Strided:
     return array.owner.whole.on(array.owner)
 
 
-def without_repeated_steps(graph: Graph) -> Graph:
+def without_repeated_steps(schedule: Schedule) -> Schedule:
     moved: dict[Buffer, Strided] = {}
     first: dict[Hashable, list[Strided]] = {}
     # Outside arrays may overlap, so they share one count of writes, under None.
@@ -22,9 +22,9 @@ def without_repeated_steps(graph: Graph) -> Graph:
 
     def spelled(array: Strided, written: bool) -> Hashable:
         buffer = array.owner
-        if buffer in graph.flags:
+        if buffer in schedule.flags:
             return buffer
-        version = versions[buffer if buffer.role is Role.NEW else None]
+        version = versions[None if buffer.role.is_outside else buffer]
         place = buffer.whole.nbytes if written else (buffer, version)
         return (
             place,
@@ -34,17 +34,17 @@ def without_repeated_steps(graph: Graph) -> Graph:
             array.dtype.char,
         )
 
-    for step in graph.steps:
+    for step in schedule.steps:
         step = rebuilt(step, moved)
-        made = [array for array in targets(step) if array.owner not in graph.flags]
-        if step.key is not None and made and all(array.owner in graph.values for array in made):
+        made = [array for array in targets(step) if array.owner not in schedule.flags]
+        if step.key is not None and made and all(array.owner in schedule.values for array in made):
             arrays = [spelled(array, n in step.written) for n, array in enumerate(step.arrays)]
             earlier = first.setdefault((step.key, *map(id, step.numbers), *arrays), made)
             # The caller may update a result in place, so it shares its memory with no other.
-            if earlier is not made and graph.returned.isdisjoint(array.owner for array in made):
+            if earlier is not made and schedule.returned.isdisjoint(array.owner for array in made):
                 moved.update({array.owner: _whole(same) for array, same in zip(made, earlier)})
                 continue
         versions.update(array.owner for array in made)
         versions[None] += has_effects(step)
         kept.append(step)
-    return graph.with_steps(kept)
+    return schedule.with_steps(kept)

@@ -1,4 +1,4 @@
-"""The graph that the passes work on: steps in order, over buffers.
+"""What the passes work on: the steps of a graph's equations, in order, over buffers.
 
 A view is no step, only a geometry on its buffer, so reshapes and transposes are folded from the
 start.
@@ -9,14 +9,14 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from dpkernels.functions.elementwise.tasks import ElementwiseTask, Named, Reducer
-from dpkernels.runtime.geometry import Strided
 from dpkernels.runtime.programs.numbers import Number
-from dpkernels.runtime.programs.steps import Kind, Step
+from dpkernels.runtime.programs.steps import Step, StepKind
 from dpkernels.runtime.programs.virtual import Buffer, Role
+from dpkernels.runtime.strided import Strided
 
 
 @dataclass(slots=True, eq=False)
@@ -42,7 +42,7 @@ class Elementwise(Step):
         )
         key, name = (function.expression, spelled, reducer), name.rpartition("::")[2]
         return Elementwise(
-            name, targets[0].device, _unlowered, [*read, *targets], written,
+            name, targets[0].device, unlowered, [*read, *targets], written,
             key=key, function=function, scalars=scalars, reducer=reducer,
         )  # fmt: skip
 
@@ -54,8 +54,22 @@ class Elementwise(Step):
         return ElementwiseTask(self.function, operands, list(read))
 
 
-def _unlowered(*given: object) -> None:
-    raise AssertionError("an elementwise step runs only once it is lowered")
+@dataclass(slots=True, eq=False)
+class Nested(Step):
+    """A loop or a branch, whose own steps have no kernels yet. `finish` gives them those, and
+    returns the step's function with the numbers that this takes."""
+
+    bodies: Sequence[Schedule] = ()
+    finish: Callable[[], tuple[Callable[..., object], Sequence[Number]]] | None = None
+
+    def finished(self) -> Step:
+        assert self.finish is not None
+        run, numbers = self.finish()
+        return Step(self.name, self.device, run, self.arrays, self.written, numbers, self.kind)
+
+
+def unlowered(*given: object) -> None:
+    raise AssertionError("this step runs only once it is lowered")
 
 
 def targets(step: Step) -> list[Strided]:
@@ -68,31 +82,38 @@ def sources(step: Step) -> list[Strided]:
 
 def has_effects(step: Step) -> bool:
     """Whether it may change memory that the caller can see."""
-    return step.kind is Kind.OPAQUE or any(a.owner.role is not Role.NEW for a in targets(step))
+    return step.kind is StepKind.OPAQUE or any(a.owner.role.is_outside for a in targets(step))
+
+
+def relocated(array: Strided, moved: Mapping[Buffer, Strided]) -> Strided:
+    """On other memory of the same layout, if its buffer is among the moved."""
+    if (new := moved.get(array.owner)) is None:
+        return array
+    pointer = new.pointer + array.pointer - array.owner.whole.pointer
+    return dataclasses.replace(array, pointer=pointer, owner=new.owner)
 
 
 def rebuilt(step: Step, moved: Mapping[Buffer, Strided]) -> Step:
-    """The step with some buffers replaced by other memory of the same layout."""
     if not any(array.owner in moved for array in step.arrays):
         return step
+    return dataclasses.replace(step, arrays=[relocated(array, moved) for array in step.arrays])
 
-    def move(array: Strided) -> Strided:
-        if (new := moved.get(array.owner)) is None:
-            return array
-        pointer = new.pointer + array.pointer - array.owner.whole.pointer
-        return dataclasses.replace(array, pointer=pointer, owner=new.owner)
 
-    return dataclasses.replace(step, arrays=list(map(move, step.arrays)))
+def fills_buffer(array: Strided) -> bool:
+    whole = array.owner.whole
+    return array.contiguous and (array.pointer, array.nbytes) == (whole.pointer, whole.nbytes)
 
 
 @dataclass(frozen=True)
-class Graph:
+class Schedule:
     steps: Sequence[Step]
     results: Sequence[Strided]
     flags: frozenset[Buffer] = frozenset()  # of the index checks
 
-    def with_steps(self, steps: Sequence[Step]) -> Graph:
-        return Graph(steps, self.results, self.flags)
+    def with_steps(
+        self, steps: Sequence[Step], moved: Mapping[Buffer, Strided] | None = None
+    ) -> Schedule:
+        return Schedule(steps, [relocated(each, moved or {}) for each in self.results], self.flags)
 
     @functools.cached_property
     def returned(self) -> frozenset[Buffer]:
@@ -120,9 +141,7 @@ class _Printer:
     def _array(self, array: Strided) -> str:
         buffer = array.owner
         if buffer not in self._names:
-            stem = {Role.ARGUMENT: "argument", Role.CAPTURED: "captured", Role.NEW: "t"}[
-                buffer.role
-            ]
+            stem = "t" if buffer.role is Role.NEW else buffer.role.name.lower()
             self._names[buffer] = f"{stem}{self._counts[stem]}"
             self._counts[stem] += 1
         offset = (array.pointer - buffer.whole.pointer) // array.dtype.itemsize
@@ -130,11 +149,13 @@ class _Printer:
         start = f"+{offset}" if offset else ""
         return f"{self._names[buffer]}{start}: {array.dtype}{list(array.shape)}{strides}"
 
-    def lines(self, graph: Graph) -> Iterator[str]:
-        for step in graph.steps:
+    def lines(self, schedule: Schedule) -> Iterator[str]:
+        for step in schedule.steps:
             scalars = step.scalars if type(step) is Elementwise else step.numbers
             given = [*map(self._array, sources(step)), *(repr(n) for n in scalars if n is not None)]
             made = ", ".join(map(self._array, targets(step)))
-            opaque = "opaque " * (step.kind is Kind.OPAQUE)
+            opaque = "opaque " * (step.kind is StepKind.OPAQUE and type(step) is not Nested)
             yield f"{made}{' = ' * bool(made)}{opaque}{step.name}({', '.join(given)})"
-        yield f"return {', '.join(map(self._array, graph.results))}"
+            for body in step.bodies if type(step) is Nested else ():
+                yield from (f"    {line}" for line in self.lines(body))
+        yield f"return {', '.join(map(self._array, schedule.results))}"

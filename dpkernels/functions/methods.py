@@ -3,25 +3,25 @@
 import functools
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 
 from dpkernels.core.op import Op
 from dpkernels.core.placement import is_on_host, on_device, shares_memory
-from dpkernels.core.tracer import innermost, is_differentiated
+from dpkernels.core.tracer import innermost
 from dpkernels.functions import reductions, views
 from dpkernels.functions.elementwise import catalogue
 from dpkernels.functions.elementwise.op import anonymous
+from dpkernels.functions.indexing.assignment import assign
 from dpkernels.functions.indexing.subscripts import index
 from dpkernels.functions.products.matmul import matmul
 from dpkernels.language.expression import NUMBERS, Expression
 from dpkernels.language.primitives import BINARY_OPERATORS, ON_NUMBERS, install_operators
 from dpkernels.plumbing import trees
 from dpkernels.runtime import arrays
-from dpkernels.runtime.geometry import Array, Traced, in_c_order
+from dpkernels.runtime.geometry import Array, in_c_order
 from dpkernels.runtime.programs.numbers import Number, derive, example
-from dpkernels.transforms.updates import in_place
+from dpkernels.runtime.traced import Traced
 
 _UPDATES = {f"__i{name}__": name for name in (*BINARY_OPERATORS, "matmul")}
 
@@ -31,7 +31,7 @@ def _small_power(exponent: int) -> Op:
     return anonymous("power", Expression.trace(lambda x: x**exponent, 1), ("x",))
 
 
-def _operate(name: str, *operands: Any) -> Any:
+def _operate(name: str, *operands: object) -> object:
     if name in ("equal", "not_equal") and isinstance(operands[1], (str, type(None))):
         return NotImplemented
     if all(isinstance(example(each), NUMBERS) for each in operands):
@@ -43,33 +43,13 @@ def _operate(name: str, *operands: Any) -> Any:
     return catalogue.BY_NAME[name](*operands)
 
 
-def _assign(x: Traced, given: object, value: Any) -> None:
-    parts = given if isinstance(given, tuple) else (given,)
-    basic = all(
-        each is None or each is ... or isinstance(each, (slice, int, np.integer)) for each in parts
-    )
-    if is_differentiated(x) or is_differentiated(value) or not basic or bool in map(type, parts):
-        raise TypeError(
-            "a traced array cannot be assigned to in a gradient, or through an index array; build "
-            "a new one with dk.where or dk.concatenate"
-        )
-    target = index(x, given)
-    if isinstance(example(value), NUMBERS):
-        value = derive(x.dtype.type, value)
-    elif value is not target:
-        value = catalogue.astype(arrays.asarray(value, device=x.home), x.dtype)
-    catalogue.copy(value, target)
-
-
-def _update(name: str, x: Traced, other: object) -> Any:
-    """`x += other` and its kin. In a derivative that rebinds the name; otherwise it writes."""
+def _update(name: str, x: Traced, other: object) -> Array:
+    """`x += other` and its kin, which leave a number as it is and give a new one."""
     plain = getattr(operator, f"__{name}__")
-    if x.is_number:
+    if getattr(x, "is_number", False) or getattr(x, "is_weak", False):
         return plain(x, other)
-    if is_differentiated(x) or is_differentiated(other):
-        return in_place(x, other, plain)
     if name == "matmul":
-        return catalogue.copy(plain(x, other), x)
+        return catalogue.copy(matmul(x, other), x)
     return catalogue.BY_NAME[BINARY_OPERATORS[name]](x, other, x)
 
 
@@ -79,7 +59,7 @@ def _is_in_c_order(x: Array) -> bool:
 
 
 def _ravel(x: Traced) -> Array:
-    is_view = x.home.ravels_in_place or _is_in_c_order(x)
+    is_view = arrays.device_of(x).ravels_in_place or _is_in_c_order(x)
     return views.reshape(x if is_view else catalogue.copy(x), (x.size,))
 
 
@@ -91,11 +71,11 @@ def _numpy_copies(name: str, x: Array, given: tuple, result: Traced) -> bool:
     return flattens and not _is_in_c_order(x)
 
 
-def as_numpy_would(method: Callable[..., Any], name: str) -> Callable[..., Any]:
+def as_numpy_would(method: Callable[..., object], name: str) -> Callable[..., object]:
     """For a traced array that stands for one of NumPy's. Those give numbers where a device gives
     arrays without axes, and an element is a copy."""
 
-    def call(x: Traced, *given: object, **options: object) -> Any:
+    def call(x: Traced, *given: object, **options: object) -> object:
         if not getattr(x, "on_host", False):
             return method(x, *given, **options)
         operands = [each for each in trees.leaves((given, options)) if hasattr(each, "shape")]
@@ -117,13 +97,13 @@ def as_numpy_would(method: Callable[..., Any], name: str) -> Callable[..., Any]:
     return call
 
 
-def _spread_out(given: tuple) -> Any:
+def _spread_out(given: tuple) -> object:
     return given[0] if len(given) == 1 else given
 
 
-_METHODS: dict[str, Any] = {
+_METHODS: dict[str, Callable[..., object] | property] = {
     "__getitem__": index,
-    "__setitem__": _assign,
+    "__setitem__": assign,
     "__matmul__": lambda a, b: matmul(a, b),
     "__rmatmul__": lambda b, a: matmul(a, b),
     "T": property(lambda x: views.transpose(x)),
@@ -135,6 +115,7 @@ _METHODS: dict[str, Any] = {
     "astype": lambda x, dtype: (
         catalogue.copy(x) if x.dtype == dtype else catalogue.astype(x, dtype)
     ),
+    "fill": lambda x, value: assign(x, ..., value),
     "copy": lambda x: catalogue.copy(x),
     "sum": lambda x, *given, **options: reductions.sum(x, *given, **options),
     "mean": lambda x, *given, **options: reductions.mean(x, *given, **options),
@@ -152,7 +133,7 @@ def install() -> None:
     setattr(Traced, "__iter__", lambda x: (x[n] for n in range(len(x))))  # noqa: B010
 
 
-def install_methods(methods: Mapping[str, Callable[..., Any] | property]) -> None:
+def install_methods(methods: Mapping[str, Callable[..., object] | property]) -> None:
     for name, method in methods.items():
         if isinstance(method, property) and method.fget:
             setattr(Traced, name, property(as_numpy_would(method.fget, name)))

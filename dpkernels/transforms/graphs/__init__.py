@@ -1,0 +1,1 @@
+"""A function as equations, and the ops that hold such graphs."""
