@@ -107,6 +107,26 @@ _TRANSFORMING = [
         )
         for jit in (False, True)
     ),
+    _case(
+        "grad(jit(f)) of a network",
+        "network_gradient",
+        {"batch": 256, "order": "grad(jit(f))"},
+        ("jit(grad(f))", 1 / 1.3, "ours", "network_gradient", {"order": "jit(grad(f))"}),
+        ("grad(f)", None, "ours", "network_gradient", {"order": "grad(f)"}),
+    ),
+    _case(
+        "first call: scan's gradient, 10,000",
+        "first_scan_gradient",
+        {"steps": 10_000},
+        ("100 steps", None, "ours", "first_scan_gradient", {"steps": 100}),
+    ),
+    _case(
+        "jit: 1,000 wave steps, checkpointed",
+        "wave_gradient",
+        {"steps": 1000, "side": 128, "checkpointed": True},
+        ("all kept", None, "ours", "wave_gradient", {"checkpointed": False}),
+        memory=True,
+    ),
 ]
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 import dpkernels as dk
 from benchmarks import workloads
+from benchmarks.loops import first_scan_gradient, network_gradient, wave_gradient  # noqa: F401
 from dpkernels import o3
 
 Call = Callable[[], Any]
@@ -65,7 +66,7 @@ def recorded_muladd(size: int) -> Call:
 
     def call() -> Any:
         tape.entries.clear()
-        return dk.stop_gradient(dk.muladd(traced, b, 2.0))
+        return dk.muladd(traced, b, 2.0).primal
 
     return call
 

@@ -30,6 +30,7 @@ _SMALL = {
     "repeats": [1, 1, 1],
     "structures": 2,
     "length": 64,
+    "steps": 70,
 }
 
 

@@ -25,7 +25,6 @@ def scale_and_shift(item, x, factor, out):
     out[item.get_id(0)] = x[item.get_id(0)] * factor + OFFSET
 
 
-@pytest.mark.parametrize(("options", "runs"), [({"prepared": True}, 3), ({}, 9)])
 def counted_op(**options):
     bodies = []
 

@@ -114,7 +114,7 @@ class Tracer(Traced):
 
     def __init__(self, primal: Array, level: Level) -> None:
         self.primal, self.level, self.on_host, self.is_number = primal, level, False, False
-        self.since = tick()
+        self.since, self.was_updated = tick(), False
         self.successor: Tracer | None = None
 
     def around(self, primal: Array) -> Tracer:

@@ -48,6 +48,8 @@ def _update(name: str, x: Traced, other: object) -> Array:
     plain = getattr(operator, f"__{name}__")
     if getattr(x, "is_number", False) or getattr(x, "is_weak", False):
         return plain(x, other)
+    if isinstance(x, Traced):
+        x.was_updated = True
     if name == "matmul":
         return catalogue.copy(matmul(x, other), x)
     return catalogue.BY_NAME[BINARY_OPERATORS[name]](x, other, x)

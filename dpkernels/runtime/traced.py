@@ -19,10 +19,11 @@ T = TypeVar("T", bound="Traced")
 class Traced:
     """Stands for an array under a transformation. `functions.methods` adds NumPy's operators."""
 
-    __slots__ = ("__weakref__", "is_number", "on_host")
+    __slots__ = ("__weakref__", "is_number", "on_host", "was_updated")
     __hash__ = None  # type: ignore[assignment]
     on_host: bool  # whether the plain function would have NumPy's array here, or a number
     is_number: bool  # whether it would have a number, which `+=` does not change
+    was_updated: bool  # by `+=` or its kin, after which `x[i] += y` need not write it again
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
@@ -21,6 +21,19 @@ observers: weakref.WeakSet[Observer] = weakref.WeakSet()
 _lock = threading.RLock()
 
 
+_informed: ContextVar[Container[object]] = ContextVar("informed", default=())
+
+
+@contextmanager
+def known_to(informed: Container[object]) -> Iterator[None]:
+    """These observers know just what will be written, where a kernel names a whole span."""
+    token = _informed.set(informed)
+    try:
+        yield
+    finally:
+        _informed.reset(token)
+
+
 def observe(observer: Observer) -> None:
     with _lock:
         observers.add(observer)
@@ -29,7 +42,8 @@ def observe(observer: Observer) -> None:
 def note(array: Strided) -> None:
     with _lock:
         for observer in observers:
-            observer.note_write(array)
+            if observer not in _informed.get():
+                observer.note_write(array)
 
 
 class Follower(Protocol):

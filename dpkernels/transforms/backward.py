@@ -1,7 +1,9 @@
 """The walk back along a tape, which calls each entry's gradient rule."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from dpkernels.core.definition import Definition
 from dpkernels.core.placement import put
@@ -20,7 +22,39 @@ from dpkernels.transforms.graphs.equations import Graph, repeating
 from dpkernels.transforms.seals import Seal
 from dpkernels.transforms.tape import Entry, Stretch, Tape
 
-Pending = dict[int, Array]  # the gradient so far, by slot
+_MOST_PARTS = 8  # that wait, each with its own memory
+
+
+class Pending:
+    """The gradients so far, by slot. Parts wait for a whole gradient to be added to."""
+
+    def __init__(self) -> None:
+        self._wholes: dict[int, Array] = {}
+        self._parts: dict[int, list[Part]] = {}
+
+    def __contains__(self, slot: int) -> bool:
+        return slot in self._wholes or slot in self._parts
+
+    def add(self, slot: int, gradient: Array | Part | None) -> None:
+        whole = self._wholes.pop(slot, None)
+        if isinstance(gradient, Part):
+            self._parts.setdefault(slot, []).append(gradient)
+        elif gradient is not None:
+            whole = gradient if whole is None else add(whole, gradient)
+        if whole is not None or len(self._parts.get(slot, ())) > _MOST_PARTS:
+            self._wholes[slot] = cast(Array, self._with_parts(slot, whole))
+
+    def _with_parts(self, slot: int, whole: Array | None) -> Array | None:
+        for part in self._parts.pop(slot, ()):
+            whole = part.alone() if whole is None else part.added_to(whole)
+        return whole
+
+    def take(self, slot: int) -> Array | None:
+        return self._with_parts(slot, self._wholes.pop(slot, None))
+
+    def move(self, slot: int, other: Pending, new_slot: int) -> None:
+        for gradient in (self._wholes.pop(slot, None), *self._parts.pop(slot, ())):
+            other.add(new_slot, gradient)
 
 
 def fitted(gradient: Any, target: Array, what: str) -> Array:
@@ -86,13 +120,6 @@ def pulled_back(
     return found
 
 
-def accumulate(pending: Pending, slot: int, gradient: Array | Part | None) -> None:
-    if type(gradient) is Part:
-        pending[slot] = gradient.added_to(pending[slot]) if slot in pending else gradient.alone()
-    elif gradient is not None:
-        pending[slot] = add(pending[slot], gradient) if slot in pending else gradient  # type: ignore[assignment]
-
-
 def _pass_stretch(entry: Entry, stretch: Stretch, pending: Pending) -> None:
     """Its graph runs again, on a tape of its own."""
     wanted = [slot for slot in stretch.made if slot in pending]
@@ -102,24 +129,24 @@ def _pass_stretch(entry: Entry, stretch: Stretch, pending: Pending) -> None:
         values[position] = tape.trace(values[position])
     with tape.opened(), repeating():
         outputs = graph.replay(*values)
-    inner: Pending = {}
+    inner = Pending()
     for slot, output in zip(wanted, outputs):
         if tape.owns(output):
-            accumulate(inner, output.slot, pending.pop(slot))
+            pending.move(slot, inner, output.slot)
     del outputs, output
     # An input's gradient so far goes in too, so that adding a part to it costs that part.
     for position, _, slot in entry.sources:
-        accumulate(inner, values[position].slot, pending.pop(slot, None))
+        pending.move(slot, inner, values[position].slot)
     list(walk_back(tape.entries, inner))
     for position, _, slot in entry.sources:
-        accumulate(pending, slot, inner.get(values[position].slot))
+        inner.move(values[position].slot, pending, slot)
 
 
 def _pass(entry: Entry, pending: Pending) -> None:
     if isinstance(entry.rule, Stretch):
         _pass_stretch(entry, entry.rule, pending)
         return
-    cotangents = [pending.pop(slot, None) for slot in entry.slots]
+    cotangents = [pending.take(slot) for slot in entry.slots]
     gradients: Sequence[Array | Part | None]
     if isinstance(entry.rule, Definition):
         *arguments, result = entry.recalled()
@@ -127,7 +154,7 @@ def _pass(entry: Entry, pending: Pending) -> None:
     else:
         gradients = entry.rule(entry.values, cotangents)
     for (_, _, slot), gradient in zip(entry.sources, gradients, strict=True):
-        accumulate(pending, slot, gradient)
+        pending.add(slot, gradient)
 
 
 def _overwritten(saver: str) -> RuntimeError:

@@ -252,13 +252,15 @@ class Ledger:
         if op.rules.pure is None or len(memories) < len(targets):
             for array in () if differentiated else memories:
                 self._overwrite(op.name, array)
-            return op.schema.invoke(op, values)
+            with writes.known_to(self._levels):
+                return op.schema.invoke(op, values)
         follows = differentiated or any(map(self.is_watched, memories))
         meanings = members_of(op.schema.invoke(op.rules.pure, values)) if follows else ()
         for array in memories:
             self._preserve(array)
         plain = substituted(values, _without_derivatives)
-        results = op.schema.invoke(op, plain)
+        with writes.known_to(self._levels):
+            results = op.schema.invoke(op, plain)
         outs, plain_outs = (members_of(each[op.schema.mutated[0]]) for each in (values, plain))
         for target, constant, meaning in zip(outs, plain_outs, meanings):
             if target is not None and target.size:

@@ -9,11 +9,11 @@ import numpy as np
 from dpkernels.core.placement import as_kind_of
 from dpkernels.core.tracer import Tracer, innermost
 from dpkernels.functions.elementwise.catalogue import copy, full
-from dpkernels.plumbing.trees import fields_of, substituted, tree_map
+from dpkernels.plumbing.trees import fields_of, leaves, substituted, tree_map
 from dpkernels.runtime import arrays, writes
 from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.numbers import example
-from dpkernels.transforms.backward import accumulate, expect_intact, fitted, walk_back
+from dpkernels.transforms.backward import Pending, expect_intact, fitted, walk_back
 from dpkernels.transforms.boundary import (
     Boundary,
     Owned,
@@ -64,8 +64,7 @@ class Pullback:
         return substituted(self._aux, self._apart if apart else self._leave)
 
     def pull(self, cotangent: Any, consume: bool = False) -> tuple:
-        pending: dict[int, Array] = {}
-        owned, tape = Owned(), self._tape
+        pending, owned, tape = Pending(), Owned(), self._tape
 
         def seed(output: Any, given: Any) -> None:
             if not tape.owns(output) or given is None:
@@ -81,10 +80,10 @@ class Pullback:
             elif not hasattr(given, "dtype"):
                 given = np.asarray(given, output.dtype)
             owned.note(given)
-            accumulate(pending, output.slot, fitted(given, output, "a cotangent"))
+            pending.add(output.slot, fitted(given, output, "a cotangent"))
 
         def collect(traced: Taped, original: object) -> Any:
-            gradient = pending.get(traced.slot)
+            gradient = found[traced.slot]
             levels = [original.level] if isinstance(original, Tracer) else []
             if gradient is None:
                 gradient = zeros_like(traced)
@@ -101,7 +100,8 @@ class Pullback:
             expect_intact(
                 tape, list(walk_back(tape.entries if consume else [*tape.entries], pending))
             )
-        siblings = list({each.level for each in pending.values() if isinstance(each, Tracer)})
+            found = {each.slot: pending.take(each.slot) for each in leaves(self._inputs)}
+        siblings = list({each.level for each in found.values() if isinstance(each, Tracer)})
         gradients = tree_map(collect, self._inputs, self._primals)
         if (follower := writes.follower.get()) is not None:
             follower.note_allocation(gradients)

@@ -12,6 +12,7 @@ from tests.samples import counted_op, unique
 from tests.support import assert_close, assert_equal, needs_sycl
 
 
+@pytest.mark.parametrize(("options", "runs"), [({"prepared": True}, 3), ({}, 9)])
 def test_only_an_op_that_opts_in_runs_once_for_each_signature(device, options, runs):
     scaled, bodies = counted_op(**options)
     for factor in (2.0, 3.0, -0.5):
@@ -25,7 +26,7 @@ def test_only_an_op_that_opts_in_runs_once_for_each_signature(device, options, r
 def test_a_prepared_op_follows_its_kernels_constants(device, monkeypatch):
     (scaled, _), x = counted_op(prepared=True), dk.zeros(2)
     assert_equal(scaled(x, 1.0), [1, 1])
-    monkeypatch.setitem(globals(), "OFFSET", 5.0)
+    monkeypatch.setattr("tests.samples.OFFSET", 5.0)
     assert_equal(scaled(x, 1.0), [5, 5])
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from dpkernels.core.placement import Placement, shares_memory
-from dpkernels.core.tracer import is_array
+from dpkernels.core.tracer import innermost, is_array
 from dpkernels.functions import shapes, views
 from dpkernels.functions.arranging import moveaxis
 from dpkernels.functions.creation import asarray
@@ -92,6 +92,12 @@ def _write_rows(chosen: Selection, value: Array, how: str) -> None:
         catalogue.copy(views.reshape(rows, unmerged.shape), unmerged)
 
 
+def _is_in_place(value: Array, target: Array) -> bool:
+    if not getattr(value, "was_updated", False):
+        return False
+    return arrays.describe(innermost(value)).same_elements(arrays.describe(innermost(target)))
+
+
 def _write(x: Array, given: object, value: Array, how: str) -> None:
     """`how` names the elementwise op that combines the old value with the new, if any."""
     if pick := subscripts.first_pick(x, parts := subscripts.parts_of(x, given)):
@@ -103,7 +109,7 @@ def _write(x: Array, given: object, value: Array, how: str) -> None:
             _write_rows(subscripts.selection(base, parts, advanced), value, how)
         elif how:
             catalogue.BY_NAME[how](base, _fitted(value, base.shape), base)
-        else:
+        elif not _is_in_place(value, base):
             catalogue.copy(_fitted(value, base.shape), base)
 
 

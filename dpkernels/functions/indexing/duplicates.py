@@ -99,7 +99,10 @@ _times_linked = fixed(
     lambda total, other, link, count: total * where(link >> POSITION_BITS < count, other, 1), "at"
 )
 _jumped = fixed(
-    lambda link, onward, count: where(link >> POSITION_BITS < count, onward, link), "jumped_links"
+    lambda link, onward, count: where(
+        link >> POSITION_BITS < count, onward & ~POSITION_MASK | link & POSITION_MASK, link
+    ),
+    "jumped_links",
 )
 
 

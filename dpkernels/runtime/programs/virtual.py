@@ -66,8 +66,8 @@ def refuse_reading(array: Strided) -> NoReturn:
         "the values of a traced array are needed here, as for an if, a while, float(), a shape, a "
         "boolean mask, NumPy, dpnp or CuPy, but under dk.jit, in a loop's body or in a prepared op "
         "they are known only when the program runs; use dk's functions, such as dk.where, dk.cond, "
-        "dk.while_loop and dk.scan, or return the array. An op that is not prepared may read its "
-        "arrays"
+        "dk.while_loop and dk.scan, or return the array. To index a NumPy array by it, move that "
+        "over with dk.asarray. An op that is not prepared may read its arrays"
     )
 
 
@@ -76,6 +76,7 @@ class Virtual(Traced):
 
     def __init__(self, strided: Strided) -> None:
         self.strided, self.on_host, self.is_number = strided, False, False
+        self.was_updated = False
         self.variable: object = None  # what stands for it in a graph
         self.is_weak = False  # whether it stands for Python's number, and takes others' types
 

@@ -14,7 +14,7 @@ from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.numbers import Number
 from dpkernels.runtime.programs.virtual import Virtual
-from dpkernels.transforms.backward import Pending, accumulate, walk_back
+from dpkernels.transforms.backward import Pending, walk_back
 from dpkernels.transforms.batching import Batch, Batched
 from dpkernels.transforms.forward import Forward
 from dpkernels.transforms.ledger import run_followed
@@ -78,13 +78,13 @@ class Linearisation:
                 known[identity(leaf)] = arrays.allocate(leaf.shape, leaf.dtype, leaf.home)
             return known[identity(leaf)] if type(leaf) in (Virtual, Number) else leaf
 
-        pending: Pending = {}
+        pending = Pending()
         for slot, each in (*zip(self._inputs, totals), *zip(self._outputs, cotangents)):
             if slot is not None:
-                accumulate(pending, slot, each)
+                pending.add(slot, each)
         entries = [dataclasses.replace(x, values=substituted(x.values, now)) for x in self._entries]
         list(walk_back(entries, pending))
-        return [pending.get(slot) for slot in self._inputs]
+        return [pending.take(slot) for slot in self._inputs]
 
 
 def linearised(

@@ -22,7 +22,7 @@ def recurrent(engine, x):
         return {"before": carry["hidden"], "hidden": hidden}, (hidden * carry["before"], None)
 
     first = {"hidden": x[0], "before": dk.ones(3, x.dtype)}
-    last, (ys, _) = engine.scan(cell, first, (x, np.arange(4.0)), reverse=True)
+    last, (ys, _) = engine.scan(cell, first, (x, dk.arange(4.0)), reverse=True)
     return ys + last["before"]
 
 
@@ -114,7 +114,10 @@ def test_a_while_loop_has_forward_mode_and_examples_stop_on_their_own(rng):
     for gradient in (dk.grad, lambda f: dk.grad(dk.jit(f))):
         with pytest.raises(NotImplementedError, match=r"while_loop.*dk\.scan"):
             gradient(lambda x: dk.sum(ours(x)))(x)
-    assert_close(dk.grad(lambda x: dk.sum(x[0] * ours(dk.stop_gradient(x))))(x)[0], ours(x))
+    x = dk.asarray(x)
+    assert_close(
+        dk.grad(lambda x: dk.sum(x[0] * ours(dk.stop_gradient(x))))(x)[0], dk.asnumpy(ours(x))
+    )
 
 
 def test_an_example_that_has_stopped_meets_no_bad_index(device):
