@@ -181,6 +181,7 @@ from dpkernels.kernels.kernel import kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.moments.normalisation import layer_norm, rms_norm
 from dpkernels.moments.variance import std, var
+from dpkernels.plumbing.branches import register_tree
 from dpkernels.plumbing.trees import tree_leaves, tree_map
 from dpkernels.runtime.arrays import asnumpy, device_of, empty, empty_like, zeros
 from dpkernels.runtime.devices import default_device, device, devices, synchronize
@@ -219,7 +220,7 @@ __all__ = [
     "kernel", "autotune", "launch", "Array", "custom_op", "ops", "opcheck",
     "jit", "grad", "value_and_grad", "vjp", "jvp", "vmap", "jacfwd", "jacrev", "hessian",
     "scan", "fori_loop", "while_loop", "cond", "switch", "at",
-    "checkpoint", "stop_gradient", "tree_map", "tree_leaves",
+    "checkpoint", "stop_gradient", "tree_map", "tree_leaves", "register_tree",
     "fuse", "muladd", "add", "subtract", "multiply", "divide", "power", "negative", "abs", "sign",
     "square", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "log2", "log10", "erf",
     "sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2", "sinh", "cosh", "tanh",

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from dpkernels.core.tracer import is_array
-from dpkernels.plumbing import trees
+from dpkernels.plumbing import branches
 from dpkernels.plumbing.files import PathLike, user_path
 from dpkernels.plumbing.tensor_files import TensorFile, open_tensors, save_tensors
 from dpkernels.plumbing.trees import Tree
@@ -85,14 +85,20 @@ class _Writer:
             return {"value": value}
         if kind in (float, complex):
             return {kind.__name__: repr(value)}
-        named = hasattr(value, "_make") or trees.fields_of(kind)
+        if kind in branches.registered:
+            parts = [list(branches.members(value)), branches.static_fields(value)["static"]]
+            return {
+                "registered": [kind.__module__, kind.__qualname__],
+                "parts": self.node(parts, path),
+            }
+        named = hasattr(value, "_make") or branches.fields_of(kind)
         if not named and not isinstance(value, (dict, tuple, list)):
             raise TypeError(
                 f"save: {_dotted(path)} is a {kind.__name__}; a tree "
                 "holds arrays, numbers, strings and None, in tuples, lists, dicts and dataclasses"
             )
-        keys = list(getattr(value, "_fields", None) or trees.keys(value))
-        members = [self.node(x, (*path, key)) for key, x in zip(keys, trees.members(value))]
+        keys = list(getattr(value, "_fields", None) or branches.keys(value))
+        members = [self.node(x, (*path, key)) for key, x in zip(keys, branches.members(value))]
         further = {
             key: self.node(x, (*path, key)) for key, x in _further(value, named, path).items()
         }
@@ -100,7 +106,9 @@ class _Writer:
             base = [name for name, each in _CONTAINERS.items() if isinstance(value, each)][-1]
             listed = [self.node(key, (*path, "key")) for key in keys if isinstance(value, dict)]
             return {"container": base, "keys": listed, "members": members, **_factory(value, path)}
-        static = {key: self.node(x, (*path, key)) for key, x in trees.static_fields(value).items()}
+        static = {
+            key: self.node(x, (*path, key)) for key, x in branches.static_fields(value).items()
+        }
         return {
             "class": [kind.__module__, kind.__qualname__],
             "tuple": isinstance(value, tuple),
@@ -112,7 +120,7 @@ class _Writer:
 
 def _further(branch: Tree, is_named: object, path: tuple) -> dict[str, object]:
     """The attributes that are no fields. A container comes back as Python's own, which has none."""
-    found = trees.further_attributes(branch)
+    found = branches.further_attributes(branch)
     if isinstance(branch, collections.defaultdict):
         del found["default_factory"]
     if found and not is_named:
@@ -135,7 +143,7 @@ def _dotted(path: tuple) -> str:
     return ".".join(map(str, path)) or "the tree"
 
 
-def save(path: PathLike, tree: Tree) -> None:
+def save(path: PathLike, tree: object) -> None:
     """Write a tree as safetensors. Until the new file is whole, the old one stands."""
     writer = _Writer()
     described = {"tree": writer.node(tree), "ties": writer.ties()}
@@ -163,6 +171,15 @@ def _stand_in(name: str, is_tuple: bool, members: tuple, static: tuple) -> type:
     return dataclasses.make_dataclass(name, [*members, *fixed])
 
 
+def _unflattened(module: str, name: str, members: list, static: object) -> object:
+    for kind, (_, unflatten) in reversed(branches.registered.items()):
+        if (kind.__module__, kind.__qualname__) == (module, name):
+            return unflatten(static, tuple(members))
+    raise ImportError(
+        f"load: the tree holds a {module}.{name}; register that with dk.register_tree first"
+    )
+
+
 class _Reader:
     def __init__(self, file: TensorFile, device: Device) -> None:
         self._file, self._device = file, device
@@ -177,7 +194,7 @@ class _Reader:
                 x for x in _live_classes() if x.__qualname__ == name and x.__module__ == module
             ]
             shapes = [
-                (getattr(x, "_fields", None), ()) if issubclass(x, tuple) else trees.fields_of(x)
+                (getattr(x, "_fields", None), ()) if issubclass(x, tuple) else branches.fields_of(x)
                 for x in named
             ]
             fit = [
@@ -233,6 +250,8 @@ class _Reader:
             for key, member in zip(keys, members, strict=True):
                 made[key] = member
             return made
+        if "registered" in node:
+            return _unflattened(*node["registered"], *self.tree(node["parts"]))
         if "class" in node:
             names, values = tuple(node["members"]), list(map(self.tree, node["members"].values()))
             static = {name: self.tree(each) for name, each in node["static"].items()}
@@ -240,8 +259,8 @@ class _Reader:
             found = self._class(module, name, node["tuple"], names, tuple(static))
             further = {name: self.tree(each) for name, each in node.get("attributes", {}).items()}
             if issubclass(found, tuple):
-                return trees.with_attributes(tuple.__new__(found, values), further)
-            return trees.instance(found, names, {**static, **further}, values)
+                return branches.with_attributes(tuple.__new__(found, values), further)
+            return branches.instance(found, names, {**static, **further}, values)
         ((kind_name, value),) = node.items()
         return (
             value
@@ -250,7 +269,7 @@ class _Reader:
         )
 
 
-def load(path: PathLike, device: DeviceLike = None) -> Tree:
+def load(path: PathLike, device: DeviceLike = None) -> object:
     """The saved tree, with its arrays on a device. Any other safetensors file gives a dict."""
     place = devices.device(device)
     with open_tensors(user_path(path), KIND, VERSION, any_kind=True) as file:

@@ -79,6 +79,14 @@ def test_the_transformer_learns_and_resumes_bit_for_bit(tmp_path):
     assert numbers(r"held-out loss ([\d.]+)", whole)[0] < 0.8 * first["losses"][0]
 
 
+def test_the_wave_speed_is_approached(tmp_path):
+    options = ["--side", 48, "--shots", 2, "--iterations", 6]
+    printed = run_python(EXAMPLES / "wave_speed.py", *options, cwd=tmp_path).stdout
+    first, last = numbers(r"(\d\.\d+e\S+)", printed)
+    assert last < first / 2 and numbers(r"(\d+)% of", printed)[0] < 95
+    assert (tmp_path / "wave_speed.png").exists()
+
+
 def test_generating_from_a_cache_agrees_with_whole_passes():
     from examples import gpt2
 

@@ -1,10 +1,13 @@
 import ast
+import inspect
+import re
 import shutil
 from collections import defaultdict
 
 import pytest
 
-from dpkernels import compiler
+import dpkernels as dk
+from dpkernels import atomistic, compiler
 from tests.support import ROOT
 
 PACKAGE = ROOT / "dpkernels"
@@ -50,3 +53,30 @@ def test_the_fingerprint_covers_the_compilers_subfolders(tmp_path, monkeypatch, 
     with (copy / file).open("a") as source:
         source.write("CHANGED = 1\n")
     assert (compiler.fingerprint.__wrapped__() != before) == counts
+
+
+def public_signatures():
+    modules = (dk, dk.embedding, dk.o3, dk.linalg, dk.nn, dk.optim, dk.random, atomistic)
+    for thing in (getattr(module, name) for module in modules for name in module.__all__):
+        is_ours = str(getattr(thing, "__module__", "")).startswith("dpkernels")
+        members = [
+            x for name, x in inspect.getmembers(thing) if not private(name)
+        ] * inspect.isclass(thing)
+        for each in members or [thing] if is_ours and thing is not dk.Array else ():
+            each = getattr(each, "fget", each)
+            if callable(each) and str(getattr(each, "__module__", "")).startswith("dpkernels"):
+                if inspect.isfunction(each := inspect.unwrap(each)):
+                    yield inspect.getsource(each).partition(":\n")[0]
+
+
+def test_no_public_signature_says_any():
+    assert [each for each in public_signatures() if re.search(r"\bAny\b", each)] == []
+
+
+def test_no_test_module_imports_another():
+    found = [
+        path.name
+        for path in ROOT.glob("tests/**/*.py")
+        if re.search(r"(?m)^from tests\.(\w+\.)*test_", path.read_text("utf-8"))
+    ]
+    assert found == []

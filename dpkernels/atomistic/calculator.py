@@ -10,7 +10,6 @@ from ase.calculators.calculator import Calculator, all_changes
 from ase.stress import full_3x3_to_voigt_6_stress
 from numpy.typing import DTypeLike
 
-import dpkernels as dk
 from dpkernels.atomistic.mace.model import MACE
 from dpkernels.atomistic.neighbours.skin import NeighbourList
 from dpkernels.atomistic.potential import Potential
@@ -19,9 +18,7 @@ from dpkernels.atomistic.refining import Verdicts
 from dpkernels.atomistic.sevennet.model import SevenNet
 from dpkernels.atomistic.stepping import Stepper
 from dpkernels.atomistic.structure import capacity_for
-from dpkernels.runtime import arrays
-from dpkernels.runtime.devices import DeviceLike
-from dpkernels.transforms.seals import Seals, is_real
+from dpkernels.extending import DeviceLike, Digests
 
 Results = dict[str, float | np.ndarray]
 
@@ -64,16 +61,15 @@ class _Weights:
     """A model's parameters as they were for a result."""
 
     def __init__(self, model: Potential) -> None:
-        self._model, self._params, self._seals = model, dict(model.params), Seals()
-        placed = (dk.asarray(each, device=model.device) for each in self._params.values())
-        self._marks = [self._seals.of(arrays.describe(each)) for each in placed if each.size]
+        self._model, self._params = model, dict(model.params)
+        self._digests = Digests(self._params.values())
 
     def are_those_of(self, model: Potential) -> bool:
         same = model is self._model and model.params.keys() == self._params.keys()
         return (
             same
-            and all(x is self._params[name] and is_real(x) for name, x in model.params.items())
-            and not self._seals.broken(self._marks)
+            and all(x is self._params[name] for name, x in model.params.items())
+            and self._digests.unchanged()
         )
 
 

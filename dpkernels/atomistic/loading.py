@@ -8,8 +8,8 @@ from dpkernels.atomistic.mace.model import MACE
 from dpkernels.atomistic.sevennet.model import SevenNet
 from dpkernels.atomistic.sevennet.names import checkpoint_path
 from dpkernels.atomistic.torch_file import is_torch_file, read_torch_file
+from dpkernels.extending import DeviceLike
 from dpkernels.plumbing.tensor_files import open_tensors
-from dpkernels.runtime.devices import DeviceLike
 
 _KINDS = (MACE, SevenNet)
 

@@ -8,15 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 import dpkernels as dk
-from dpkernels import o3
+from dpkernels import Array, o3
 from dpkernels.atomistic.splines import Knots
 from dpkernels.atomistic.structure import Structure
-from dpkernels.functions.indexing.segments import sum_rows
-from dpkernels.language.expression import Symbol
-from dpkernels.o3.layers.gate import Activation
-from dpkernels.o3.product.form import Z
-from dpkernels.o3.product.tabulated import tabulated_form, tabulated_partials
-from dpkernels.runtime.geometry import Array
+from dpkernels.extending import (
+    Activation,
+    Symbol,
+    sum_rows,
+    tabulated_convolution,
+    tabulated_form,
+)
 
 SILU_GAIN = Activation(dk.silu).gain
 _TYPICAL_NEIGHBOURS = 40
@@ -131,7 +132,7 @@ class Neighbourhood:
             probed = dk.jvp(lambda x: dk.matmul(network(x), matrices[-1]), (values,), (slopes,))
         basis._tabulation.tables.append(RadialTable(table, basis._per_element is not None, probed))
         rows, shares = basis._located
-        return tabulated_partials(x, y, shares, None, rows, table, form, self._edges, (Z,))[0]
+        return tabulated_convolution(x, y, shares, rows, table, form, self._edges)
 
 
 class RadialBasis:

@@ -13,12 +13,11 @@ from ase import Atoms
 from numpy.typing import DTypeLike
 
 import dpkernels as dk
+from dpkernels import Array
 from dpkernels.atomistic.neighbourhood import Neighbourhood, Tabulation
 from dpkernels.atomistic.neighbours.skin import NeighbourList
 from dpkernels.atomistic.structure import Batch, Structure, host_edges, neighbour_graph, species_of
-from dpkernels.functions.indexing.segments import sum_rows
-from dpkernels.runtime.devices import DeviceLike
-from dpkernels.runtime.geometry import Array
+from dpkernels.extending import DeviceLike, sum_rows
 
 Params = Mapping[str, Array]
 Structures: TypeAlias = Structure | Batch | Atoms

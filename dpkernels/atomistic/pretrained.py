@@ -13,9 +13,9 @@ import numpy as np
 
 from dpkernels.atomistic.potential import Params, Potential
 from dpkernels.atomistic.torch_file import is_torch_file
+from dpkernels.extending import Shape
 from dpkernels.plumbing.files import user_path
 from dpkernels.plumbing.tensor_files import open_tensors, refusing_damage, save_tensors
-from dpkernels.runtime.geometry import Shape
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance

@@ -1,7 +1,7 @@
 """Functions of a distance. Each is one fused kernel, and broadcasts."""
 
 import dpkernels as dk
-from dpkernels.language.expression import Symbol
+from dpkernels.extending import Symbol
 
 
 @dk.fuse

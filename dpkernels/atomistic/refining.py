@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 import dpkernels as dk
+from dpkernels import Array
 from dpkernels.atomistic.neighbourhood import RadialTable, Tabulation
 from dpkernels.atomistic.splines import PROBES, Knots
-from dpkernels.runtime.geometry import Array
 
 TOLERANCE = 2e-5  # float32 itself rounds a network's slopes by up to a third of this
 REFINEMENTS = (1, 2, 4, 8)

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 import dpkernels as dk
-from dpkernels.language.expression import Symbol
-from dpkernels.runtime.geometry import Array
+from dpkernels import Array
+from dpkernels.extending import Symbol
 
 ROWS_PER_KNOT = 3
 _STEP = 1 / 64  # angstroms, before any refinement

@@ -2,22 +2,20 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from ase import Atoms
 
 import dpkernels as dk
+from dpkernels import Array
 from dpkernels.atomistic.neighbourhood import Composition, Neighbourhood, RadialTable, Tabulation
 from dpkernels.atomistic.neighbours.skin import Pairs
 from dpkernels.atomistic.potential import Params, Potential, atomic_virials, forces_of
 from dpkernels.atomistic.refining import REFINEMENTS, Verdicts, marks_of
 from dpkernels.atomistic.splines import Knots
 from dpkernels.atomistic.structure import species_of
-from dpkernels.kernels.store import bundle
-from dpkernels.kernels.store.ahead import with_parallel_compiles
-from dpkernels.runtime.geometry import Array
-from dpkernels.transforms.jit.compiled import Compiled
+from dpkernels.extending import compiled, is_bundling
 
 T = TypeVar("T")
 
@@ -46,10 +44,6 @@ def _probe(
     return tabulation.tables
 
 
-def _compiled(function: Callable[..., object]) -> Callable[..., Any]:
-    return Compiled(function, static_argnums=[0, 1], is_users=False)
-
-
 class _Elements(NamedTuple):
     numbers: np.ndarray
     species: np.ndarray
@@ -68,7 +62,7 @@ class _Elements(NamedTuple):
 class Stepper:
     def __init__(self, model: Potential, jit: bool, splines: bool | None) -> None:
         self.model, self._jit, self._splines = model, jit, splines
-        self._compiled = _compiled(_step)
+        self._compiled = compiled(_step, (0, 1))
         self._elements: _Elements | None = None
         self.verdicts = Verdicts()
 
@@ -84,9 +78,8 @@ class Stepper:
         arguments = (self.model, knots, self.model.params, *elements.on_device, pairs)
         if not self._jit:
             return function(*arguments)
-        return with_parallel_compiles(
-            _compiled(function) if function is _probe else self._compiled, *arguments
-        )
+        run = compiled(function, (0, 1)) if function is _probe else self._compiled
+        return run(*arguments)  # type: ignore[return-value]
 
     def _knots(self, size: float) -> list[Knots]:
         """Those that so many atoms repay, from coarse to fine."""
@@ -113,7 +106,7 @@ class Stepper:
     def __call__(self, elements: _Elements, pairs: Pairs) -> list[np.ndarray]:
         """Each atom's energy, force and virial."""
         run, size = functools.partial(self._run, _step, elements, pairs), len(elements.numbers)
-        if bundle.recording() and (choices := self._knots(2**31)):  # other structures' kernels
+        if is_bundling() and (choices := self._knots(2**31)):  # other structures' kernels
             self._tabulation(elements, pairs, 2**31)
             run(choices[0])
             run(None)

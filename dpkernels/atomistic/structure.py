@@ -11,9 +11,8 @@ from ase.geometry import minkowski_reduce
 from numpy.typing import DTypeLike
 
 import dpkernels as dk
-from dpkernels import o3
-from dpkernels.runtime.devices import DeviceLike
-from dpkernels.runtime.geometry import Array
+from dpkernels import Array, o3
+from dpkernels.extending import DeviceLike
 
 OVERLAP = 1e-3  # angstroms
 THINNEST_CELL = 0.05

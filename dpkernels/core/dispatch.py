@@ -13,8 +13,9 @@ from dpkernels.core.placement import Placement
 from dpkernels.core.prepared import UNPREPARED
 from dpkernels.core.tracer import Level, Tracer, is_differentiated, open_levels
 from dpkernels.errors import UntraceableError
+from dpkernels.plumbing.branches import rebuilt
 from dpkernels.plumbing.interrupts import uninterrupted
-from dpkernels.plumbing.trees import leaves, rebuilt
+from dpkernels.plumbing.trees import leaves
 from dpkernels.runtime import arrays, writes
 from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.numbers import example

@@ -41,7 +41,7 @@ def register(op: Op) -> Op:
 
 def custom_op(
     name: str, *, mutates: Sequence[str] = (), prepared: bool = False, composite: bool = False
-) -> Callable[[Callable[..., Any]], Op]:
+) -> Callable[[Callable[..., object]], Op]:
     """Register a function as the op "namespace::name". Its annotations give the schema.
 
     `prepared` promises that what it launches depends on its arguments alone, and not on the values

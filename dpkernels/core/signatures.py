@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dpkernels.language.expression import NUMBERS
-from dpkernels.plumbing import trees
+from dpkernels.plumbing import branches
 from dpkernels.plumbing.pickling import Immutable
 from dpkernels.plumbing.watching.origins import is_users
 from dpkernels.runtime import arrays
@@ -70,7 +70,9 @@ def _contents(value: Any, within: tuple[int, ...] = ()) -> Key:
     if kind.__eq__ is object.__eq__ or arrays.is_array(value) or id(value) in within:
         return _Identity(value)
     inner = functools.partial(_contents, within=(*within, id(value)))
-    names = trees.attribute_names(value) if is_users(value) or kind is types.SimpleNamespace else []
+    names = (
+        branches.attribute_names(value) if is_users(value) or kind is types.SimpleNamespace else []
+    )
     held = tuple([(name, inner(getattr(value, name, None))) for name in names])
     if isinstance(value, (tuple, list, set, frozenset, dict)):
         return kind, held, *map(inner, value.items() if isinstance(value, dict) else value)
@@ -113,6 +115,11 @@ class Signers(dict[type, Signer]):
 
     def __init__(self, at_run_time: bool, declared: bool = False, takes_flags: bool = True) -> None:
         self.at_run_time, self._declared, self._takes_flags = at_run_time, declared, takes_flags
+        branches.on_registration.append(self._forget_classes)
+
+    def _forget_classes(self) -> None:
+        for kind in branches.registered:
+            self.pop(kind, None)
 
     def __missing__(self, kind: type) -> Signer:
         return self.setdefault(kind, self._choose(kind))
@@ -122,6 +129,8 @@ class Signers(dict[type, Signer]):
             return reader.sign or _refuse
         if self.is_number(kind):
             return type
+        if kind in branches.registered:
+            return _hashed if self._declared else self._object
         if kind in (int, str, type(None), type(...), type):
             return _itself
         if issubclass(kind, (*NUMBERS, range)):
@@ -140,10 +149,10 @@ class Signers(dict[type, Signer]):
             members = self._entries if issubclass(kind, dict) else self._members
             if not (kind.__dictoffset__ or issubclass(kind, dict)) or kind is dict:
                 return members
-            return lambda given: (members(given), _contents(trees.structure_of(given)))
+            return lambda given: (members(given), _contents(branches.structure_of(given)))
         if self._declared:
             return _hashed
-        return self._dataclass if trees.fields_of(kind) else _refuse
+        return self._object if branches.fields_of(kind) else _refuse
 
     def _members(self, given: Sequence[object]) -> Key:
         return type(given), *[self[type(each)](each) for each in given]
@@ -151,9 +160,13 @@ class Signers(dict[type, Signer]):
     def _entries(self, given: dict) -> Key:
         return type(given), *[(_contents(k), self[type(v)](v)) for k, v in given.items()]
 
-    def _dataclass(self, given: object) -> Key:
-        static = trees.structure_of(given)
-        return type(given), _contents(static) if static else None, self[list](trees.members(given))
+    def _object(self, given: object) -> Key:
+        static = branches.structure_of(given)
+        return (
+            type(given),
+            _contents(static) if static else None,
+            self[list](branches.members(given)),
+        )
 
     def is_number(self, kind: type) -> bool:
         if kind is bool and not self._takes_flags:
@@ -168,18 +181,16 @@ class Signers(dict[type, Signer]):
             return Number(recording, value, path)
         if isinstance(value, Holder):
             return value.holding(STATIC.virtual(value.held, recording, (*path, _HELD)))
-        subscripted = isinstance(value, (dict, tuple, list))
-        if not subscripted and (self._declared or not trees.is_branch(value)):
+        found = branches.flatten(value)
+        if found is None or (self._declared and not isinstance(value, (dict, tuple, list))):
             return value
-        members = [
-            self.virtual(each, recording, (*path, key if subscripted else operator.attrgetter(key)))
-            for key, each in zip(trees.keys(value), trees.members(value))
-        ]
-        changed = any(new is not old for new, old in zip(members, trees.members(value)))
-        return trees.rebuilt(value, members) if changed else value
+        pairs = zip(branches.accessors(value), found)
+        members = [self.virtual(each, recording, (*path, key)) for key, each in pairs]
+        changed = any(map(operator.is_not, members, found))
+        return branches.rebuilt(value, members) if changed else value
 
 
-_HELD = operator.attrgetter("held")
+_HELD = branches.Accessor(operator.attrgetter("held"))
 STATIC = Signers(at_run_time=False)
 TRACED = Signers(at_run_time=True, takes_flags=False)  # nothing can stand in for `flag is True`
 # An op makes a list into an array, from its values.

@@ -6,9 +6,9 @@ import functools
 import itertools
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from dpkernels.core.tracer import as_constant
 from dpkernels.embedding import checkpoint
@@ -21,6 +21,7 @@ from dpkernels.embedding.storage import Shard, Storage
 from dpkernels.plumbing.files import user_path
 from dpkernels.runtime import arrays, devices
 from dpkernels.runtime.backend import Device
+from dpkernels.runtime.devices import DeviceLike
 from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.recording import current_recording
 
@@ -59,9 +60,9 @@ class TableBatchedEmbedding:
         *,
         pooling: str = "sum",
         feature_table_map: Sequence[int] | None = None,
-        dtype: Any = "float32",
+        dtype: DTypeLike = "float32",
         seed: int = 0,
-        device: Any = None,
+        device: DeviceLike = None,
         optimizer: Optimizer | None = None,
         bad_indices: str = "raise",
         stochastic_rounding: bool | None = None,
@@ -73,7 +74,7 @@ class TableBatchedEmbedding:
         self._storage.initialise(seed)
 
     @classmethod
-    def from_pretrained(cls, matrices: Sequence[Array], **options: Any) -> TableBatchedEmbedding:
+    def from_pretrained(cls, matrices: Sequence[Array], **options: object) -> TableBatchedEmbedding:
         """Tables that start as copies of the matrices. The options are the constructor's."""
         caller = f"{_NAME}.from_pretrained"
         if arrays.is_array(matrices) and not isinstance(matrices, Sequence):
@@ -88,7 +89,7 @@ class TableBatchedEmbedding:
         if options.get("device") is None:
             placed = (arrays.device_of(x) for x in given if not isinstance(x, np.ndarray))
             options["device"] = next(placed, None)
-        tables = cls([(len(matrix), matrix.shape[1]) for matrix in given], **options)
+        tables = cls([(len(matrix), matrix.shape[1]) for matrix in given], **options)  # type: ignore[arg-type]
         for number, (matrix, target) in enumerate(zip(given, tables.weights)):
             host = arrays.asnumpy(matrix)
             with np.errstate(over="ignore"):
@@ -113,12 +114,12 @@ class TableBatchedEmbedding:
         return self._storage.device
 
     @property
-    def weights(self) -> tuple[Any, ...]:
+    def weights(self) -> tuple[Array, ...]:
         """A writable (rows, width) view of each table."""
         return tuple(self._storage.weights)
 
     @property
-    def optimizer_state(self) -> tuple[Any, ...]:
+    def optimizer_state(self) -> tuple[Array, ...]:
         """Writable views: each table's sums of squares, or for Adam each table's m and then each
         one's v. SGD has none."""
         return tuple(itertools.chain(*self._storage.moments(self.optimizer)))
@@ -151,14 +152,14 @@ class TableBatchedEmbedding:
 
     def step(
         self,
-        grad_output: Any,
-        indices: Any,
-        offsets: Any,
-        per_sample_weights: Any = None,
+        grad_output: Array,
+        indices: Array,
+        offsets: Array,
+        per_sample_weights: Array | None = None,
         *,
-        batch_sizes: Any = None,
+        batch_sizes: Array | Sequence | None = None,
         padded: bool = False,
-    ) -> Any:
+    ) -> Array | None:
         """Update the rows that a batch read. Returns the sample weights' gradient, or None."""
         storage = self._storage
         depend_on_optimizer(self)
@@ -181,7 +182,7 @@ class TableBatchedEmbedding:
         checkpoint.write_part(user_path(path), self._storage, self.optimizer)
 
     @classmethod
-    def load(cls, path: str | os.PathLike, device: Any = None) -> TableBatchedEmbedding:
+    def load(cls, path: str | os.PathLike, device: DeviceLike = None) -> TableBatchedEmbedding:
         """Open what `save` wrote, or the folder that a ShardedEmbedding saved."""
         saved = checkpoint.Checkpoint.open(user_path(path))
         shards, rounding = whole_tables(saved.spec), saved.stochastic_rounding

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from dpkernels.runtime.programs.recording import current_recording, perform
 from dpkernels.runtime.programs.steps import Step, StepKind
 from dpkernels.runtime.strided import Strided
 
-Sizes = Axes | Callable[[dict[str, Any]], Axes]  # or a function of the arguments, by name
+Sizes = Axes | Callable[[dict], Axes]  # or a function of the arguments, by name
 
 
 class Submission(NamedTuple):

@@ -8,6 +8,7 @@ import numpy as np
 from dpkernels.language.primitives import PRIMITIVES, Rule
 from dpkernels.runtime.programs.numbers import example
 
+ScalarType = np.dtype | type  # a class stands for Python's number, whose type is weak
 BOOL = np.dtype(bool)
 _RANKS = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
 

@@ -7,9 +7,10 @@ import numpy as np
 
 from dpkernels.o3.algebra.irreps import Irreps, IrrepsLike, checked_layout
 from dpkernels.runtime import arrays
+from dpkernels.runtime.geometry import Array
 
 
-def random_rotation(rng: Any = None) -> np.ndarray:
+def random_rotation(rng: np.random.Generator | int | None = None) -> np.ndarray:
     """A uniformly drawn 3 x 3 rotation. `rng` is a seed or a NumPy generator."""
     q, r = np.linalg.qr(np.random.default_rng(rng).standard_normal((3, 3)))
     q = q * np.sign(np.diag(r))
@@ -39,10 +40,10 @@ def _listed(irreps: Any) -> list[Irreps | None]:
 
 
 def assert_equivariant(
-    function: Callable[..., Any],
+    function: Callable[..., Array | tuple[Array, ...]],
     irreps_in: IrrepsLike,
     irreps_out: IrrepsLike,
-    args: Sequence[Any] | None = None,
+    args: Sequence[Array] | None = None,
     *,
     layout: str = "mul_ir",
     reflections: bool = True,
@@ -72,7 +73,7 @@ def assert_equivariant(
             if irreps is not None:
                 moved[n] = _transformed(arrays.asnumpy(args[n]), irreps, matrix, layout)
                 if place := arrays.place_of(args[n]):
-                    moved[n] = arrays.upload(moved[n], place)
+                    moved[n] = arrays.upload(moved[n], place)  # type: ignore[arg-type]
         result = function(*moved)
         return [
             arrays.asnumpy(each) for each in (result if isinstance(result, tuple) else [result])

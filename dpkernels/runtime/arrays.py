@@ -20,7 +20,8 @@ from dpkernels.runtime.programs.numbers import Number, example
 from dpkernels.runtime.programs.recording import current_recording, perform, staged
 from dpkernels.runtime.programs.steps import Step, StepKind
 from dpkernels.runtime.programs.virtual import Virtual, buffer_of, real_view, refuse_reading
-from dpkernels.runtime.strided import Reader, Strided
+from dpkernels.runtime.readers import describe, readers
+from dpkernels.runtime.strided import Strided
 from dpkernels.runtime.traced import Traced
 
 T = TypeVar("T")
@@ -32,28 +33,6 @@ _DTYPES = frozenset(
         ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"],
     )
 )
-
-
-class _Readers(dict[type, Reader | None]):
-    def __missing__(self, kind: type) -> Reader | None:
-        found = None
-        for base in kind.__mro__:
-            package, name = base.__module__.partition(".")[0], base.__name__
-            if (package, name) == ("cupy", "ndarray"):
-                from dpkernels.runtime.cuda import backend as cuda
-
-                found = Reader(cuda.describe, cuda.locate, cuda.sign)
-            elif package in ("dpnp", "dpctl") and name in ("dpnp_array", "usm_ndarray"):
-                from dpkernels.runtime.sycl import arrays as sycl
-
-                found = sycl.DPNP if name == "dpnp_array" else sycl.USM
-        self[kind] = found
-        return found
-
-
-readers = _Readers()
-readers[Strided] = Reader(lambda array: array, operator.attrgetter("device"))
-readers[Virtual] = Reader(operator.attrgetter("strided"), operator.attrgetter("strided.device"))
 
 
 def place_of(x: object) -> Device | None:
@@ -72,13 +51,6 @@ def is_array(x: object) -> bool:
 
 def is_usm_ndarray(x: object) -> bool:
     return type(x).__name__ == "usm_ndarray"
-
-
-def describe(x: object) -> Strided:
-    reader = readers[type(x)]
-    if reader is None:
-        raise TypeError(f"expected a dpnp, usm_ndarray or CuPy array, got {type(x).__name__}")
-    return reader.describe(x)
 
 
 def checked_dtype(dtype: DTypeLike) -> np.dtype:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from dpkernels.errors import NoSuchMethodError
+from dpkernels.plumbing.branches import attribute_names
 from dpkernels.plumbing.callers import asked_by_user
-from dpkernels.plumbing.trees import attribute_names
 from dpkernels.runtime.backend import Device
 from dpkernels.runtime.geometry import Array, Shape
 

@@ -144,7 +144,7 @@ CHECKS: dict[str, Callable[[Trial], None]] = {
 
 
 def opcheck(
-    op: Any, *arguments: object, checks: Sequence[str] | None = None, **keywords: object
+    op: Op | OpFamily, *arguments: object, checks: Sequence[str] | None = None, **keywords: object
 ) -> None:
     """Test an op on the given arguments, or on its registered samples. Raises OpCheckError.
 

@@ -12,7 +12,7 @@ from dpkernels.core.tracer import Tracer, members_of
 from dpkernels.errors import NoRuleError
 from dpkernels.functions.elementwise.catalogue import add, astype, total
 from dpkernels.functions.reductions import sum_to_shape
-from dpkernels.plumbing.trees import rebuilt
+from dpkernels.plumbing.branches import rebuilt
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.recording import current_recording

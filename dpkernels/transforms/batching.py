@@ -115,7 +115,7 @@ class Batch(Level):
             return basic_index(leaf.primal, (number,))
         return arrays.zeros(leaf.shape, leaf.dtype, leaf.home)  # to learn the results' shapes
 
-    def looped(self, function: Callable[..., Any], arguments: list[Any], name: str) -> Any:
+    def looped(self, function: Callable[..., object], arguments: list[Any], name: str) -> Any:
         """`function(*arguments)` on each example in turn."""
 
         def on_example(number: int) -> Any:
@@ -154,7 +154,7 @@ def by_rule(op: Definition, rule: Callable[..., object], arguments: list) -> obj
 
 
 def over_first_axis(
-    function: Callable[..., Any], size: int, flags: Sequence[Any], arguments: Sequence[Any]
+    function: Callable[..., object], size: int, flags: Sequence[Any], arguments: Sequence[Any]
 ) -> Any:
     """`function` on the examples of the flagged arguments, with the batch first in its results."""
     batch = Batch(size)
@@ -216,7 +216,7 @@ def _gathered(batch: Batch, boundary: Boundary, owned: Owned, axis: int | None, 
     return boundary.returned(owned(moved(batch.whole(leaf), 0, axis)))
 
 
-def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
+def vmap(function: Callable[..., object], in_axes: object = 0, out_axes: object = 0) -> Callable:
     """The function for many examples at once, which lie along an axis of its arguments.
 
     `in_axes` and `out_axes` are each an axis, None for a value that all examples share, or a tree

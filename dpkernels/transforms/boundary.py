@@ -10,7 +10,7 @@ import numpy as np
 from dpkernels.core.placement import as_kind_of, is_on_host, on_device, put
 from dpkernels.core.tracer import Tracer, innermost
 from dpkernels.functions.elementwise.catalogue import copy, full
-from dpkernels.plumbing import trees
+from dpkernels.plumbing import branches, trees
 from dpkernels.plumbing.interrupts import uninterrupted
 from dpkernels.plumbing.trees import leaves
 from dpkernels.runtime import arrays, devices, modes, writes
@@ -42,9 +42,11 @@ def standing_for(leaf: object, traced: T) -> T:
 
 
 def _outline(branch: object) -> list[object]:
-    static = trees.structure_of(branch)
-    named = [*trees.keys(branch), *static] if not isinstance(branch, (tuple, list)) else []
-    return [*named, *trees.members(branch), *static.values()]
+    if type(branch) in branches.registered:  # whose function may make new containers each time
+        return list(leaves(branch))
+    static = branches.structure_of(branch)
+    named = [*branches.keys(branch), *static] if not isinstance(branch, (tuple, list)) else []
+    return [*named, *branches.members(branch), *static.values()]
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from dpkernels.functions.products.matmul import matmul
 from dpkernels.functions.shapes import basic_index, unslice
 from dpkernels.functions.views import broadcast_to, reshape
 from dpkernels.language.expression import NUMBERS
-from dpkernels.plumbing import trees
+from dpkernels.plumbing import branches, trees
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.numbers import example
@@ -193,7 +193,7 @@ class Forward(Level):
             else each
             for each, tangent in zip(members, found)
         ]
-        return trees.rebuilt(result, duals) if members is result else duals[0]
+        return branches.rebuilt(result, duals) if members is result else duals[0]
 
     @staticmethod
     def _tangents(
@@ -238,9 +238,9 @@ def _entered(
 
 
 def jvp(
-    function: Callable[..., Any],
-    primals: Sequence[Any],
-    tangents: Sequence[Any],
+    function: Callable[..., object],
+    primals: Sequence[object],
+    tangents: Sequence[object],
     has_aux: bool = False,
 ) -> tuple:
     """Returns `(output, its derivative along the tangents)`, and the aux with `has_aux`.

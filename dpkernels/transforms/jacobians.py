@@ -19,7 +19,7 @@ Blocks = list[list[Array]]  # by result, and then by argument
 Method = Callable[[Callable[..., tuple], tuple, Boundary], tuple[Any, Blocks, Any]]
 
 
-def _along_each(function: Callable[..., Any], models: list[Array]) -> list[list[Array]]:
+def _along_each(function: Callable[..., object], models: list[Array]) -> list[list[Array]]:
     """For each leaf of the function's result, a piece for each model's unit vectors."""
     bounds = [0, *itertools.accumulate(model.size for model in models)]
     found = over_first_axis(function, bounds[-1], [True] * len(models), unit_vectors(models))
@@ -66,8 +66,8 @@ def _by_rows(function: Callable[..., tuple], primals: tuple, boundary: Boundary)
 
 
 def _jacobian(
-    method: Method, function: Callable[..., Any], argnums: int | Sequence[int], has_aux: bool
-) -> Callable[..., Any]:
+    method: Method, function: Callable[..., object], argnums: int | Sequence[int], has_aux: bool
+) -> Callable[..., object]:
     @functools.wraps(function)
     def jacobian(*arguments: object, **keywords: object) -> Any:
         partial, primals = of_chosen(function, argnums, arguments, keywords)
@@ -82,8 +82,8 @@ def _jacobian(
 
 
 def jacfwd(
-    function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
-) -> Callable[..., Any]:
+    function: Callable[..., object], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable:
     """The Jacobian by forward mode, at a cost that follows the size of the arguments.
 
     It is a tree like the result, of trees like the arguments, of arrays that have a result's axes
@@ -93,14 +93,14 @@ def jacfwd(
 
 
 def jacrev(
-    function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
-) -> Callable[..., Any]:
+    function: Callable[..., object], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable:
     """As `jacfwd`, by reverse mode, at a cost that follows the size of the result."""
     return _jacobian(_by_rows, function, argnums, has_aux)
 
 
 def hessian(
-    function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
-) -> Callable[..., Any]:
+    function: Callable[..., object], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable:
     """The second derivatives: `jacfwd` of `jacrev`."""
     return jacfwd(jacrev(function, argnums, has_aux), argnums, has_aux)

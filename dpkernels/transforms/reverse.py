@@ -9,7 +9,8 @@ import numpy as np
 from dpkernels.core.placement import as_kind_of
 from dpkernels.core.tracer import Tracer, innermost
 from dpkernels.functions.elementwise.catalogue import copy, full
-from dpkernels.plumbing.trees import fields_of, leaves, substituted, tree_map
+from dpkernels.plumbing.branches import fields_of
+from dpkernels.plumbing.trees import leaves, substituted, tree_map
 from dpkernels.runtime import arrays, writes
 from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.numbers import example
@@ -32,7 +33,7 @@ class Pullback:
     """One run of a function on traced arguments."""
 
     def __init__(
-        self, function: Callable[..., Any], primals: tuple, boundary: Boundary, has_aux: bool
+        self, function: Callable[..., object], primals: tuple, boundary: Boundary, has_aux: bool
     ) -> None:
         self._tape, self._primals, self._boundary = Tape(), primals, boundary
         self._inputs = tree_map(self._enter, primals)
@@ -116,7 +117,7 @@ def _bfloat16_bits(cotangent: Any) -> Array:
     return arrays.asnumpy(cotangent).astype(ml_dtypes.bfloat16).view(np.uint16)
 
 
-def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple:
+def vjp(function: Callable[..., object], *primals: object, has_aux: bool = False) -> tuple:
     """Returns `(output, pullback)`, and the aux with `has_aux`.
 
     `pullback(cotangent)` gives a tuple with one gradient per primal, and may be called again.
@@ -139,8 +140,8 @@ def _expect_scalar(output: Any) -> None:
 
 
 def value_and_grad(
-    function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
-) -> Callable[..., Any]:
+    function: Callable[..., object], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable:
     """A function that returns `(value, gradient)`, or `((value, aux), gradient)`."""
 
     @functools.wraps(function)
@@ -158,8 +159,8 @@ def value_and_grad(
 
 
 def grad(
-    function: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
-) -> Callable[..., Any]:
+    function: Callable[..., object], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable:
     """A function that returns the gradient of a scalar function, or `(gradient, aux)`."""
     both = value_and_grad(function, argnums, has_aux)
 

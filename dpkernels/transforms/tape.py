@@ -12,7 +12,8 @@ from dpkernels.core import statics
 from dpkernels.core.definition import Definition
 from dpkernels.core.tracer import Level, Tracer, device_arrays, innermost, is_real_array, members_of
 from dpkernels.functions.elementwise.catalogue import copy
-from dpkernels.plumbing.trees import leaves, rebuilt, substituted
+from dpkernels.plumbing.branches import rebuilt
+from dpkernels.plumbing.trees import leaves, substituted
 from dpkernels.runtime import arrays, modes, writes
 from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.numbers import Number

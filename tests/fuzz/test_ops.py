@@ -4,6 +4,7 @@ import numpy as np
 
 import dpkernels as dk
 from tests.fuzz.budget import seeds
+from tests.transforms.plainly import assert_trees_close
 
 OPS = [*dk.ops.dk, *dk.ops.fbgemm]
 
@@ -29,6 +30,15 @@ def called_with(op, arguments, reals):
     return [each for each in dk.tree_leaves(result) if each is not None]
 
 
+def expect_same_gradient_when_compiled(function, reals):
+    """A compiled pullback gets only the arrays that the op's rule has declared that it reads."""
+    found = []
+    for each in (function, dk.jit(function)):
+        results, pullback = dk.vjp(each, *map(dk.asarray, reals))
+        found.append(pullback([dk.cos(x) if x.dtype.kind == "f" else None for x in results]))
+    assert_trees_close(*found, 2e-3)
+
+
 @seeds(4)
 def test_values_under_vjp_and_derivatives(device, seed):
     for op in OPS[seed % 4 :: 4]:
@@ -42,5 +52,9 @@ def test_values_under_vjp_and_derivatives(device, seed):
                 plain = called_with(op, arguments, reals)
                 traced = dk.vjp(lambda *x, op=op, a=arguments: called_with(op, a, x), *reals)[0]
                 assert [each.tobytes() for each in traced] == [each.tobytes() for each in plain], op
+                if op.rules.vjp and not op.rules.returns_bfloat16 and not hasattr(op, "expression"):
+                    expect_same_gradient_when_compiled(
+                        lambda *x, op=op, a=arguments: called_with(op, a, x), reals
+                    )
             checks = ["reference", "gradient", "second_gradient", "jvp", "batch"]
             dk.opcheck(op, *arguments, checks=checks)

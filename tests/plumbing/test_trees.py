@@ -51,3 +51,32 @@ def test_a_static_dataclass_counts_by_its_hash():
     scaled, x = dk.jit(lambda x, s: x * s.scale, static_argnums=1), dk.asarray(np.ones(3, "f4"))
     for scale in (np.float32([2]), np.float32([1, 2, 3])):
         assert_close(scaled(x, Settings(dk.asarray(scale), set())), scale * np.ones(3))
+
+
+class Scaled:
+    def __init__(self, parts, factor):
+        self.parts, self.factor = parts, factor
+
+
+def test_a_registered_class_is_a_tree_everywhere(device, tmp_path):
+    def total(x):
+        return dk.sum(x.parts["a"] * x.parts["b"]) * x.factor
+
+    x, compiled = Scaled({"a": dk.ones(2), "b": dk.full(2, 3.0, "f4")}, 2), dk.jit(total)
+    if not dk.tree_leaves(x)[1:]:
+        with pytest.raises(TypeError, match="holds a Scaled"):
+            compiled(x)
+    dk.register_tree(
+        Scaled, lambda x: ([dict(x.parts)], x.factor), lambda k, parts: Scaled(*parts, k)
+    )
+    assert [float(compiled(Scaled(x.parts, factor))) for factor in (2, 3)] == [12, 18]
+    gradient = dk.grad(compiled)(x)
+    assert type(gradient) is Scaled and gradient.factor == 2
+    assert dk.asnumpy(dk.vmap(total)(gradient)).tolist() == [24, 24]
+    doubled = dk.fori_loop(0, 2, lambda i, y: dk.tree_map(dk.add, y, y), x)
+    dk.save(tmp_path / "file", doubled)
+    assert float(total(dk.load(tmp_path / "file"))) == 192
+    with pytest.raises(ValueError, match="same static"):
+        dk.tree_map(dk.add, x, Scaled(x.parts, 5))
+    with pytest.raises(ValueError, match="meaning of its own"):
+        dk.register_tree(dict, print, print)

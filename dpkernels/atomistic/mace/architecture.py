@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypedDict
 
 from dpkernels import o3
-from dpkernels.runtime.geometry import Shape
+from dpkernels.extending import Shape
 
 
 class Interaction(TypedDict):

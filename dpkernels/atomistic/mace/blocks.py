@@ -13,7 +13,7 @@ import numpy as np
 from dpkernels import o3
 from dpkernels.atomistic.neighbourhood import SILU_GAIN
 from dpkernels.atomistic.torch_file import Stored, number
-from dpkernels.o3.layers.contraction import path_values
+from dpkernels.extending import path_values
 
 _SPAN_TOLERANCE = 1e-5  # files in float32 round their U matrices
 Matrices = dict[o3.Irrep, np.ndarray]

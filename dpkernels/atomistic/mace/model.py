@@ -10,18 +10,16 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import dpkernels as dk
-from dpkernels import o3
+from dpkernels import Array, o3
 from dpkernels.atomistic.mace.architecture import Repulsion, Settings, layers_of, parameter_shapes
 from dpkernels.atomistic.mace.convert import read_mace
 from dpkernels.atomistic.neighbourhood import SILU_GAIN, Neighbourhood
 from dpkernels.atomistic.potential import Params, precision
 from dpkernels.atomistic.pretrained import Pretrained, of_layer
 from dpkernels.atomistic.radial import bessel, polynomial_cutoff
-from dpkernels.language.expression import Symbol
+from dpkernels.extending import DeviceLike, Symbol
 from dpkernels.plumbing.files import user_path
 from dpkernels.plumbing.tensor_files import refusing_damage
-from dpkernels.runtime.devices import DeviceLike
-from dpkernels.runtime.geometry import Array
 
 _COULOMB, _BOHR = 14.3996, 0.529  # in eV and angstroms, as MACE rounds them
 _SCREENING_RATES = (3.2, 0.9423, 0.4028, 0.2016)

@@ -13,11 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 import dpkernels as dk
+from dpkernels import Array
 from dpkernels import language as dl
 from dpkernels.atomistic.structure import OVERLAP, capacity_for
-from dpkernels.kernels.kernel import serial_kernel
-from dpkernels.language.types import Item, Memory
-from dpkernels.runtime.geometry import Array
+from dpkernels.extending import Item, Memory, serial_kernel
 
 PERIOD = 2**52
 MOST_IMAGES = 512  # to either side

@@ -9,13 +9,11 @@ import numpy as np
 from ase import Atoms
 
 import dpkernels as dk
-from dpkernels import o3
+from dpkernels import Array, o3
 from dpkernels.atomistic.neighbours.cells import Cells
 from dpkernels.atomistic.neighbours.kernels import Frames, Grid, candidates_within, edges_within
 from dpkernels.atomistic.structure import Structure
-from dpkernels.o3.product.graph import edges_of
-from dpkernels.runtime.backend import Device
-from dpkernels.runtime.geometry import Array
+from dpkernels.extending import Device, edges_of
 
 _MARGIN = 1e-3  # angstroms, for rounding
 

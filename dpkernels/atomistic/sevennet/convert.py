@@ -146,7 +146,7 @@ def _in_our_paths(
     for each, block in zip(paths, blocks):
         irreps = (theirs.irreps_in1, theirs.irreps_in2, theirs.irreps_out)
         degrees = [listed[position].ir.l for listed, position in zip(irreps, each[:3])]
-        usual = o3.wigner_3j(*degrees)
+        usual = o3.wigner_3j(*degrees)  # type: ignore[arg-type]
         overlap = np.sum(usual * tensors.get("_w3j_{}_{}_{}".format(*degrees), usual))
         if not abs(abs(overlap) - 1) <= 1e-4:
             raise ValueError(f"its 3j tensor for the degrees {degrees} is in an unknown basis")

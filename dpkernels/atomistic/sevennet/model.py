@@ -8,7 +8,7 @@ import os
 from numpy.typing import DTypeLike
 
 import dpkernels as dk
-from dpkernels import o3
+from dpkernels import Array, o3
 from dpkernels.atomistic.neighbourhood import Neighbourhood
 from dpkernels.atomistic.potential import Params, precision
 from dpkernels.atomistic.pretrained import Pretrained, of_layer
@@ -16,10 +16,8 @@ from dpkernels.atomistic.radial import bessel, polynomial_cutoff, xplor_cutoff
 from dpkernels.atomistic.sevennet.architecture import Settings, layers_of, parameter_shapes
 from dpkernels.atomistic.sevennet.convert import read_sevennet
 from dpkernels.atomistic.sevennet.names import checkpoint_path
-from dpkernels.language.expression import Symbol
+from dpkernels.extending import DeviceLike, Symbol
 from dpkernels.plumbing.tensor_files import refusing_damage
-from dpkernels.runtime.devices import DeviceLike
-from dpkernels.runtime.geometry import Array
 
 
 @dk.fuse

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from dpkernels.plumbing.files import user_path
 from dpkernels.plumbing.tensor_files import open_tensors, save_tensors
 from dpkernels.runtime import arrays, devices
 from dpkernels.runtime.backend import Device
+from dpkernels.runtime.devices import DeviceLike
 from dpkernels.runtime.geometry import Array
 
 _NAME = "QuantizedEmbedding"
@@ -33,14 +33,14 @@ class QuantizedEmbedding:
         self._flat = arrays.empty(size, np.uint8, device)
 
     @classmethod
-    def _from_weights(cls, spec: Spec, weights: Sequence[Any], bits: int) -> QuantizedEmbedding:
+    def _from_weights(cls, spec: Spec, weights: Sequence[Array], bits: int) -> QuantizedEmbedding:
         quantized = cls(spec, bits, arrays.device_of(weights[0]))
         for rows, table in zip(quantized.weights, weights):
             quantize_into(rows, table, bits)
         return quantized
 
     @property
-    def weights(self) -> tuple[Any, ...]:
+    def weights(self) -> tuple[Array, ...]:
         """A (rows, bytes) uint8 view of each table's fused rows."""
         return tuple(
             arrays.view(
@@ -49,7 +49,7 @@ class QuantizedEmbedding:
             for table in self._tables
         )
 
-    def dequantize(self) -> tuple[Any, ...]:
+    def dequantize(self) -> tuple[Array, ...]:
         """Each table as a new float32 (rows, width) array."""
         return tuple(
             dequantize_rows(rows, self.bits, t.width) for rows, t in zip(self.weights, self._tables)
@@ -84,7 +84,7 @@ class QuantizedEmbedding:
         )
 
     @classmethod
-    def load(cls, path: str | os.PathLike, device: Any = None) -> QuantizedEmbedding:
+    def load(cls, path: str | os.PathLike, device: DeviceLike = None) -> QuantizedEmbedding:
         place = devices.device(device)
         with open_tensors(user_path(path), _KIND, _VERSION) as file:
             spec, bits = checkpoint.spec_of(file), file.description["bits"]
@@ -92,8 +92,8 @@ class QuantizedEmbedding:
                 shape = (rows, row_bytes(width, bits))
                 checkpoint.expect_shape(file, f"table.{number}.rows", shape)
             quantized = cls(spec, bits, place)
-            for number, rows in enumerate(quantized.weights):
-                checkpoint.read_rows(file, f"table.{number}.rows", 0, rows)
+            for number, table in enumerate(quantized.weights):
+                checkpoint.read_rows(file, f"table.{number}.rows", 0, table)
         return quantized
 
     def __setstate__(self, state: dict[str, object]) -> None:

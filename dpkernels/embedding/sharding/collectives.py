@@ -3,7 +3,7 @@
 import builtins
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,9 +11,12 @@ from dpkernels.runtime import arrays
 
 MOST_ELEMENTS = 2**31 - 1  # before MPI 4, displacements are C ints
 
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
 
 class Collectives:
-    def __init__(self, comm: Any) -> None:
+    def __init__(self, comm: "Intracomm") -> None:
         if not hasattr(comm, "Alltoallv"):
             raise TypeError(
                 f"expected an mpi4py communicator such as MPI.COMM_WORLD, got {type(comm).__name__}"

@@ -10,9 +10,10 @@ import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from dpkernels import settings
 from dpkernels.core.placement import Placement
@@ -34,6 +35,9 @@ from dpkernels.runtime import arrays, devices, modes
 from dpkernels.runtime.backend import Device
 from dpkernels.runtime.devices import DeviceLike
 from dpkernels.runtime.geometry import Array
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
 
 _NAME = "ShardedEmbedding"
 
@@ -100,16 +104,16 @@ class ShardedEmbedding:
     def __init__(
         self,
         tables: Sequence[tuple[int, int]],
-        comm: Any,
+        comm: Intracomm,
         *,
         pooling: str = "sum",
         feature_table_map: Sequence[int] | None = None,
-        dtype: Any = "float32",
+        dtype: DTypeLike = "float32",
         seed: int = 0,
-        device: Any = None,
+        device: DeviceLike = None,
         optimizer: Optimizer | None = None,
         bad_indices: str = "raise",
-        plan: Any = None,
+        plan: Sequence[Sequence[Sequence[int]]] | None = None,
         stochastic_rounding: bool | None = None,
     ) -> None:
         self._mpi = Collectives(comm)
@@ -122,7 +126,12 @@ class ShardedEmbedding:
             self._storage.initialise(seed)
 
     def _lay_out(
-        self, spec: Spec, plan: Any, device: DeviceLike, seed: int | None, rounding: bool
+        self,
+        spec: Spec,
+        plan: Sequence[Sequence[Sequence[int]]] | None,
+        device: DeviceLike,
+        seed: int | None,
+        rounding: bool,
     ) -> None:
         mpi, place = self._mpi, self._mpi.place_on_host()
         with mpi.together():
@@ -258,13 +267,13 @@ class ShardedEmbedding:
 
     def step(
         self,
-        grad_output: Any,
-        indices: Any,
-        offsets: Any,
-        per_sample_weights: Any = None,
+        grad_output: Array,
+        indices: Array,
+        offsets: Array,
+        per_sample_weights: Array | None = None,
         *,
-        batch_sizes: Any = None,
-    ) -> Any:
+        batch_sizes: Array | Sequence | None = None,
+    ) -> Array | None:
         """One exact update for all ranks' batches together. Returns the sample weights'
         gradient."""
         if self._mpi.size == 1:
@@ -307,7 +316,12 @@ class ShardedEmbedding:
 
     @classmethod
     def load(
-        cls, path: str | os.PathLike, comm: Any, device: Any = None, *, plan: Any = None
+        cls,
+        path: str | os.PathLike,
+        comm: Intracomm,
+        device: DeviceLike = None,
+        *,
+        plan: Sequence[Sequence[Sequence[int]]] | None = None,
     ) -> ShardedEmbedding:
         """Open a checkpoint of any number of ranks, or of a TableBatchedEmbedding."""
         tables = cls.__new__(cls)

@@ -242,9 +242,9 @@ def astype(x: Array, dtype: DTypeLike, *, copy: bool = False, device: DeviceLike
 
 
 @builtin
-def copy(x: Any) -> Any:
+def copy(x: Symbol) -> Symbol:
     """A new C-ordered array with the same values."""
-    return +x
+    return apply("positive", x)
 
 
 def contiguous(x: Any) -> Any:

@@ -28,7 +28,7 @@ class _Trace(NamedTuple):
 class Fused(OpFamily):
     """Flags, strings and None stay Python values; every other argument becomes an input."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         functools.update_wrapper(self, function)
         self._function, self._name = function, getattr(function, "__name__", "fused").strip("<>")
         self.inlined_function = function
@@ -85,7 +85,7 @@ class Fused(OpFamily):
         return op(*operands)
 
 
-def fuse(function: Callable[..., Any]) -> Fused:
+def fuse(function: Callable[..., object]) -> Fused:
     """Turn an elementwise function of arrays and numbers into one kernel.
 
     The result broadcasts and promotes as NumPy 2 does, takes `out=`, and is differentiable.

@@ -212,7 +212,7 @@ def segment_max(data: Array, segment_ids: Array, num_segments: int | None = None
     return max_rows(*_segments("segment_max", data, segment_ids, num_segments))
 
 
-def take(x: Array, indices: Array, axis: int | None = None) -> Any:
+def take(x: Array, indices: Array, axis: int | None = None) -> Array:
     """`x` at the indices along an axis, or of the flattened array, as `np.take`."""
     call = Placement("take", x=x, indices=indices)
     x, indices = call.arrays

@@ -23,7 +23,7 @@ from dpkernels.runtime.programs.numbers import Number
 from dpkernels.runtime.programs.recording import Recording, current_recording, perform
 from dpkernels.runtime.programs.steps import Step, StepKind
 
-Config = Mapping[str, Any]
+Config = Mapping
 
 
 class _Call(NamedTuple):

@@ -7,7 +7,7 @@ import itertools
 import operator
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex, cast, overload
 
 import numpy as np
 
@@ -38,7 +38,7 @@ class Irrep(tuple):
 
     __slots__ = ()
 
-    def __new__(cls, l: Any, p: int | None = None) -> Irrep:
+    def __new__(cls, l: int | str | Sequence[int], p: int | None = None) -> Irrep:
         if isinstance(l, str):
             parsed = re.fullmatch(r"\s*([0-9]+)\s*([eoy])\s*", l.lower())
             if parsed is None:
@@ -50,8 +50,9 @@ class Irrep(tuple):
             if given not in (None, p):
                 raise ValueError(f"the irrep {parsed[0]!r} has the parity {p}, but p={given}")
         elif p is None:
-            l, p = l
-        if operator.index(l) < 0 or p not in (1, -1):
+            l, p = l  # type: ignore[misc]
+        l = operator.index(l)  # type: ignore[arg-type]
+        if l < 0 or p not in (1, -1):
             raise ValueError(f"an irrep has a degree >= 0 and a parity of 1 or -1, got ({l}, {p})")
         return super().__new__(
             cls, (_within("an irrep's degree", int(l), MAX_IRREP_DEGREE), int(p))
@@ -74,7 +75,7 @@ class Irrep(tuple):
 
     def __mul__(self, other: object) -> Iterator[Irrep]:  # type: ignore[override]
         """The irreps that the two couple to."""
-        other = Irrep(other)
+        other = Irrep(other)  # type: ignore[arg-type]
         return (
             Irrep(l, self.p * other.p) for l in range(abs(self.l - other.l), self.l + other.l + 1)
         )
@@ -155,7 +156,7 @@ class Irreps(tuple):
         bounds = itertools.accumulate((segment.dim for segment in self), initial=0)
         return [slice(*pair) for pair in itertools.pairwise(bounds)]
 
-    def count(self, ir: Any) -> int:
+    def count(self, ir: Irrep | str) -> int:
         return sum(mul for mul, each in self if each == Irrep(ir))
 
     def sort(self) -> Sorted:
@@ -195,17 +196,23 @@ class Irreps(tuple):
     def __repr__(self) -> str:
         return "+".join(map(repr, self))
 
-    def __contains__(self, ir: Any) -> bool:
-        return any(each == Irrep(ir) for _, each in self)
+    def __contains__(self, ir: object) -> bool:
+        return any(each == Irrep(cast(Irrep, ir)) for _, each in self)
 
-    def __getitem__(self, index: Any) -> Any:
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> MulIrrep: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> Irreps: ...
+
+    def __getitem__(self, index: SupportsIndex | slice) -> MulIrrep | Irreps:
         found = super().__getitem__(index)
-        return Irreps(found) if isinstance(index, slice) else found
+        return Irreps(found) if isinstance(index, slice) else found  # type: ignore[return-value]
 
-    def __add__(self, other: Any) -> Irreps:  # type: ignore[override]
+    def __add__(self, other: IrrepsLike) -> Irreps:  # type: ignore[override]
         return Irreps([*self, *Irreps(other)])
 
-    def __mul__(self, times: Any) -> Irreps:
+    def __mul__(self, times: SupportsIndex) -> Irreps:
         _within("the segments of irreps", len(self) * operator.index(times), MAX_SEGMENTS)
         return Irreps(list(self) * times)
 

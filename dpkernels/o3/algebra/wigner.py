@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from dpkernels.runtime.geometry import Array
+
 MAX_DEGREE = 12
 _NEGATED_IN_0_4 = {
     (1, 2, 2), (1, 3, 3), (1, 4, 4), (1, 5, 5), (1, 6, 6),
@@ -98,10 +100,10 @@ def checked_orthogonal(caller: str, matrix: np.ndarray) -> np.ndarray:
     return matrix
 
 
-def wigner_D(l: int, rotation: Any) -> np.ndarray:
+def wigner_D(l: int, rotation: Array) -> np.ndarray:
     """The matrix by which a 3 x 3 rotation acts on degree l. See `Irreps.D_from_matrix` for
     O(3)."""
-    rotation = checked_orthogonal("wigner_D", rotation)
+    rotation = checked_orthogonal("wigner_D", rotation)  # type: ignore[arg-type]
     if np.linalg.det(rotation) < 0:
         raise ValueError(
             "wigner_D: the matrix is a reflection; use Irreps.D_from_matrix, which knows parity"

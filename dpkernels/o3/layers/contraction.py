@@ -14,7 +14,7 @@ from dpkernels.core.placement import Placement
 from dpkernels.functions.indexing.grouping import RowIndex
 from dpkernels.functions.views import reshape
 from dpkernels.language.formula import Formula
-from dpkernels.o3.algebra.irreps import Irrep, Irreps, checked_layout
+from dpkernels.o3.algebra.irreps import Irrep, Irreps, IrrepsLike, checked_layout
 from dpkernels.o3.algebra.wigner import checked_degree, nonzeros, sign_convention
 from dpkernels.o3.checks import expect_one_precision
 from dpkernels.o3.layers.channel_map import ChannelMap, Part, Slot, apply_map
@@ -178,8 +178,8 @@ class SymmetricContraction:
 
     def __init__(
         self,
-        irreps_in: Any,
-        irreps_out: Any,
+        irreps_in: IrrepsLike,
+        irreps_out: IrrepsLike,
         correlation: int,
         num_elements: int,
         *,

@@ -12,7 +12,7 @@ from dpkernels.core.placement import Placement
 from dpkernels.functions.elementwise import catalogue
 from dpkernels.functions.views import reshape
 from dpkernels.language.expression import Expression, Symbol
-from dpkernels.o3.algebra.irreps import Irreps, checked_layout
+from dpkernels.o3.algebra.irreps import Irreps, IrrepsLike, checked_layout
 from dpkernels.o3.checks import expect_features, expect_one_precision
 from dpkernels.o3.layers.channel_map import ChannelMap, Part, Slot, apply_map
 from dpkernels.o3.product.form import segments_of
@@ -71,11 +71,11 @@ class Gate:
 
     def __init__(
         self,
-        irreps_scalars: Any,
-        act_scalars: Sequence[Any],
-        irreps_gates: Any,
-        act_gates: Sequence[Any],
-        irreps_gated: Any,
+        irreps_scalars: IrrepsLike,
+        act_scalars: Sequence[Callable[..., object] | None],
+        irreps_gates: IrrepsLike,
+        act_gates: Sequence[Callable[..., object] | None],
+        irreps_gated: IrrepsLike,
         *,
         layout: str = "mul_ir",
     ) -> None:

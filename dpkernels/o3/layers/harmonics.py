@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -70,7 +71,10 @@ def _mapping(degrees: tuple[int, ...], normalization: str) -> ChannelMap:
 
 
 def spherical_harmonics(
-    l: Any, x: Array, normalize: bool, normalization: str = "integral"
+    l: int | Sequence[int] | Irreps | str,
+    x: Array,
+    normalize: bool,
+    normalization: str = "integral",
 ) -> Array:
     """The harmonics of vectors (..., 3) for a degree, a list of degrees or irreps, side by side.
 

@@ -1,11 +1,10 @@
 """The equivariant linear layer: a tensor product with the scalar 1."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from dpkernels.core.placement import Placement
 from dpkernels.functions.views import broadcast_to
-from dpkernels.o3.algebra.irreps import Irrep, Irreps
+from dpkernels.o3.algebra.irreps import Irrep, Irreps, IrrepsLike
 from dpkernels.o3.checks import expect_features, expect_one_precision, leading_axes
 from dpkernels.o3.layers.mixing import mix
 from dpkernels.o3.product.instructions import within_limit
@@ -23,8 +22,8 @@ class Linear:
 
     def __init__(
         self,
-        irreps_in: Any,
-        irreps_out: Any,
+        irreps_in: IrrepsLike,
+        irreps_out: IrrepsLike,
         *,
         biases: bool = False,
         shared_weights: bool = True,

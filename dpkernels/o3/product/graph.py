@@ -181,8 +181,8 @@ class Graph(Holder, Immutable):
 
     def __init__(
         self,
-        rows: Any,
-        cols: Any,
+        rows: Array,
+        cols: Array,
         num_nodes: int,
         num_senders: int | None = None,
         *,
@@ -195,7 +195,7 @@ class Graph(Holder, Immutable):
             raise ValueError(
                 f"Graph: node counts must be from 0 to 2**31 - 1, got {num_nodes} and {num_senders}"
             )
-        shapes, live = [np.shape(rows), np.shape(cols)], None
+        shapes, live = [np.shape(rows), np.shape(cols)], None  # type: ignore[arg-type]
         if len(shapes[0]) != 1 or shapes[0] != shapes[1]:
             raise ValueError(
                 f"Graph: rows and cols must be 1-D and of one length, got the shapes {shapes}"

@@ -7,7 +7,7 @@ from typing import Any
 from dpkernels.core.placement import Placement
 from dpkernels.functions.elementwise.catalogue import add
 from dpkernels.functions.views import broadcast_to, reshape
-from dpkernels.o3.algebra.irreps import Irreps, checked_layout
+from dpkernels.o3.algebra.irreps import Irreps, IrrepsLike, checked_layout
 from dpkernels.o3.algebra.wigner import sign_convention
 from dpkernels.o3.checks import expect_features, expect_one_precision, leading_axes
 from dpkernels.o3.product.dense import DenseMixing
@@ -27,10 +27,10 @@ class TensorProduct:
 
     def __init__(
         self,
-        irreps_in1: Any,
-        irreps_in2: Any,
-        irreps_out: Any,
-        instructions: Sequence[Sequence[Any]],
+        irreps_in1: IrrepsLike,
+        irreps_in2: IrrepsLike,
+        irreps_out: IrrepsLike,
+        instructions: Sequence[Sequence],
         in1_var: Sequence[float] | None = None,
         in2_var: Sequence[float] | None = None,
         out_var: Sequence[float] | None = None,
@@ -142,7 +142,13 @@ class TensorProduct:
 class FullyConnectedTensorProduct(TensorProduct):
     """A weighted `uvw` path for every three segments that couple."""
 
-    def __init__(self, irreps_in1: Any, irreps_in2: Any, irreps_out: Any, **options: Any) -> None:
+    def __init__(
+        self,
+        irreps_in1: IrrepsLike,
+        irreps_in2: IrrepsLike,
+        irreps_out: IrrepsLike,
+        **options: object,
+    ) -> None:
         first, second, outs = map(Irreps, (irreps_in1, irreps_in2, irreps_out))
         places = outs._places()
         instructions = within_limit(
@@ -150,7 +156,7 @@ class FullyConnectedTensorProduct(TensorProduct):
             for i, j, out in couplings(first, second, outs)
             for k in places[out]
         )
-        super().__init__(first, second, outs, sorted(instructions), **options)
+        super().__init__(first, second, outs, sorted(instructions), **options)  # type: ignore[arg-type]
 
 
 class ChannelwiseTensorProduct(TensorProduct):
@@ -158,14 +164,18 @@ class ChannelwiseTensorProduct(TensorProduct):
     each coupling to an irrep in `filter_irreps_out`. The segments are sorted and not merged."""
 
     def __init__(
-        self, irreps_in1: Any, irreps_in2: Any, filter_irreps_out: Any = None, **options: Any
+        self,
+        irreps_in1: IrrepsLike,
+        irreps_in2: IrrepsLike,
+        filter_irreps_out: IrrepsLike | None = None,
+        **options: object,
     ) -> None:
         kept = None if filter_irreps_out is None else Irreps(filter_irreps_out)
         first, second = Irreps(irreps_in1), Irreps(irreps_in2)
         paths = sorted((out, i, j) for i, j, out in couplings(first, second, kept))
         instructions = [(i, j, k, "uvu", True) for k, (_, i, j) in enumerate(paths)]
         outs = [(first[i].mul, out) for out, i, _ in paths]
-        super().__init__(first, second, outs, instructions, **options)
+        super().__init__(first, second, outs, instructions, **options)  # type: ignore[arg-type]
 
 
 class TensorProductConv:
@@ -180,8 +190,14 @@ class TensorProductConv:
         return f"TensorProductConv({self.tp})"
 
     def __call__(
-        self, x: Any, y: Any, w: Any, rows: Any, cols: Any = None, sender_perm: Any = None
-    ) -> Any:
+        self,
+        x: Array,
+        y: Array,
+        w: Array | None,
+        rows: Array | Graph,
+        cols: Array | None = None,
+        sender_perm: Array | None = None,
+    ) -> Array:
         """`rows` may be a Graph. `sender_perm` is OpenEquivariance's hint of the edges' order by
         sender: no result depends on it, and only its length is checked."""
         name, graph = "TensorProductConv", rows if isinstance(rows, Graph) else None

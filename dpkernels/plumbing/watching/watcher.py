@@ -15,8 +15,8 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from dpkernels.plumbing.branches import attribute_names
 from dpkernels.plumbing.pickling import Immutable
-from dpkernels.plumbing.trees import attribute_names
 from dpkernels.plumbing.watching import origins
 from dpkernels.plumbing.watching.bytecode import Link, Read, Scope, Use, surveyed
 from dpkernels.plumbing.watching.origins import is_users, package_of

@@ -3,9 +3,10 @@
 import dataclasses
 from collections.abc import Sequence
 
-from dpkernels.runtime import arrays, writes
+from dpkernels.runtime import writes
 from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.virtual import Buffer, Role
+from dpkernels.runtime.readers import describe
 from dpkernels.runtime.regions import Clusters
 from dpkernels.runtime.strided import Strided
 
@@ -37,7 +38,7 @@ class Admission:
     def __call__(self, *given: Array) -> bool:
         shifts = [w.device.pointer_of(each) - w.pointer for w, each in zip(self._wholes, given)]
         shifts += [0] * (len(self._wholes) - len(given))
-        writable = all(arrays.describe(given[n]).writable for n in self._targets if n < len(given))
+        writable = all(describe(given[n]).writable for n in self._targets if n < len(given))
         if not writable or self._overlaps(shifts) != self._pattern:
             return False
         if writes.observers:

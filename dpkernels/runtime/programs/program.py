@@ -11,10 +11,9 @@ For `dk.muladd(a, b, 2.0)` that function is, with shorter names,
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 
-from dpkernels.plumbing import trees
+from dpkernels.plumbing import branches, trees
 from dpkernels.plumbing.interrupts import uninterrupted
 from dpkernels.runtime import modes
 from dpkernels.runtime.backend import Device
@@ -62,8 +61,10 @@ class _ProgramWriter(Writer):
     def _subscripted(self, path: tuple) -> str:
         text = "given"
         for key in path:
-            attribute = type(key) is operator.attrgetter
-            text = self._call(key, [text]) if attribute else f"{text}[{self._constant(key)}]"
+            is_subscript = type(key) is not branches.Accessor
+            text = (
+                f"{text}[{self._constant(key)}]" if is_subscript else self._call(key.take, [text])
+            )
         return self._assigned(text)
 
     def _holder(self, buffer: Buffer) -> tuple[str, int]:
@@ -135,13 +136,13 @@ class _ProgramWriter(Writer):
             if id(tree) not in arrays:
                 arrays[id(tree)] = self._assigned(self._array(tree.strided, lambda buffer: True))
             return arrays[id(tree)]
-        if not trees.is_branch(tree):
+        if not branches.is_branch(tree):
             return self._value(tree)
-        members = "".join(f"{self._returned(each, arrays)}, " for each in trees.members(tree))
+        members = "".join(f"{self._returned(each, arrays)}, " for each in branches.members(tree))
         return (
             f"({members})"
             if type(tree) is tuple
-            else self._call(trees.builder(tree), [f"[{members}]"])
+            else self._call(branches.builder(tree), [f"[{members}]"])
         )
 
     def source(self) -> str:

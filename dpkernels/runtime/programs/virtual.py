@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import itertools
+import operator
 import types
 from dataclasses import dataclass
 from typing import NoReturn
@@ -16,7 +17,8 @@ from dpkernels.runtime import modes
 from dpkernels.runtime.backend import Device
 from dpkernels.runtime.geometry import Array, Shape, in_c_order
 from dpkernels.runtime.programs.numbers import LeakError
-from dpkernels.runtime.strided import Strided
+from dpkernels.runtime.readers import readers
+from dpkernels.runtime.strided import Reader, Strided
 from dpkernels.runtime.traced import Traced
 
 # Past 64 bits, so that no driver can be handed one, and too far apart to overlap.
@@ -117,6 +119,9 @@ class Virtual(Traced):
     __bool__ = __index__ = __int__ = __float__ = __complex__ = __array__ = __dlpack__ = _refuse
     __reduce_ex__ = item = tolist = _refuse
     __cuda_array_interface__ = __sycl_usm_array_interface__ = property(_refuse)
+
+
+readers[Virtual] = Reader(operator.attrgetter("strided"), operator.attrgetter("strided.device"))
 
 
 def rebased(array: Strided, whole: Strided) -> tuple[Shape, Shape, int, np.dtype]:

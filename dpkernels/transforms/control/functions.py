@@ -105,7 +105,8 @@ def scan(
     _expect_functions("scan", f=f)
     boundary = Boundary((init, xs))
     carry, scanned = Carry("scan", init, boundary), flat_arrays("scan: xs", xs, boundary)
-    count, outputs = _length(scanned, list(trees.paths(xs)), length), [None]
+    count = _length(scanned, list(trees.paths(xs)), length)
+    outputs: list[object] = [None]
 
     def step(now: object, slices: list) -> list:
         result = f(cast(C, now), trees.with_leaves(xs, slices))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 import threading
 from collections.abc import Callable
 
@@ -13,6 +12,7 @@ from dpkernels.core.signatures import Holder
 from dpkernels.core.tracer import Tracer
 from dpkernels.functions.elementwise.catalogue import copy
 from dpkernels.plumbing import trees
+from dpkernels.plumbing.branches import Accessor
 from dpkernels.runtime.backend import Device
 from dpkernels.runtime.programs.numbers import Number, fresh
 from dpkernels.runtime.programs.program import STALE, Premises, Program
@@ -56,7 +56,7 @@ def _wait_for_other_queues(trace: Trace) -> None:
 
 def _found(path: Path, given: object) -> object:
     for key in path.keys:
-        given = key(given) if type(key) is operator.attrgetter else given[key]  # type: ignore[index]
+        given = key.take(given) if type(key) is Accessor else given[key]  # type: ignore[index]
     return given
 
 

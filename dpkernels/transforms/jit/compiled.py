@@ -18,7 +18,7 @@ from dpkernels.core.tracer import (
     open_levels,
 )
 from dpkernels.functions.views import integers
-from dpkernels.plumbing import trees
+from dpkernels.plumbing import branches, trees
 from dpkernels.plumbing.pickling import Immutable, reduce_decorated
 from dpkernels.plumbing.trees import substituted
 from dpkernels.runtime import arrays, devices, modes, writes
@@ -43,9 +43,9 @@ Names = str | Iterable[str] | None
 
 def _objects_in(value: object, static: bool) -> Iterator[object]:
     """Those that a signature knows by their identity, and whose insides may change."""
-    if isinstance(value, (tuple, list, dict)) or (trees.is_branch(value) and not static):
-        yield from trees.structure_of(value).values()
-        for member in trees.members(value):
+    if isinstance(value, (tuple, list, dict)) or (branches.is_branch(value) and not static):
+        yield from branches.structure_of(value).values()
+        for member in branches.members(value):
             yield from _objects_in(member, static)
     elif not isinstance(value, (Virtual, Number, Holder)):
         yield value
