@@ -7,14 +7,11 @@ goes back through 1,000 steps of the wave equation, and keeps only a few of them
 
 import argparse
 
-import matplotlib
 import numpy as np
+from matplotlib.figure import Figure
 from rich.progress import track
 
 import dpkernels as dk
-
-matplotlib.use("Agg")
-from matplotlib import pyplot as plt
 
 STRETCH = 25  # steps, between two fields that the gradient keeps
 BACKGROUND, BORDER, PERIOD = 0.25, 10, 80  # cells a step; the cells that absorb; a pulse's steps
@@ -63,7 +60,8 @@ def simulator(side, steps, shots):
 
 
 def draw(truth, found, losses, path):
-    figure, axes = plt.subplots(1, 3, figsize=(12, 3.6), layout="constrained")
+    figure = Figure((12, 3.6), layout="constrained")
+    axes = figure.subplots(1, 3)
     for axis, speed, title in zip(axes, (truth, found), ("The medium", "Recovered")):
         image = axis.imshow(speed, cmap="RdBu_r", vmin=truth.min(), vmax=truth.max())
         axis.set(title=title, xticks=[], yticks=[])

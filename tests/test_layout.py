@@ -64,9 +64,9 @@ def public_signatures():
         ] * inspect.isclass(thing)
         for each in members or [thing] if is_ours and thing is not dk.Array else ():
             each = getattr(each, "fget", each)
-            if callable(each) and str(getattr(each, "__module__", "")).startswith("dpkernels"):
-                if inspect.isfunction(each := inspect.unwrap(each)):
-                    yield inspect.getsource(each).partition(":\n")[0]
+            function = inspect.unwrap(each) if callable(each) else None
+            if inspect.isfunction(function) and str(PACKAGE) in function.__code__.co_filename:
+                yield inspect.getsource(function).partition(":\n")[0]
 
 
 def test_no_public_signature_says_any():

@@ -55,9 +55,9 @@ class Programs:
         by_name: Mapping[str, Signers],
         capacity: Capacity = _FOR_ALL_OPS,
     ) -> None:
-        self._function, self._capacity = function, capacity
+        self._function, self.capacity = function, capacity
         self._by_position, self._by_name = list(by_position), by_name
-        self._cache: dict[Hashable, tuple[Runnable, ...]] = {}
+        self.cache: dict[Hashable, tuple[Runnable, ...]] = {}
 
     def signers(self, count: int, keywords: Iterable[str]) -> list[Signers]:
         positional = (self._by_position + [STATIC] * count)[:count]
@@ -87,7 +87,7 @@ class Programs:
             key, signers, given = self.signature(given, keywords)
         except UnsignedError:
             return UNPREPARED
-        for program in self._cache.get(key, ()):
+        for program in self.cache.get(key, ()):
             result = program.timed()(given) if mode.profiles else program.run(given)
             if result is not STALE:
                 return result
@@ -95,13 +95,13 @@ class Programs:
 
     def _miss(self, key: tuple, signers: list[Signers], given: tuple, names: tuple) -> object:
         program = self.record(signers, given, names)
-        return UNPREPARED if program is None else self._first_run(key, program, given)
+        return UNPREPARED if program is None else self.first_run(key, program, given)
 
-    def _first_run(self, key: tuple, program: Runnable, given: tuple) -> object:
+    def first_run(self, key: tuple, program: Runnable, given: tuple) -> object:
         try:
             result = program.timed()(given) if modes.current().profiles else program.run(given)
         finally:  # a guard may let the first run pass, which must be this one
-            self._capacity.put(self._cache, key, program)
+            self.capacity.put(self.cache, key, program)
         if result is STALE:
             raise RuntimeError("a kernel's constant or a description changed while it was recorded")
         return result

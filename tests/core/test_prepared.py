@@ -104,10 +104,10 @@ def test_programs_keep_no_arguments_and_are_bounded(device, monkeypatch):
     finally:
         gc.enable()
     scaled, _ = counted_op(prepared=True)
-    monkeypatch.setattr(scaled._programs, "_capacity", prepared.Capacity(5))
+    monkeypatch.setattr(scaled._programs, "capacity", prepared.Capacity(5))
     for size in range(1, 20):
         scaled(dk.zeros(size), 1.0)
-    assert len(scaled._programs._cache) == 5
+    assert len(scaled._programs.cache) == 5
 
 
 def test_threads_share_programs(device):

@@ -71,7 +71,7 @@ class Recording(modes.Recorder):
         self.flags: dict[object, Strided] = {}  # by context; all its index checks share one
         self.uploads: dict[Buffer, Strided] = {}
         self.described: list[Strided] = []  # whose values have decided which steps are taken
-        self._captured: dict[tuple[object, ...], Buffer] = {}
+        self.captured: dict[tuple[object, ...], Buffer] = {}
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -101,11 +101,11 @@ class Recording(modes.Recorder):
         if (buffer := buffer_of(array)) is not None and buffer.recording is self:
             return array
         key = (id(array.device), buffer, *array.elements)
-        if key not in self._captured:
+        if key not in self.captured:
             whole = array.on(real_view(array)) if buffer is None else array
-            self._captured[key] = Buffer(self, Role.CAPTURED, whole)
-            self.outside.append(self._captured[key])
-        return array.on(self._captured[key])
+            self.captured[key] = Buffer(self, Role.CAPTURED, whole)
+            self.outside.append(self.captured[key])
+        return array.on(self.captured[key])
 
     def add(self, step: Step) -> None:
         step.arrays = [self.own(array) for array in step.arrays]

@@ -126,18 +126,18 @@ class _Traces(Programs):
             return compilation.transformed(given)
         compilation.program()
         self._note_trace(key, len(given), names)
-        return self._first_run(key, compilation, given)
+        return self.first_run(key, compilation, given)
 
     def transformed(self, given: tuple, keywords: dict[str, object]) -> object:
         """Under grad, jvp or vmap. A graph that closes over their arrays is not kept."""
         with writes.followed_by(None):
             key, signers, plain = self.signature(*substituted((given, keywords), _example))
-            known = cast(tuple[Compilation, ...], self._cache.get(key, ()))
+            known = cast(tuple[Compilation, ...], self.cache.get(key, ()))
             if (compilation := next((each for each in known if each.holds(plain)), None)) is None:
                 compilation = self.traced(signers, plain, tuple(keywords))
                 if not compilation.closes_over_tracers:
                     compilation.holds(plain)  # a guard may let the first call pass, which is this
-                    self._capacity.put(self._cache, key, compilation)
+                    self.capacity.put(self.cache, key, compilation)
                     self._note_trace(key, len(plain), tuple(keywords))
         return compilation.transformed((*given, *keywords.values()))
 

@@ -68,7 +68,7 @@ class Trace(Recording):
     def _mark(self) -> _Mark:
         numbers = self.root.numbers if self.root else []
         lists: list[list] = [self.steps, self.outside, self.described, numbers]
-        tables: list[dict] = [self.guards, self.flags, self.uploads, self._captured, self._watchers]
+        tables: list[dict] = [self.guards, self.flags, self.uploads, self.captured, self._watchers]
         return _Mark([(each, len(each)) for each in lists], [(each, len(each)) for each in tables])
 
     def _watcher(self, roots: Sequence[object], kinds: Iterable[type] = ()) -> Watcher:
