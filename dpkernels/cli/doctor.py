@@ -80,6 +80,9 @@ def _sycl() -> bool:
     names = [each.filter_string for each in found]
     if not any(":cpu:" in name for name in names):
         _say("missing", f"no OpenCL CPU driver: {_cure_for_the_cpu()}")
+    for each in (each for each in found if each.slow_launches):
+        route = f"launches on {each.filter_string} go through SYCL, at 20 microseconds or more"
+        _say("slow", f"{route}: {each.slow_launches}")
     if not any(name.startswith("level_zero") for name in names):
         _say(
             "absent",

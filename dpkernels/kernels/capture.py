@@ -54,6 +54,7 @@ class Capture:
         self._open: list[types.FunctionType] = []
         self.snapshot = Snapshot()  # of every helper and constant
         self._shown: dict[str, object] = {}
+        self.has_users_loops = False
         self._add(kernel)
 
     def listing(self) -> str:
@@ -85,6 +86,7 @@ class Capture:
         pending: list[ast.AST] = list(reversed(body))
         while pending:
             node = pending.pop()
+            self.has_users_loops |= isinstance(node, (ast.For, ast.While)) and not is_own(function)
             if name := dotted_name(node):
                 self._bind(function, name.split("."), record.names, node.lineno)  # type: ignore[attr-defined]
             else:

@@ -3,18 +3,21 @@
 import functools
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 from dpkernels.errors import UnfitError, UntraceableError
 from dpkernels.kernels.kernel import Loaded
 from dpkernels.runtime.backend import Device
 from dpkernels.runtime.geometry import Axes, Shape
+from dpkernels.runtime.strided import Strided
 
 MAX_ITEMS = 2**31 - 1024
 _GPU_GROUP = 256
 _CPU_GROUP = 4096
 _CPU_GROUPS_PER_CORE = 16
 _CPU_LANES = 16
+_SMALL_BYTES, _SMALL_ITEMS = 1 << 18, 1 << 15
 
 
 def _sizes(name: str, what: str, given: Any) -> Shape:
@@ -81,3 +84,11 @@ def groups_of(
             f"groups of at most {loaded.launcher.largest_group}"
         )
     return tuple(map(operator.floordiv, extent, size)), size
+
+
+def is_small(loaded: Loaded, extent: Shape, given: Sequence[Strided]) -> bool:
+    """Whether a CPU should run the launch in the calling thread. Its groups stay the same, and so
+    do its bits. The size says nothing of how long a user's loop runs."""
+    if loaded.capture.has_users_loops or math.prod(extent) > _SMALL_ITEMS:
+        return False
+    return sum([array.nbytes for array in given]) <= _SMALL_BYTES

@@ -8,7 +8,7 @@ import numpy as np
 
 from dpkernels import compiler, settings
 from dpkernels.kernels import arguments, reports
-from dpkernels.kernels.groups import extent_of, groups_of
+from dpkernels.kernels.groups import extent_of, groups_of, is_small
 from dpkernels.kernels.kernel import Kernel
 from dpkernels.runtime import arrays, modes, writes
 from dpkernels.runtime.geometry import Axes, Shape
@@ -78,7 +78,11 @@ def prepare(
         holes = tuple([n for n, value in enumerate(values) if type(value) is Number])
         numbers = [values[n] for n in holes]
         values = [0 if type(value) is Number else value for value in values]
-    run, listing = loaded.launcher.bind(device, values, holes, groups, size), loaded.capture.listing
+    small = device.kind == "cpu" and is_small(loaded, extent, placed)
+    run, listing = (
+        loaded.launcher.bind(device, values, holes, groups, size, small),
+        loaded.capture.listing,
+    )
     key = (loaded.launcher, repr(values), holes, groups, size) if recording else None
     launch = Step(name, device, run, placed, loaded.written, numbers, key=key, listing=listing)
     printing = _printing(launch, loaded.prints) if loaded.prints else None

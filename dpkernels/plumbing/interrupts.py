@@ -1,5 +1,6 @@
 """Holding Ctrl-C back from work that must not be left half done."""
 
+import _signal  # type: ignore[import-not-found]  # `signal` spends microseconds on enumerations
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -7,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 # Besides Ctrl-C, those whose handlers commonly raise: schedulers' warnings, and time-outs.
 _SIGNALS = [
-    getattr(signal, name)
+    int(getattr(signal, name))
     for name in ("SIGINT", "SIGTERM", "SIGALRM", "SIGUSR1", "SIGUSR2")
     if hasattr(signal, name)
 ]
@@ -28,9 +29,9 @@ def uninterrupted() -> Iterator[None]:
     try:
         with ExitStack() as restoring:
             for number in _SIGNALS:
-                if callable(handler := signal.getsignal(number)):
-                    restoring.callback(signal.signal, number, handler)
-                    signal.signal(number, lambda number, frame: arrived.append(number))
+                if callable(handler := _signal.getsignal(number)):
+                    restoring.callback(_signal.signal, number, handler)
+                    _signal.signal(number, lambda number, frame: arrived.append(number))
                     _handlers[number] = handler
             yield
     finally:

@@ -62,9 +62,16 @@ class Launcher(Protocol):
     largest_group: int
 
     def bind(
-        self, device: Device, values: Sequence[float], holes: Shape, groups: Shape, size: Shape
+        self,
+        device: Device,
+        values: Sequence[float],
+        holes: Shape,
+        groups: Shape,
+        size: Shape,
+        is_small: bool,
     ) -> Run:
-        """The values at the positions `holes` are given anew at each run."""
+        """The values at the positions `holes` are given anew at each run. A launch that
+        `is_small` would take a CPU less time than waking its other cores."""
 
 
 class BuildCache(Protocol):
@@ -103,6 +110,8 @@ class Backend(ABC):
     limits: Limits
     array_class: type
     pointer_of: Callable[[Array], int]
+    slow_launches: str | None = None  # why a CPU has no direct route to its driver
+    waits_for_library: Callable[[], None] | None = None  # before a launch, if dpnp is asynchronous
     ravels_in_place = False  # whether `ravel` may give a view of an array that is not in C order
 
     @abstractmethod

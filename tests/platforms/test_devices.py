@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -86,23 +85,3 @@ def test_too_many_arguments_are_refused_before_compiling(device, monkeypatch):
     monkeypatch.setattr(device, "limits", dataclasses.replace(device.limits, argument_bytes=2048))
     with pytest.raises(ValueError, match="2,488 bytes of arguments"):
         dk.fuse(lambda *terms: sum(terms))(*[dk.zeros(3)] * 50)
-
-
-@dk.kernel
-def unbuildable(item, out):
-    out[0] = 16081
-
-
-@host_only
-def test_a_failed_build_and_a_failed_command_are_reported(monkeypatch):
-    monkeypatch.setattr("dpkernels.kernels.store.cache.Shelf.get", lambda *given: None)
-    out = dk.zeros(1, device="opencl:cpu")
-    commands = sys.modules["dpkernels.runtime.sycl.commands"]
-    with monkeypatch.context() as patch:
-        patch.setattr("dpkernels.runtime.sycl.machine_code._kernel_in", lambda *given: None)
-        patch.setattr(commands, "_build", lambda *given: None)
-        with pytest.raises(dk.CompileError, match=r"opencl:cpu:0 .* cannot build unbuildable"):
-            dk.launch(unbuildable, 1, out)
-    monkeypatch.setattr(commands, "_status", lambda event: 0)
-    with pytest.raises(RuntimeError, match="did not finish"):
-        dk.launch(unbuildable, 1, out)

@@ -80,15 +80,21 @@ def test_use_after_fork_raises(tmp_path):
         import os
         import dpkernels as dk
         x = dk.zeros(3, device="opencl:cpu")
+        large = dk.zeros(2**20, device="opencl:cpu")
+        calls = [lambda: dk.muladd(x, x, 1.0), lambda: dk.exp(x, out=x)]
+        calls += [lambda: dk.exp(large, out=large)]
+        for call in calls[1:] * 2:
+            call()
         if os.fork() == 0:
-            try:
-                dk.muladd(x, x, 1.0)
-            except RuntimeError as error:
-                print(error, flush=True)
+            for call in calls:
+                try:
+                    call()
+                except RuntimeError as error:
+                    print(error, flush=True)
             os._exit(0)
         os.wait()
     """
-    assert "spawn" in run_python(write_script(tmp_path, script)).stdout
+    assert run_python(write_script(tmp_path, script)).stdout.count("spawn") == 3
 
 
 def test_importing_loads_nothing_heavy():

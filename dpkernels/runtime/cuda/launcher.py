@@ -44,7 +44,13 @@ class Launcher:
         self._pack = struct.Struct(f"Q{pointers}Q{self._fixed.size}s").pack_into
 
     def bind(
-        self, device: Any, values: Sequence[float], holes: Shape, groups: Shape, size: Shape
+        self,
+        device: Any,
+        values: Sequence[float],
+        holes: Shape,
+        groups: Shape,
+        size: Shape,
+        is_small: bool,
     ) -> Run:
         fixed, pointers, pack, block = (
             self._fixed.pack(*values),

@@ -12,7 +12,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import dpctl
@@ -34,7 +34,16 @@ from dpkernels.runtime.backend import (
     Run,
 )
 from dpkernels.runtime.geometry import Array, Shape
-from dpkernels.runtime.sycl import blas, commands, intel_gpu, lapack, machine_code, queue_copies
+from dpkernels.runtime.sycl import (
+    blas,
+    commands,
+    direct,
+    intel_gpu,
+    lapack,
+    machine_code,
+    opencl,
+    queue_copies,
+)
 
 # usm_ndarray moved from dpctl to dpnp, and dpnp became asynchronous, after the pinned versions.
 usm_ndarray: Any = (dpnp if "dpnp.tensor" in sys.modules else dpctl).tensor.usm_ndarray
@@ -118,6 +127,11 @@ class SyclDevice(Device):
         self._direct_bytes = _ONE_THREAD_BYTES if self.kind == "cpu" else 0
         self._rings: dict[int, pool.Ring] = collections.defaultdict(pool.Ring)
         self._per_thread = threading.local()
+        self._driver = opencl.driver_of(hardware)
+        self._is_direct = isinstance(self._driver, opencl.Driver)
+        if self.kind == "cpu" and not self._is_direct:
+            self.slow_launches = str(self._driver)
+        self.waits_for_library = None if _ORDER_MANAGER is None else self.synchronize
 
     @staticmethod
     def discover() -> list[Device]:
@@ -203,18 +217,22 @@ class SyclDevice(Device):
 
         return (lambda array: self.allocator(shape, dtype)()) if 0 in shape else view
 
-    def fill(self, byte: int, count: int, pointer: int) -> None:
-        self.synchronize()
-        if count < self._direct_bytes:
+    def _catch_up_with_all(self) -> None:
+        if _forked or _ORDER_MANAGER is not None:
+            self.synchronize()
+        if not self._is_direct:
             commands.catch_up()
+
+    def fill(self, byte: int, count: int, pointer: int) -> None:
+        self._catch_up_with_all()
+        if count < self._direct_bytes:
             ctypes.memset(pointer, byte, count)
         else:
             commands.fill_bytes(self.handle, pointer, byte, count)
 
     def copy(self, count: int, destination: int, source: int) -> None:
-        self.synchronize()
+        self._catch_up_with_all()
         if count < self._direct_bytes:
-            commands.catch_up()
             ctypes.memmove(destination, source, count)
         else:
             commands.copy_bytes(self.handle, destination, source, count)
@@ -236,14 +254,16 @@ class SyclDevice(Device):
         sums: int,
         cache: BuildCache,
     ) -> Launcher:
+        if isinstance(driver := self._driver, opencl.Driver):
+            program = machine_code.built(driver, code, cache)
+            return direct.Launcher(
+                driver, program, symbol, value_formats, pointers, self.limits.group_size
+            )
         options, hardware = "", self.queue.sycl_device
         if self._is_intel_gpu:
             narrowest = min(hardware.sub_group_sizes)
             code, options = intel_gpu.prepared(code, sums, hardware.backend.name, narrowest)
-        if self.kind == "cpu" and hardware.backend.name == "opencl" and sys.platform == "linux":
-            kernel = machine_code.built(self.queue, code, symbol, cache)
-        else:
-            kernel = commands.built(self.queue, code, symbol, options)
+        kernel = commands.built(self.queue, code, symbol, options)
         # On a GPU, a kernel that needs many registers runs in smaller groups.
         largest = (
             self.limits.group_size if self.kind == "cpu" else commands.largest_group(kernel.handle)
@@ -251,13 +271,17 @@ class SyclDevice(Device):
         return commands.Launcher(kernel, value_formats, pointers, largest)
 
     def multiplier(self, product: Product) -> Run | None:
-        return blas.multiplier(product, self.synchronize) if self.kind == "cpu" else None
+        return blas.multiplier(product, self._catch_up_with_all) if self.kind == "cpu" else None
 
     def replayer(self) -> Replayer | None:
-        return functools.partial(functools.partial, commands.play_in_order)
+        return (
+            None
+            if self._is_direct
+            else functools.partial(functools.partial, commands.play_in_order)
+        )
 
     def in_order(self) -> AbstractContextManager:
-        return commands.in_order()
+        return nullcontext() if self._is_direct else commands.in_order()
 
     def catch_up(self) -> None:
         commands.catch_up()

@@ -10,7 +10,6 @@ from ctypes import c_int, c_int64, c_void_p
 import numpy as np
 
 from dpkernels.runtime.backend import Product, Run
-from dpkernels.runtime.sycl import commands
 
 _LIBRARIES = ("libmkl_intel_ilp64.so.2", "libmkl_intel_ilp64.so.3")  # pinned, and current
 _ROW_MAJOR, _AS_STORED = 101, 111  # CBLAS's enumerators; a transposed matrix has the next
@@ -43,7 +42,6 @@ def multiplier(product: Product, wait: Callable[[], None]) -> Run | None:
 
     def run(a: int, b: int, c: int, scratch: int) -> None:
         wait()
-        commands.catch_up()
         gemm(*head, a, *of_a, b, *of_b, zero, c, *of_c)
 
     return run

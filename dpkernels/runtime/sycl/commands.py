@@ -165,7 +165,13 @@ class Launcher:
         weakref.finalize(self, kernel.free).atexit = False
 
     def bind(
-        self, device: Any, values: Sequence[float], holes: Shape, groups: Shape, size: Shape
+        self,
+        device: Any,
+        values: Sequence[float],
+        holes: Shape,
+        groups: Shape,
+        size: Shape,
+        is_small: bool,
     ) -> Run:
         rank, kinds, pack, block = len(size), self._kinds, self._pack, self._block
         unused, pointers, count = (1,) * (3 - rank), self._pointers, len(kinds)

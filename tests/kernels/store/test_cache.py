@@ -79,8 +79,8 @@ def test_the_driver_builds_a_kernel_once_for_each_processor(tmp_path, monkeypatc
     (path,) = tmp_path.glob("*.kernel-build")
     path.write_bytes(path.read_bytes()[:-1])
     assert (builds_so_far(), builds_so_far()) == (2, 2)
-    junk = machine_code._program(dk.device().queue, b"what no driver wrote", False)
-    assert machine_code._kernel_in(junk, dk.device().queue, "dk_any") is None
+    with pytest.raises(dk.CompileError):
+        machine_code._program(dk.device()._driver, b"what no driver wrote", False)
     monkeypatch.setattr(machine_code, "_machine", lambda driver: "another")
     assert builds_so_far() == 3
 
