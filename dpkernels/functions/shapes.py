@@ -46,6 +46,12 @@ class Window(NamedTuple):
     strides: Shape
     offset: int
 
+    def expect_within(self, size: int) -> None:
+        spans = [(length - 1) * stride for length, stride in zip(self.shape, self.strides)]
+        low, high = (self.offset + sum(end(span, 0) for span in spans) for end in (min, max))
+        if 0 not in self.shape and not 0 <= low <= high < size:
+            raise IndexError(f"{self} is out of bounds for {size} elements")
+
 
 def _for_batch(index: tuple, size: int, example: Shape) -> tuple:
     if isinstance(index, Window):
@@ -56,6 +62,7 @@ def _for_batch(index: tuple, size: int, example: Shape) -> tuple:
 def _on_host(x: np.ndarray, index: tuple) -> np.ndarray:
     if not isinstance(index, Window):
         return x[(*index, ...)]
+    index.expect_within(x.size)
     steps = [stride * x.itemsize for stride in index.strides]
     return np.lib.stride_tricks.as_strided(x.reshape(-1)[index.offset :], index.shape, steps)
 
@@ -63,6 +70,7 @@ def _on_host(x: np.ndarray, index: tuple) -> np.ndarray:
 def _sliced(x: Array, index: tuple) -> Array:
     """A view for a window, or for an index of integers, slices and None, with no Ellipsis."""
     if isinstance(index, Window):
+        index.expect_within(x.size)
         return arrays.view(contiguous(x), *index)
     found = arrays.describe(x)
     axes = iter(enumerate(zip(found.shape, found.strides)))

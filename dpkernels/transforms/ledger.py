@@ -150,7 +150,7 @@ class Ledger:
             found = self._after(_without_closed(known), since)
             self._plain[array.elements] = tick(), found
         if found is x or not isinstance(found, Tracer):
-            return x
+            return found if isinstance(x, Tracer) else x  # a constant may have replaced all of it
         return found.twin(getattr(x, "on_host", False), getattr(x, "is_number", False))
 
     def current(self, value: T) -> T:

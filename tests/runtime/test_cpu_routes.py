@@ -1,5 +1,6 @@
 """The ways to a CPU: in the calling thread, on all cores, and through SYCL's queue."""
 
+import gc
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -74,6 +75,15 @@ def test_a_kernel_that_is_handed_on_forgets_its_last_launch():
         length, start, number = (int(rng.integers(1, end)) for end in (6, 4, 4))
         x, y = x[start : start + length], y[: 2 * length : 2]
         assert_equal(dk.muladd(x, y, number), dk.asnumpy(x) * dk.asnumpy(y) + number)
+
+
+def test_a_program_that_the_collector_frees_hands_on_live_kernels():
+    for size in range(1, 30):
+        cycle = [dk.jit(lambda x: dk.cumsum(x + 1))]
+        cycle.append(cycle)
+        assert_equal(cycle[0](dk.zeros(size)), np.arange(size) + 1)
+        del cycle
+        gc.collect(1)
 
 
 @dk.kernel

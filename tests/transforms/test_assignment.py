@@ -244,3 +244,16 @@ def test_what_cannot_be_assigned_is_refused_and_changes_nothing(device):
         dk.at(dk.arange(3))[0].add(0.5)
     with pytest.raises(TypeError, match="is a tangent"):
         dk.jvp(lambda y: y * x.__iadd__(1), (dk.zeros(3),), (x,))
+
+
+@pytest.mark.parametrize("clear", ["y.fill(0)", "y[...] = 0", "y[:] = dk.ones(2)", "dk.exp(c, y)"])
+def test_a_constant_that_replaces_a_whole_array_ends_its_derivative(device, clear):
+    def function(w):
+        y, c = dk.sin(w), dk.ones(2)
+        before = dk.sum(y)
+        exec(clear, {"dk": dk, "y": y, "c": c})
+        return before + dk.sum(y * y + y)
+
+    w = dk.asarray(np.array([1, 2], "f4"))
+    assert_close(dk.grad(function)(w), np.cos([1, 2]))
+    assert_close(dk.jvp(function, (w,), (dk.ones(2),))[1], np.cos([1, 2]).sum())

@@ -63,6 +63,9 @@ class Launcher:
         except IndexError:
             return self._new()
 
+    def take_back(self, ready: dict[tuple, _Kernel]) -> None:
+        self.spare += list(ready.values())[: max(_MOST_SPARE - len(self.spare), 0)]
+
     def bind(
         self,
         device: Device,
@@ -119,15 +122,12 @@ class _Launch:
         self._values = [pack(value) for pack, value in zip(launcher.packers, values)]
         self.ready: dict[tuple, _Kernel] = {}
         self._misses = 0
+        # Not `__del__`: in a cycle the collector would have released the kernels by then.
+        weakref.finalize(self, launcher.take_back, self.ready).atexit = False
         # OpenCL's first axis is SYCL's last.
         sizes = c_size_t * len(size)
         whole = sizes(*map(operator.mul, groups[::-1], size[::-1]))
         self._range = len(size), None, whole, sizes(*size[::-1]), 0, None, None
-
-    def __del__(self) -> None:
-        spare = self._launcher.spare
-        for kernel in list(self.ready.values())[: max(_MOST_SPARE - len(spare), 0)]:
-            spare.append(kernel)
 
     def fail(self, code: int) -> NoReturn:
         self._device.synchronize()  # which raises after a fork
