@@ -32,11 +32,15 @@ host_only = pytest.mark.skipif(
 
 
 def assert_close(got, wanted, tolerance=1e-5):
-    """Errors are measured against the largest magnitude."""
+    """An error is measured against its own element, or ten times the median one, as sums cancel.
+    So a few large elements hide nothing."""
     got, wanted = dk.asnumpy(got), np.asarray(wanted)
     assert got.shape == wanted.shape
-    scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
-    np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * float(scale) + 1e-30)
+    sizes = np.abs(wanted[np.isfinite(wanted) & (wanted != 0)]).astype(float)
+    floor = min(sizes.max(), 10 * np.median(sizes)) if sizes.size else 0
+    small = ~(np.abs(wanted.astype(complex)) > floor)
+    np.testing.assert_allclose(got[small], wanted[small], rtol=0, atol=tolerance * floor + 1e-30)
+    np.testing.assert_allclose(got[~small], wanted[~small], rtol=tolerance)
 
 
 def assert_equal(got, wanted):
