@@ -180,7 +180,7 @@ def on_cpu(avx512: bool) -> list[Case]:
             "muladd, 16",
             "muladd",
             {"size": 16},
-            ("dpnp", 8, "ours", "library_muladd"),
+            ("dpnp", 30, "ours", "library_muladd"),
             ("while recording", None, "ours", "recorded_muladd"),
             _CURRENT,
         ),
@@ -281,7 +281,7 @@ def on_cpu(avx512: bool) -> list[Case]:
             ("2,160 atoms", None, "ours", "mace", {"repeats": [5, 6, 9]}),
         ),
         _sevennet(
-            [1, 1, 1], True, ("sevenn", 7), ("with tracing", None, "ours", "first_sevennet_step")
+            [1, 1, 1], True, ("sevenn", 12), ("with tracing", None, "ours", "first_sevennet_step")
         ),
         _case("jit: a chain of 8 ops, 16M", "chain", {"size": _16M}, ("torch", 25)),
         _case("jit: a training step", "network_step", {"batch": 256}, ("torch", 1)),

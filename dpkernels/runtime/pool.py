@@ -59,6 +59,8 @@ class Ring:
 
     def take(self, size: int, allocate: Callable[[int], object]) -> object:
         with self._lock:
+            if self._blocks and (first := self._blocks[0]).borrower() is None:
+                return first.lent()
             if not (block := _idle(self._blocks, _RING_TRIES)):
                 if len(self._blocks) >= min(_RING_BYTES // size, _RING_LENGTH):
                     self._blocks.pop()

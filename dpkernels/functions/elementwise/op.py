@@ -45,8 +45,8 @@ class ElementwiseOp(Op):
         self.expression = expression
         count, named = len(expression.results), Named(name, tuple(inputs), expression)
 
-        def function(*values: Any) -> object:
-            out = values[-1]
+        def function(*values: object) -> object:
+            out: Any = values[-1]
             outs = [None] * count if out is None else out if expression.returns_tuple else [out]
             if len(outs) != count:
                 raise ValueError(f"{name}: out must hold {count} arrays, got {len(outs)}")

@@ -30,6 +30,7 @@ from dpkernels.runtime.geometry import Array
 _MOST = 1024  # for a larger k, a whole sort is as quick
 _TALLY_BITS = 21  # three counts share an int64; there are about sqrt(k * length) ranks to count
 _TALLY_MASK = (1 << _TALLY_BITS) - 1
+_RUN_LANES, _RUNS_AT_ONCE = 16, 16
 _LANE = np.arange(32, dtype=np.int32)
 
 
@@ -56,18 +57,37 @@ def block_maxima(
     dl.store(out, row * blocks + first, ranks, 1, blocks - first)
 
 
+@serial_kernel
+def run_maxima(
+    item: Item, x: Memory, length: int, turns: int, out: Memory, key_of: dl.constexpr
+) -> None:
+    """For blocks of neighbours, which a CPU reads in order. The first place stands for a block."""
+    row, first = item.get_id(0), item.get_id(1) * _RUNS_AT_ONCE
+    lane, least = dl.load(_LANE, 0, _RUN_LANES), dl.full(_RUN_LANES, -(2**31), dl.int32)
+    for block in range(first, min(first + _RUNS_AT_ONCE, out.shape[1])):
+        best, end = least, min((block + 1) * turns, length)
+        whole = end - end % _RUN_LANES
+        for at in range(block * turns, whole, _RUN_LANES):
+            best = max(best, key_of(dl.load(x, row * length + at, _RUN_LANES)))
+        if whole < end:
+            key = key_of(dl.load(x, row * length + whole, _RUN_LANES, 1, end - whole))
+            best = max(best, dl.where(lane < dl.int32(end - whole), key, least))
+        out[row, block] = _rank(dl.lane_max(best), block * turns)
+
+
 @builtin_kernel
 def block_members(
     item: Item,
     x: Memory,
     length: int,
-    blocks: int,
+    period: int,
+    step: int,
     winners: Memory,
     out: Memory,
     key_of: dl.constexpr,
 ) -> None:
     row, (turn, winner) = item.get_id(0), divmod(item.get_id(1), winners.shape[1])
-    at = _place(winners[row, winner]) % blocks + turn * blocks
+    at = _place(winners[row, winner]) % period + turn * step
     rank = _rank(key_of(x[row * length + min(at, length - 1)]), at)
     out[row, item.get_id(1)] = rank if at < length else -1
 
@@ -136,12 +156,18 @@ def _top_of_rows(x: Array, k: int) -> tuple[Array, Array]:
         places = copy(along(argsort_rows(x, True), -1, slice(k)))
         return picked(x, places), places
     device, rows, turns = source.device, math.prod(stack), math.isqrt(length // k)
+    if in_runs := device.tuning == "cpu" and turns >= _RUN_LANES:
+        turns = round(turns / _RUN_LANES) * _RUN_LANES
     blocks, lanes = -(-length // turns), 32 if device.tuning == "cpu" else 1
-    key_of = keyer(x.dtype)
+    key_of, spacing = keyer(x.dtype), (length, 1) if in_runs else (blocks, blocks)
     maxima, members = (arrays.empty((rows, n), np.int64, device) for n in (blocks, turns * k))
-    launch(block_maxima, (rows, -(-blocks // lanes)), source, length, maxima, key_of, lanes)
+    if in_runs:
+        extent = rows, -(-blocks // _RUNS_AT_ONCE)
+        launch(run_maxima, extent, source, length, turns, maxima, key_of)
+    else:
+        launch(block_maxima, (rows, -(-blocks // lanes)), source, length, maxima, key_of, lanes)
     winners = _selected(maxima, k)
-    launch(block_members, members.shape, source, length, blocks, winners, members, key_of)
+    launch(block_members, members.shape, source, length, *spacing, winners, members, key_of)
     values, places = (arrays.empty((*stack, k), kind, device) for kind in (x.dtype, np.int64))
     launch(
         put_in_order, (rows, k), source, length, _selected(members, k), flat(values), flat(places)

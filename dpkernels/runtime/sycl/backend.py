@@ -196,8 +196,9 @@ class SyclDevice(Device):
             )
 
         def allocate() -> Array:
-            _refuse_after_fork()
-            return wrap(usm_ndarray(shape, code, buffer=take()))
+            if _forked:
+                _refuse_after_fork()
+            return wrap(usm_ndarray(shape, code, None, take()))
 
         return allocate
 

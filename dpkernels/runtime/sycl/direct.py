@@ -83,6 +83,7 @@ class Launcher:
             device.waits_for_library,
         )
         take, count = ready.pop, self.pointers
+        places = [(n, hole, self.packers[hole]) for n, hole in enumerate(holes, count)]
 
         def run(*given: float) -> None:
             if wait:
@@ -96,8 +97,8 @@ class Launcher:
             if wait:
                 wait()
             kernel = take(pointers := given[:count], None) or prepared(pointers)
-            for hole, number in zip(holes, given[count:]):
-                if kernel.values[hole] != (packed := self.packers[hole](number)):
+            for n, hole, pack in places:
+                if kernel.values[hole] != (packed := pack(given[n])):
                     launch.set_value(kernel, hole, packed)
             if code := kernel.start():
                 fail(code)

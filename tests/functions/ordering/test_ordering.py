@@ -49,6 +49,15 @@ def test_top_k_of_ordered_and_constant_rows(device):
     assert_equal(dk.top_k(x.T, 300, axis=0)[1].T, falling_order(x)[:, :300])
 
 
+@pytest.mark.parametrize("dtype", ["f4", "i1", "u4"])
+def test_top_k_of_long_rows_with_ties_and_ragged_ends(device, dtype):
+    rng = np.random.default_rng(3)
+    for length, k in [(256, 1), (767, 3), (4099, 2), (20_001, 17), (30_000, 1)]:
+        x = rng.integers(0, 120, (4, length)).astype(dtype)
+        x[0], x[1, -1], x[2, : length // 2] = 0, 127, 0
+        assert_equal(dk.top_k(x, k)[1], np.argsort(-x.astype(float), -1, "stable")[:, :k])
+
+
 def test_numbers_that_the_arrays_type_cannot_hold():
     x = np.array([1, 44, 100], "i1")
     assert dk.searchsorted(x, 300) == 3 and dk.searchsorted(x, 44.5) == 2
