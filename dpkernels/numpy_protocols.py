@@ -21,7 +21,7 @@ from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.numbers import Number, derive, example
 from dpkernels.runtime.traced import Traced
 
-Function = Callable[..., Any]
+Function = Callable[..., object]
 _NOT_NUMPYS = {"load", "save", "empty", "zeros"}
 _OUR_KEYWORDS = {"a_min": "min", "a_max": "max", "newshape": "shape"}
 # What asks for nothing beyond what we do anyway: sorts are stable, and einsum finds its own order.
@@ -118,7 +118,9 @@ def _ours(name: str, module: str) -> Function:
     return getattr(home, name)
 
 
-def _called(name: str, function: Function, given: Sequence[object], options: dict[str, Any]) -> Any:
+def _called(
+    name: str, function: Function, given: Sequence[object], options: dict[str, object]
+) -> object:
     options = {
         _OUR_KEYWORDS.get(key, key): value
         for key, value in options.items()
@@ -149,8 +151,8 @@ def _array_ufunc(x: Traced, ufunc: np.ufunc, method: str, *operands: object, **o
 
 
 def _array_function(
-    x: Traced, function: Function, types: object, given: tuple, options: dict[str, Any]
-) -> Any:
+    x: Traced, function: Function, types: object, given: tuple, options: dict[str, object]
+) -> object:
     """NumPy's optional arguments come in an order of their own, so those go by name."""
     ours = _ours(function.__name__, function.__module__)
     try:

@@ -103,7 +103,7 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(program))
         self._read = functools.cache(lambda key: archive.read(f"{folder}/data/{key}"))
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if (module, name) == ("collections", "OrderedDict"):
             return collections.OrderedDict
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):

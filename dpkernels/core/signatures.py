@@ -61,7 +61,7 @@ class _Identity:
         return type(other) is _Identity and other.value is self.value
 
 
-def _contents(value: Any, within: tuple[int, ...] = ()) -> Key:
+def _contents(value: object, within: tuple[int, ...] = ()) -> Key:
     """Equal for objects that no program can tell apart, which their own == does not promise:
     it may take 2 for 2.0, or leave an attribute out."""
     kind: type = type(value)

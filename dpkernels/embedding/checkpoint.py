@@ -6,7 +6,7 @@ One process writes one file. Ranks write a folder: a part each, then a manifest 
 import dataclasses
 import json
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -112,7 +112,7 @@ class Checkpoint(NamedTuple):
                             read_rows(file, name, first - stored.first_row, target)
 
 
-def read_rows(file: TensorFile, name: str, first: int, target: Any) -> None:
+def read_rows(file: TensorFile, name: str, first: int, target: Array) -> None:
     for start, block in file.blocks(name, first, first + target.shape[0]):
         if block.dtype != target.dtype:
             raise ValueError(f"{name} holds {block.dtype}, and its description {target.dtype}")

@@ -77,7 +77,11 @@ def _tables(
 
 
 def _batch_sizes(
-    features: Sequence[Table], B_offsets: Any, output_offsets: Any, rank_offsets: Any, size: int
+    features: Sequence[Table],
+    B_offsets: Array,
+    output_offsets: Array,
+    rank_offsets: Array,
+    size: int,
 ) -> np.ndarray:
     """The batch size of each feature and rank, once the redundant VBE arguments agree."""
     running = _integers("vbe_B_offsets_rank_per_feature", rank_offsets)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -71,7 +71,7 @@ class Storage:
         self._moments: dict[str, Array] = {}  # by rule, from its first use on
 
     @functools.cached_property
-    def weights(self) -> list[Any]:
+    def weights(self) -> list[Array]:
         return [arrays.view(self.flat, (t.rows, t.width), offset=t.start) for t in self.tables]
 
     def __getstate__(self) -> dict[str, object]:

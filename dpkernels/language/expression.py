@@ -85,7 +85,7 @@ class Symbol:
         )
 
     def __array_ufunc__(
-        self, ufunc: np.ufunc, method: str, *operands: Any, **options: object
+        self, ufunc: np.ufunc, method: str, *operands: object, **options: object
     ) -> Any:
         name = {"true_divide": "divide", "fabs": "absolute"}.get(ufunc.__name__, ufunc.__name__)
         if name == "square" and method == "__call__":

@@ -81,7 +81,7 @@ class Formula:
             ]
         return Formula(traced.part([], traced.results), lengths, tuple(names[: len(lengths)]))
 
-    def __call__(self, *arguments: Sequence[Any]) -> list[Any]:
+    def __call__(self, *arguments: Sequence[object]) -> list[object]:
         """Evaluate on numbers, NumPy arrays or the terms of another trace."""
         return list(self.expression(*itertools.chain(*arguments)))
 

@@ -5,9 +5,11 @@ import enum
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+
+from dpkernels.language.types import Lanes
 
 PYTHON_NUMBERS = (bool, int, float, complex)
 
@@ -26,27 +28,27 @@ class Rule(enum.Enum):
 class Primitive(NamedTuple):
     rule: Rule
     expression: str
-    numpy: Callable[..., Any]
+    numpy: Callable[..., Lanes]
     # (call, gradient, result, *operands) -> one gradient per operand; None if it is piecewise flat
     derivative: Callable[..., tuple] | None = None
     kinds: str = "biuf"
 
 
-def _inexact(x: Any) -> np.ndarray:
+def _inexact(x: Lanes) -> np.ndarray:
     return np.asarray(x, np.result_type(np.asarray(x).dtype, np.float16))
 
 
-def _from_math(name: str) -> Callable[..., Any]:
+def _from_math(name: str) -> Callable[..., Lanes]:
     return lambda x: np.vectorize(getattr(math, name), otypes=[_inexact(x).dtype])(x)
 
 
-def _extreme_derivative(f: Any, g: Any, y: Any, a: Any, b: Any) -> tuple:
+def _extreme_derivative(f: Lanes, g: Lanes, y: Lanes, a: Lanes, b: Lanes) -> tuple:
     """A tie shares the gradient."""
     share = f("where", a == b, 0.5 * g, g)
     return f("where", a == y, share, 0), f("where", b == y, share, 0)
 
 
-def _power_derivative(f: Any, g: Any, y: Any, a: Any, b: Any) -> tuple:
+def _power_derivative(f: Lanes, g: Lanes, y: Lanes, a: Lanes, b: Lanes) -> tuple:
     """x**0 is flat, and so is 0**b: neither may become 0 * inf. Only the points where that would
     happen are set apart, as a further derivative needs the formula at all others."""
     if isinstance(b, (int, float)):
@@ -57,29 +59,29 @@ def _power_derivative(f: Any, g: Any, y: Any, a: Any, b: Any) -> tuple:
     return g * b * base ** (b - 1), g * y * f("log", f("where", a == 0, 1, a))
 
 
-def _angle_derivative(f: Any, g: Any, y: Any, a: Any, b: Any) -> tuple:
+def _angle_derivative(f: Lanes, g: Lanes, y: Lanes, a: Lanes, b: Lanes) -> tuple:
     """a * a + b * b would overflow, or vanish, long before the derivative does."""
     length = _unless_zero(f, f("hypot", a, b))
     return g * (b / length / length), -g * (a / length / length)
 
 
-def _unless_zero(f: Any, length: Any) -> Any:
+def _unless_zero(f: Lanes, length: Lanes) -> Lanes:
     """At the origin, lengths and angles have the gradient 0, by convention."""
     return f("where", length == 0, 1, length)
 
 
-def _logaddexp_derivative(f: Any, g: Any, y: Any, a: Any, b: Any) -> tuple:
+def _logaddexp_derivative(f: Lanes, g: Lanes, y: Lanes, a: Lanes, b: Lanes) -> tuple:
     """Equal infinities share the gradient, as other equals do."""
     lead = f("where", f("logical_and", a == b, f("isinf", y)), 0, a - b)
     return g * f("sigmoid", lead), g * f("sigmoid", -lead)
 
 
-def _bell(f: Any, x: Any) -> Any:
+def _bell(f: Lanes, x: Lanes) -> Lanes:
     """The sigmoid's slope. y * (1 - y) is all rounding error where y is near 1."""
     return f("sigmoid", x) * f("sigmoid", -x)
 
 
-def _math(name: str, derivative: Callable[..., Any], kernel_name: str = "") -> Primitive:
+def _math(name: str, derivative: Callable[..., Lanes], kernel_name: str = "") -> Primitive:
     function = _from_math(name) if name.startswith("erf") else getattr(np, name)
     return Primitive(
         Rule.INEXACT,
@@ -273,7 +275,7 @@ def on_numbers(name: str, *numbers: complex) -> complex:
         return PRIMITIVES[name].numpy(*given).item()
 
 
-def install_operators(cls: type, call: Callable[..., Any]) -> None:
+def install_operators(cls: type, call: Callable[..., Lanes]) -> None:
     """Give a class Python's operators, as `call(primitive, *operands)`."""
     for method, name in {**BINARY_OPERATORS, **OTHER_OPERATORS}.items():
         setattr(cls, f"__{method}__", lambda *operands, name=name: call(name, *operands))

@@ -21,15 +21,15 @@ def type_of(value: object) -> Any:
     return next(kind for kind in (bool, int, float, complex) if isinstance(value, kind))
 
 
-def is_weak(kind: Any) -> bool:
+def is_weak(kind: ScalarType) -> bool:
     return isinstance(kind, type)
 
 
-def strong(kind: Any) -> np.dtype:
+def strong(kind: ScalarType) -> np.dtype:
     return np.dtype(np.int64 if kind is int else kind)
 
 
-def promote(kinds: Sequence[Any]) -> np.dtype:
+def promote(kinds: Sequence[ScalarType]) -> np.dtype:
     typed = [kind for kind in kinds if not is_weak(kind)]
     weak = [strong(kind) for kind in kinds if is_weak(kind)]
     if not typed or not weak:
@@ -40,7 +40,7 @@ def promote(kinds: Sequence[Any]) -> np.dtype:
     return np.result_type(result, np.complex64 if result.kind == "f" else widest)
 
 
-def signature(name: str, kinds: Sequence[Any]) -> tuple[list[np.dtype], np.dtype]:
+def signature(name: str, kinds: Sequence[ScalarType]) -> tuple[list[np.dtype], np.dtype]:
     """The types that a primitive's operands are cast to, and the type of its result."""
     primitive = PRIMITIVES[name]
     if primitive.rule is Rule.LOGICAL:
@@ -63,7 +63,9 @@ def signature(name: str, kinds: Sequence[Any]) -> tuple[list[np.dtype], np.dtype
         and common.kind == "f"
         and all(strong(kind).kind in "iu" for kind in kinds)
     ):
-        return list(kinds), BOOL  # uint64 beside a signed type: float64 would round them
+        return list(
+            map(strong, kinds)
+        ), BOOL  # uint64 beside a signed type: float64 would round them
     return [common] * len(kinds), BOOL if primitive.rule in (Rule.COMPARE, Rule.TEST) else common
 
 

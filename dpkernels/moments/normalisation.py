@@ -35,7 +35,7 @@ from dpkernels.runtime.programs.numbers import derive
 from dpkernels.transforms.derived_rules import takes_rules_from
 
 
-def _normalised_axes(x: Array, *parameters: Any) -> tuple[int, ...]:
+def _normalised_axes(x: Array, *parameters: Array | None) -> tuple[int, ...]:
     """The last axis, or as many as the weight or the bias has."""
     count = max([each.ndim for each in parameters if each is not None], default=1)
     return tuple(range(x.ndim - count, x.ndim))
@@ -224,7 +224,7 @@ layer_norm.register_batch(lambda size, *given: _norm_batch(layer_norm, *given))
 rms_norm.register_batch(lambda size, *given: _norm_batch(rms_norm, *given))
 
 
-def _norm_sample(rng: np.random.Generator, parameters: int) -> list[Any]:
+def _norm_sample(rng: np.random.Generator, parameters: int) -> list[object]:
     return [[rng.standard_normal(shape, np.float32) for shape in [(3, 37)] + [(37,)] * parameters]]
 
 

@@ -78,7 +78,7 @@ class Pool:
         self._blocks: dict[tuple[Hashable, int], collections.deque[_Block]] = {}
         self._lock = threading.RLock()
 
-    def take(self, owner: Hashable, nbytes: int, allocate: Callable[[int], Any]) -> Any:
+    def take(self, owner: Hashable, nbytes: int, allocate: Callable[[int], object]) -> object:
         size = size_class(nbytes)
         if size > self.cap:
             return allocate(nbytes)

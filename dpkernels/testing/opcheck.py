@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -66,7 +65,7 @@ def _reference(trial: Trial) -> None:
         expect_close("the reference", trial.run(), trial.run_reference(trial.values))
 
 
-def _strided_copy(host: np.ndarray, device: DeviceLike) -> Any:
+def _strided_copy(host: np.ndarray, device: DeviceLike) -> Array:
     """The same values, stored backwards with gaps that hold something else."""
     backwards = (slice(None, None, -2),) * host.ndim
     spaced = np.full([2 * size for size in host.shape], 77, host.dtype)

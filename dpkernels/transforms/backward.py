@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, cast
+from typing import cast
 
 from dpkernels.core.definition import Definition
 from dpkernels.core.placement import put
@@ -13,6 +13,7 @@ from dpkernels.errors import NoRuleError
 from dpkernels.functions.elementwise.catalogue import add, astype, total
 from dpkernels.functions.reductions import sum_to_shape
 from dpkernels.plumbing.branches import rebuilt
+from dpkernels.plumbing.trees import Tree
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.recording import current_recording
@@ -57,7 +58,7 @@ class Pending:
             other.add(new_slot, gradient)
 
 
-def fitted(gradient: Any, target: Array, what: str) -> Array:
+def fitted(gradient: Array, target: Array, what: str) -> Array:
     """Sum a gradient over the axes along which its argument was broadcast, in the right type."""
     if not hasattr(gradient, "shape"):
         raise TypeError(f"{what} must be an array or None, got {type(gradient).__name__}")
@@ -85,7 +86,7 @@ def pulled_back(
             f"{op.name} has no gradient rule; add one with register_vjp, "
             "or pass its arguments through dk.stop_gradient"
         )
-    grad: Any = cotangents[0]
+    grad: Tree = cotangents[0]
     if isinstance(result, (tuple, list)):
         fill = not op.rules.takes_absent_cotangents
         grad = [

@@ -19,6 +19,7 @@ from dpkernels.functions.shapes import basic_index, stack
 from dpkernels.functions.views import stacked, transpose
 from dpkernels.language.expression import NUMBERS
 from dpkernels.plumbing import trees
+from dpkernels.plumbing.trees import Tree
 from dpkernels.runtime import arrays
 from dpkernels.runtime.backend import Device
 from dpkernels.runtime.geometry import Array, Shape
@@ -69,7 +70,7 @@ class Batch(Level):
     def marker(self) -> Batched:
         return Batched(arrays.zeros(self.size, bool, self.device), self)
 
-    def whole(self, value: Any) -> Array:
+    def whole(self, value: Tree) -> Array:
         """All examples of an array, whether or not they differ."""
         return value.primal if self.owns(value) else stacked(self.size, False, value)
 
@@ -96,7 +97,7 @@ class Batch(Level):
         result = rule() if op.built_in else run_followed(rule)
         self.expect_traceable(op.name, members_of(result))
 
-        def traced(leaf: Any) -> Any:
+        def traced(leaf: Tree) -> Tree:
             if not is_array(leaf):
                 return leaf
             if leaf.shape[:1] != (self.size,):
@@ -108,23 +109,23 @@ class Batch(Level):
 
         return trees.tree_map(traced, result)
 
-    def _example(self, number: int, leaf: Any) -> Any:
+    def _example(self, number: int, leaf: Tree) -> Tree:
         if not self.owns(leaf):
             return leaf
         if self.size:
             return basic_index(leaf.primal, (number,))
         return arrays.zeros(leaf.shape, leaf.dtype, leaf.home)  # to learn the results' shapes
 
-    def looped(self, function: Callable[..., object], arguments: list[Any], name: str) -> Any:
+    def looped(self, function: Callable[..., object], arguments: list[Tree], name: str) -> Tree:
         """`function(*arguments)` on each example in turn."""
 
-        def on_example(number: int) -> Any:
+        def on_example(number: int) -> Tree:
             given = trees.substituted(arguments, functools.partial(self._example, number))
             result = function(*given)
             self.expect_traceable(name, list(trees.leaves(result)))
             return result
 
-        def joined(*parts: Any) -> Any:
+        def joined(*parts: Tree) -> Tree:
             found = {(x.shape, x.dtype.name) if is_array(x) else repr(x) for x in parts}
             if len(found) > 1:
                 raise TypeError(
@@ -154,12 +155,12 @@ def by_rule(op: Definition, rule: Callable[..., object], arguments: list) -> obj
 
 
 def over_first_axis(
-    function: Callable[..., object], size: int, flags: Sequence[Any], arguments: Sequence[Any]
-) -> Any:
+    function: Callable[..., object], size: int, flags: Sequence[Tree], arguments: Sequence[Tree]
+) -> Tree:
     """`function` on the examples of the flagged arguments, with the batch first in its results."""
     batch = Batch(size)
 
-    def traced(flag: Any, value: Any) -> Any:
+    def traced(flag: Tree, value: Tree) -> Tree:
         if isinstance(flag, list):
             return list(map(traced, flag, value))
         return trees.substituted(value, lambda x: Batched(x, batch) if flag and is_array(x) else x)
@@ -200,7 +201,9 @@ def _common_size(found: Sequence[tuple[Array, int]]) -> int:
     return next(iter(sizes))
 
 
-def _gathered(batch: Batch, boundary: Boundary, owned: Owned, axis: int | None, leaf: Any) -> Any:
+def _gathered(
+    batch: Batch, boundary: Boundary, owned: Owned, axis: int | None, leaf: Array
+) -> Array:
     if isinstance(leaf, Holder) and any(map(batch.owns, trees.leaves(leaf.held))):
         raise TypeError(f"vmap: cannot return a {type(leaf).__name__} that differs by example")
     if axis is None:
@@ -231,7 +234,7 @@ def vmap(function: Callable[..., object], in_axes: object = 0, out_axes: object 
             raise TypeError(f"vmap: {name} must be an integer, None or a tree of them, got {axes}")
 
     @functools.wraps(function)
-    def mapped(*arguments: object, **keywords: object) -> Any:
+    def mapped(*arguments: object, **keywords: object) -> Tree:
         given, boundary = (arguments, keywords), Boundary((arguments, keywords))
         axes = _axes("in_axes", in_axes, arguments) + _axes("keywords", 0, keywords)
         values, owned = list(trees.leaves(given)), Owned()

@@ -12,7 +12,7 @@ from dpkernels.core.tracer import Tracer, innermost
 from dpkernels.functions.elementwise.catalogue import copy, full
 from dpkernels.plumbing import branches, trees
 from dpkernels.plumbing.interrupts import uninterrupted
-from dpkernels.plumbing.trees import leaves
+from dpkernels.plumbing.trees import Tree, leaves
 from dpkernels.runtime import arrays, devices, modes, writes
 from dpkernels.runtime.backend import Device
 from dpkernels.runtime.geometry import Array
@@ -88,7 +88,7 @@ class Boundary:
             return self.hosts.copy_of(leaf, self.device)
         return put(leaf, None if arrays.is_device_array(leaf) else self.device)
 
-    def real(self, leaf: Any, for_the_user: bool = False) -> Array:
+    def real(self, leaf: Tree, for_the_user: bool = False) -> Array:
         kind = getattr(getattr(leaf, "dtype", None), "kind", None)
         if isinstance(example(leaf), (float, np.floating)) or kind == "f":
             return self.placed(leaf, for_the_user)
@@ -97,19 +97,19 @@ class Boundary:
             f"gradients are taken with respect to real floating-point arrays, got {got}"
         )
 
-    def returned(self, value: object) -> Any:
+    def returned(self, value: object) -> Tree:
         return as_kind_of(self._model, value)
 
 
-def split_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
+def split_aux(result: Tree, has_aux: bool) -> tuple[Tree, Tree]:
     if has_aux and not (isinstance(result, (tuple, list)) and len(result) == 2):
         raise TypeError("with has_aux=True the function must return a pair (output, aux)")
     return tuple(result) if has_aux else (result, None)
 
 
 def of_chosen(
-    function: Callable[..., Any], argnums: int | Sequence[int], arguments: tuple, keywords: dict
-) -> tuple[Callable[..., Any], tuple]:
+    function: Callable[..., Tree], argnums: int | Sequence[int], arguments: tuple, keywords: dict
+) -> tuple[Callable[..., Tree], tuple]:
     """The function of the arguments that `argnums` names, and those."""
     chosen, count = tuple(argnums) if isinstance(argnums, Sequence) else (argnums,), len(arguments)
     if any(not -count <= n < count for n in chosen) or len({n % count for n in chosen}) < len(
@@ -119,7 +119,7 @@ def of_chosen(
             f"argnums={argnums} must name distinct ones of {count} positional arguments"
         )
 
-    def partial(*traced: object) -> Any:
+    def partial(*traced: object) -> Tree:
         merged = list(arguments)
         for position, value in zip(chosen, traced):
             merged[position] = value

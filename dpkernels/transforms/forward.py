@@ -20,6 +20,7 @@ from dpkernels.functions.shapes import basic_index, unslice
 from dpkernels.functions.views import broadcast_to, reshape
 from dpkernels.language.expression import NUMBERS
 from dpkernels.plumbing import branches, trees
+from dpkernels.plumbing.trees import Tree
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.numbers import example
@@ -112,7 +113,7 @@ def _from_gradient(
 
 def _from_rule(
     op: Definition, arguments: list, result: object, tangents: dict[Place, Array]
-) -> Any:
+) -> Tree:
     def absent(value: object) -> object:
         if op.rules.jvp_takes_needs or not (is_array(value) or isinstance(example(value), NUMBERS)):
             return None
@@ -134,7 +135,7 @@ def _from_rule(
     )
 
 
-def _fitted(name: str, tangent: Any, result: Array) -> Array:
+def _fitted(name: str, tangent: Array, result: Array) -> Array:
     what = f"the jvp rule of {name} gave"
     tangent = total(tangent) if type(tangent) is Terms else tangent
     if not hasattr(tangent, "shape"):
@@ -166,10 +167,10 @@ class Forward(Level):
     def constant(self, value: Array) -> Array:
         return Dual(value, self, None)
 
-    def apply(self, op: Definition, arguments: list) -> Any:
+    def apply(self, op: Definition, arguments: list) -> object:
         tangents: dict[Place, Array] = {}
 
-        def primal(place: Place, value: Any) -> Any:
+        def primal(place: Place, value: Array) -> Array:
             if type(value) is not Dual or value.level is not self:
                 return value
             if value.tangent is not None:
@@ -217,7 +218,7 @@ class Forward(Level):
 
 
 def _entered(
-    level: Forward, boundary: Boundary, primals: object, leaf: object, tangent: Any
+    level: Forward, boundary: Boundary, primals: object, leaf: object, tangent: Tree
 ) -> object:
     if tangent is None and not is_real_array(leaf):
         return leaf
@@ -264,10 +265,10 @@ def jvp(
         result = run_followed(lambda: function(*given), level)
     output, aux = split_aux(result, has_aux)
 
-    def value_of(leaf: Any) -> Any:
+    def value_of(leaf: Tree) -> Tree:
         return boundary.returned(leaf.primal if level.owns(leaf) else leaf)
 
-    def tangent_of(leaf: Any) -> Any:
+    def tangent_of(leaf: Tree) -> Tree:
         if level.owns(leaf) and leaf.tangent is not None:
             return boundary.returned(owned(leaf.tangent))
         if not is_array(leaf) and not isinstance(example(leaf), NUMBERS):

@@ -53,7 +53,7 @@ def _stays_as_it_is(array: Any, name: str, others: tuple) -> bool:
     return name in HARMLESS and array.flags.c_contiguous
 
 
-def _as_op(array: Any, name: str, others: tuple, options: dict[str, object]) -> object:
+def _as_op(array: Array, name: str, others: tuple, options: dict[str, object]) -> object:
     if name in _READS:
         arrays.asnumpy(array)  # which refuses, and says why
     if not hasattr(Traced, name):

@@ -3,12 +3,12 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from dpkernels.core.tracer import is_real_array
 from dpkernels.functions.shapes import basic_index
 from dpkernels.functions.views import reshape
 from dpkernels.plumbing import trees
+from dpkernels.plumbing.trees import Tree
 from dpkernels.runtime.geometry import Array
 from dpkernels.transforms.batching import moved, over_first_axis
 from dpkernels.transforms.boundary import Boundary, Owned, of_chosen, split_aux
@@ -16,7 +16,7 @@ from dpkernels.transforms.forward import jvp, unit_vectors
 from dpkernels.transforms.reverse import Pullback
 
 Blocks = list[list[Array]]  # by result, and then by argument
-Method = Callable[[Callable[..., tuple], tuple, Boundary], tuple[Any, Blocks, Any]]
+Method = Callable[[Callable[..., tuple], tuple, Boundary], tuple[Tree, Blocks, Tree]]
 
 
 def _along_each(function: Callable[..., object], models: list[Array]) -> list[list[Array]]:
@@ -41,7 +41,7 @@ def _by_columns(function: Callable[..., tuple], primals: tuple, boundary: Bounda
     inputs = [boundary.real(leaf) for leaf in trees.leaves(primals)]
     kept: list[object] = []
 
-    def push(*tangents: Array) -> Any:
+    def push(*tangents: Array) -> Tree:
         output, found, aux = jvp(function, primals, trees.with_leaves(primals, tangents), True)
         kept.extend((output, aux))
         return found
@@ -69,7 +69,7 @@ def _jacobian(
     method: Method, function: Callable[..., object], argnums: int | Sequence[int], has_aux: bool
 ) -> Callable[..., object]:
     @functools.wraps(function)
-    def jacobian(*arguments: object, **keywords: object) -> Any:
+    def jacobian(*arguments: object, **keywords: object) -> Tree:
         partial, primals = of_chosen(function, argnums, arguments, keywords)
         boundary, owned = Boundary((primals, arguments)), Owned()
         output, blocks, aux = method(lambda *x: split_aux(partial(*x), has_aux), primals, boundary)

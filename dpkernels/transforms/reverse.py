@@ -10,7 +10,7 @@ from dpkernels.core.placement import as_kind_of
 from dpkernels.core.tracer import Tracer, innermost
 from dpkernels.functions.elementwise.catalogue import copy, full
 from dpkernels.plumbing.branches import fields_of
-from dpkernels.plumbing.trees import leaves, substituted, tree_map
+from dpkernels.plumbing.trees import Tree, leaves, substituted, tree_map
 from dpkernels.runtime import arrays, writes
 from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.numbers import example
@@ -45,29 +45,29 @@ class Pullback:
     def _enter(self, leaf: object) -> Taped:
         return standing_for(leaf, self._tape.input(self._boundary.real(leaf, for_the_user=True)))
 
-    def _apart(self, leaf: Any) -> Any:
+    def _apart(self, leaf: Tree) -> Tree:
         """A result that the caller may change while the tape is still of use."""
         if self._tape.owns(leaf) and is_real(innermost(leaf)) and leaf.dtype.kind == "f":
             return self._boundary.returned(copy(leaf.primal))
         return self._leave(leaf)
 
-    def _leave(self, leaf: Any) -> Any:
+    def _leave(self, leaf: Tree) -> Tree:
         if not self._tape.owns(leaf):
             return self._boundary.returned(leaf)
         value = self._boundary.returned(leaf.primal)
         holds_bfloat16 = isinstance(value, np.ndarray) and value.dtype == np.uint16
         return arrays.asnumpy(value, "bfloat16") if holds_bfloat16 else value
 
-    def value(self, apart: bool = False) -> Any:
+    def value(self, apart: bool = False) -> Tree:
         return substituted(self.output, self._apart if apart else self._leave)
 
-    def aux(self, apart: bool = False) -> Any:
+    def aux(self, apart: bool = False) -> Tree:
         return substituted(self._aux, self._apart if apart else self._leave)
 
-    def pull(self, cotangent: Any, consume: bool = False) -> tuple:
+    def pull(self, cotangent: Tree, consume: bool = False) -> tuple:
         pending, owned, tape = Pending(), Owned(), self._tape
 
-        def seed(output: Any, given: Any) -> None:
+        def seed(output: Tree, given: Tree) -> None:
             if not tape.owns(output) or given is None:
                 return
             if isinstance(example(given), (int, float)) and output.dtype.kind == "f":
@@ -83,7 +83,7 @@ class Pullback:
             owned.note(given)
             pending.add(output.slot, fitted(given, output, "a cotangent"))
 
-        def collect(traced: Taped, original: object) -> Any:
+        def collect(traced: Taped, original: object) -> Tree:
             gradient = found[traced.slot]
             levels = [original.level] if isinstance(original, Tracer) else []
             if gradient is None:
@@ -109,7 +109,7 @@ class Pullback:
         return gradients
 
 
-def _bfloat16_bits(cotangent: Any) -> Array:
+def _bfloat16_bits(cotangent: Array) -> Array:
     import ml_dtypes
 
     if getattr(cotangent, "dtype", None) == np.uint16:
@@ -131,7 +131,7 @@ def vjp(function: Callable[..., object], *primals: object, has_aux: bool = False
     return found if has_aux else found[:2]
 
 
-def _expect_scalar(output: Any) -> None:
+def _expect_scalar(output: Tree) -> None:
     real = isinstance(output, float) or getattr(getattr(output, "dtype", None), "kind", "") == "f"
     if not real or np.shape(output) != ():
         described = hasattr(output, "dtype")
@@ -145,7 +145,7 @@ def value_and_grad(
     """A function that returns `(value, gradient)`, or `((value, aux), gradient)`."""
 
     @functools.wraps(function)
-    def differentiated(*arguments: object, **keywords: object) -> Any:
+    def differentiated(*arguments: object, **keywords: object) -> Tree:
         partial, primals = of_chosen(function, argnums, arguments, keywords)
         # A dataclass that is not differentiated may be any object, with cycles too.
         beside = [each for each in arguments if not fields_of(each.__class__)]
@@ -165,7 +165,7 @@ def grad(
     both = value_and_grad(function, argnums, has_aux)
 
     @functools.wraps(function)
-    def gradient_only(*arguments: object, **keywords: object) -> Any:
+    def gradient_only(*arguments: object, **keywords: object) -> Tree:
         value, gradient = both(*arguments, **keywords)
         return (gradient, value[1]) if has_aux else gradient
 

@@ -6,14 +6,14 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 from dpkernels.core import statics
 from dpkernels.core.definition import Definition
 from dpkernels.core.tracer import Level, Tracer, device_arrays, innermost, is_real_array, members_of
 from dpkernels.functions.elementwise.catalogue import copy
 from dpkernels.plumbing.branches import rebuilt
-from dpkernels.plumbing.trees import leaves, substituted
+from dpkernels.plumbing.trees import Tree, leaves, substituted
 from dpkernels.runtime import arrays, modes, writes
 from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.numbers import Number
@@ -97,7 +97,7 @@ class Tape(Level):
         if guarded:
             writes.observe(self)
 
-    def trace(self, value: Any, bfloat16: bool = False) -> Any:
+    def trace(self, value: Tree, bfloat16: bool = False) -> Tree:
         """Give a result the next slot. Only real floating-point arrays carry a gradient."""
         self.slots += 1
         kind = value.dtype.kind if hasattr(value, "dtype") else None
@@ -214,7 +214,7 @@ class Tape(Level):
         traced = [self.trace(x if flag else None) for x, flag in zip(results, moving)]
         return [x if each is None else each for x, each in zip(results, traced)]
 
-    def _variable(self, entry: Entry, stretch: Stretch, leaf: Any) -> object:
+    def _variable(self, entry: Entry, stretch: Stretch, leaf: Tree) -> object:
         own = type(leaf) is Taped and leaf.level is self
         if own and leaf.slot in stretch.made:
             return stretch.made[leaf.slot]
@@ -286,7 +286,7 @@ class Tape(Level):
     def preserve(self, array: Strided) -> None:
         copies: dict[int, tuple[object, Array]] = {}
 
-        def kept(leaf: Any) -> object:
+        def kept(leaf: Array) -> object:
             if not any(map(array.shares_elements, device_arrays(leaf))):
                 return leaf
             if id(leaf) not in copies:

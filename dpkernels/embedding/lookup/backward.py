@@ -7,7 +7,7 @@ sorted order that lie inside one row are summed beforehand, in parallel.
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -217,10 +217,10 @@ class SortedLookups(NamedTuple):
     details: Array
     scales: Array  # each bag's c
     owners: Array | None  # each position's bag
-    factors: Any
+    factors: Array | None
 
 
-def sort_lookups(bags: Bags, factors: Any, dtype: np.dtype) -> SortedLookups:
+def sort_lookups(bags: Bags, factors: Array | None, dtype: np.dtype) -> SortedLookups:
     """Check a batch and order it by row. Nothing of the caller's is written."""
     lookup, count, device = bags.lookup, bags.indices.size, arrays.device_of(bags.indices)
     weighted = factors is not None

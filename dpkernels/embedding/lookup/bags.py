@@ -49,7 +49,7 @@ class Bags(NamedTuple):
     offsets: Array
 
 
-def index_vector(caller: str, name: str, values: Any) -> Array:
+def index_vector(caller: str, name: str, values: Array) -> Array:
     expect_integers(caller, name, values)
     if values.ndim != 1:
         raise ValueError(f"{caller}: {name} must be 1-D, got shape {values.shape}")

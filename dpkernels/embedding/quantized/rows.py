@@ -9,7 +9,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from typing import Any
 
 import numpy as np
 
@@ -50,7 +49,7 @@ def _write_bytes(out: Memory, row: int, at: int, bits: Lanes, count: int) -> Non
         out[row, at + byte] = bits >> 8 * byte & 255
 
 
-def _range_of(x: Any, row: int) -> tuple[Any, Any]:
+def _range_of(x: Lanes, row: int) -> tuple[Lanes, Lanes]:
     low = high = dl.float32(x[row, 0])
     for column in range(1, x.shape[1]):
         low, high = min(low, x[row, column]), max(high, x[row, column])

@@ -5,7 +5,7 @@ its feature, with those of its indices that the rank holds. Buffers are ordered 
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -171,7 +171,7 @@ class Outgoing:
     """One rank's batch, checked and bucketed by destination."""
 
     def __init__(
-        self, bags: Bags, routes: Sequence[Route], features: int, ranks: int, index_type: Any
+        self, bags: Bags, routes: Sequence[Route], features: int, ranks: int, index_type: type
     ) -> None:
         self.bags = bags = in_single_bags(bags)
         device = arrays.device_of(bags.indices)

@@ -46,7 +46,7 @@ class Fused(OpFamily):
         values = tuple(x.pinned() if type(x) is Number and kept != _FLAGS else x for x in values)
         traced = [n for n, value in enumerate(values) if not isinstance(value, kept)]
 
-        def body(*symbols: Symbol) -> Any:
+        def body(*symbols: Symbol) -> object:
             merged = list(values)
             for position, symbol in zip(traced, symbols):
                 merged[position] = symbol
@@ -64,7 +64,7 @@ class Fused(OpFamily):
         )
         return _Trace(op, traced, read, watcher)
 
-    def specialised(self, given: tuple, keywords: dict[str, Any]) -> tuple[Op, tuple]:
+    def specialised(self, given: tuple, keywords: dict[str, object]) -> tuple[Op, tuple]:
         out, names = None, []
         if keywords:
             out, names = keywords.get("out"), [name for name in keywords if name != "out"]

@@ -151,7 +151,7 @@ class ElementwiseOp(Op):
         found.update(zip(computed, forward(*given) if forward else ()))
         return [found.get(number) for number in range(len(self.expression.results))]
 
-    def _batch(self, size: int, batched: tuple, *values: Any) -> object:
+    def _batch(self, size: int, batched: tuple, *values: Array) -> object:
         """The batch broadcasts as one more axis, in front of all those of an example."""
         *operands, out = values
         shapes, outs = example_shapes(batched, operands), () if out is None else members_of(out)

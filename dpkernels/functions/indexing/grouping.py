@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from dpkernels.functions.indexing.sorting import (
 from dpkernels.functions.views import reshape, stacked
 from dpkernels.kernels.kernel import builtin_kernel, serial_kernel
 from dpkernels.kernels.launch import launch
-from dpkernels.language.types import Item, Memory
+from dpkernels.language.types import Item, Lanes, Memory
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array
 
@@ -33,7 +33,7 @@ def make_records(
     item: Item, ids: Memory, count: int, lowest: int, records: Memory, alarm: Memory
 ) -> None:
     at = item.get_id(0)
-    key: Any = dl.int64(ids[at])
+    key: Lanes = dl.int64(ids[at])
     if key < lowest or key >= count or (key < 0 and ids[at] > 0):
         alarm[0], key = 1, 0
     records[at] = (key + count if key < 0 else key) << POSITION_BITS | at

@@ -3,7 +3,6 @@
 import functools
 import math
 import operator
-from typing import Any
 
 import numpy as np
 
@@ -73,7 +72,7 @@ def _sum_kernels(lanes: int, largest_of: np.dtype | None) -> tuple[Kernel, Kerne
     return sum_whole_chunks, sum_segments
 
 
-def _as_rows(name: str, x: Array, rows: int) -> tuple[Any, int, int]:
+def _as_rows(name: str, x: Array, rows: int) -> tuple[Array, int, int]:
     """`x` as a C-ordered matrix, the lanes to walk it with, and the vectors in a row."""
     if x.shape[:1] != (rows,):
         raise ValueError(f"{name}: expected {rows} rows, got an array of shape {x.shape}")

@@ -52,7 +52,7 @@ def _is_traced(value: object) -> bool:
     )
 
 
-def _normalised(part: object, device: Device) -> Any:
+def _normalised(part: object, device: Device) -> object:
     """None, ..., a slice, an integer, or an array of integers or booleans."""
     if part is None or part is ... or isinstance(part, slice):
         return part

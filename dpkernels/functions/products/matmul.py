@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -141,7 +140,7 @@ def _by_sums(a: Array, b: Array, results: int) -> Array:
     return functools.reduce(add, (reductions.sum(multiply(*pair), -2) for pair in parts))
 
 
-def _as_matrices(a: Array, b: Array) -> tuple[Any, Any]:
+def _as_matrices(a: Array, b: Array) -> tuple[Array, Array]:
     return reshape(a, (1, a.size)) if a.ndim == 1 else a, reshape(
         b, (b.size, 1)
     ) if b.ndim == 1 else b

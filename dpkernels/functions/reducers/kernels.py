@@ -6,7 +6,6 @@ summation.
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -29,7 +28,7 @@ def plus(a: Lanes, b: Lanes) -> Lanes:
     return a + b
 
 
-_STEPS: dict[str, tuple[Any, Any, Any]] = {
+_STEPS: dict[str, tuple[Callable[..., Lanes], ...]] = {
     "sum": (plus, dl.lane_sum, dl.group_sum),
     "max": (max, dl.lane_max, dl.group_max),
     "min": (min, dl.lane_min, dl.group_min),

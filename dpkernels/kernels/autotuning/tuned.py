@@ -8,7 +8,7 @@ import json
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dpkernels import compiler, settings
 from dpkernels.errors import UnfitError
@@ -41,7 +41,7 @@ class TunedKernel(Immutable):
         self._kernel, self._configs, self._key = plain, configs, key
         self._tuned = dict.fromkeys(name for config in configs for name in config)
         self._rankings: dict[Hashable, list[int]] = {}
-        self.best_config: dict[str, Any] | None = None
+        self.best_config: dict[str, object] | None = None
         names = plain.parameters.names
         for name in [*key, *self._tuned]:
             if name not in names and (name != "local_size" or name in key):

@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from dpkernels.core.placement import Placement
 from dpkernels.functions.indexing.grouping import RowIndex
 from dpkernels.functions.views import reshape
 from dpkernels.language.formula import Formula
+from dpkernels.language.types import Lanes
 from dpkernels.o3.algebra.irreps import Irrep, Irreps, IrrepsLike, checked_layout
 from dpkernels.o3.algebra.wigner import checked_degree, nonzeros, sign_convention
 from dpkernels.o3.checks import expect_one_precision
@@ -116,7 +117,7 @@ def _formula(
     def contract(x: list, w: list) -> list:
         results, used = [], 0
         for out in outs:
-            totals: list[Any] = [0.0] * out.dim
+            totals: list[Lanes] = [0.0] * out.dim
             for order in range(correlation, 0, -1):
                 paths = [path for path in _couplings(irs, order) if path.ir == out]
                 for polynomial, shares in _independent(
@@ -136,9 +137,9 @@ def _formula(
     return Formula.trace(contract, sum(ir.dim for ir in irs), weights)
 
 
-def _evaluated(polynomial: dict, component: int, x: list) -> Any:
+def _evaluated(polynomial: dict, component: int, x: list) -> Lanes:
     """Horner's scheme on the last factor; the shorter products are shared between terms."""
-    by_last: dict[int, Any] = {}
+    by_last: dict[int, Lanes] = {}
     for (monomial, m), value in polynomial.items():
         if m == component:
             by_last[monomial[-1]] = by_last.get(monomial[-1], 0.0) + value * math.prod(

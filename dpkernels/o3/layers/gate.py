@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from dpkernels.core.placement import Placement
 from dpkernels.functions.elementwise import catalogue
 from dpkernels.functions.views import reshape
 from dpkernels.language.expression import Expression, Symbol
+from dpkernels.language.types import Lanes
 from dpkernels.o3.algebra.irreps import Irreps, IrrepsLike, checked_layout
 from dpkernels.o3.checks import expect_features, expect_one_precision
 from dpkernels.o3.layers.channel_map import ChannelMap, Part, Slot, apply_map
@@ -34,7 +34,7 @@ _E3NN_GAINS = {
 class Activation:
     """An elementwise function, scaled to a unit second moment on standard normal input."""
 
-    def __init__(self, function: Callable[[Any], Any] | None) -> None:
+    def __init__(self, function: Callable[[Lanes], Lanes] | None) -> None:
         plain = Expression.trace(function or (lambda x: x), 1)
         points = np.linspace(-12, 12, 4801)
         values = plain(points)

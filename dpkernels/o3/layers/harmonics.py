@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from dpkernels.functions.elementwise.op import fixed
 from dpkernels.functions.views import reshape
 from dpkernels.language.expression import Symbol
 from dpkernels.language.formula import Formula
+from dpkernels.language.types import Lanes
 from dpkernels.o3.algebra.irreps import Irreps
 from dpkernels.o3.algebra.wigner import checked_degree
 from dpkernels.o3.checks import expect_one_precision
@@ -48,12 +48,12 @@ def _mapping(degrees: tuple[int, ...], normalization: str) -> ChannelMap:
         P[l, n] = sqrt((l - n)! / (l + n)!) r^(l - n) (d/dt)^n Legendre_l(t) at t = y / r."""
         x, y, z = vector
         radius2, top = x * x + y * y + z * z, max(degrees)
-        cosine: Any = 1.0
-        sine: Any = 0.0
+        cosine: Lanes = 1.0
+        sine: Lanes = 0.0
         diagonal, found = 1.0, {}
         for n in range(top + 1):
-            before: Any = 0.0
-            current: Any = diagonal
+            before: Lanes = 0.0
+            current: Lanes = diagonal
             for l in range(n, top + 1):
                 scale = math.sqrt(_SQUARED_SCALES[normalization](l) * (2 if n else 1))
                 found[l, -n], found[l, n] = scale * current * sine, scale * current * cosine

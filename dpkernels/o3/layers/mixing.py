@@ -150,7 +150,15 @@ def _batch(size: int, batched: tuple, *arguments: Any) -> Array:
 
 
 @mix.register_reference
-def _reference(x: Any, w: Any, z: Any, b: Any, form: Form, biased: tuple, apart: int) -> np.ndarray:
+def _reference(
+    x: np.ndarray,
+    w: np.ndarray,
+    z: np.ndarray,
+    b: np.ndarray,
+    form: Form,
+    biased: tuple,
+    apart: int,
+) -> np.ndarray:
     if form.shared and apart:
         raise ValueError("Linear: the reference takes one set of shared weights")
     leading = (z if x is None else x).shape[:-1]

@@ -204,7 +204,9 @@ def _batch(size: int, batched: tuple, *arguments: Any) -> Array:
 
 
 @mix_by_species.register_reference
-def _reference(x: Any, w: Any, z: Any, form: Form, species: RowIndex) -> np.ndarray:
+def _reference(
+    x: np.ndarray, w: np.ndarray, z: np.ndarray, form: Form, species: RowIndex
+) -> np.ndarray:
     slots, kinds = {X: x, W: w, Z: z}, species.to_numpy()
     (wanted,) = (slot for slot, each in slots.items() if each is None)
     slots[wanted] = out = np.zeros(_shapes(form, species)[wanted])

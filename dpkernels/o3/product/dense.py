@@ -6,7 +6,6 @@ One matrix product per output segment then mixes the channels, once per node and
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 from dpkernels.functions.products.matmul import matmul
 from dpkernels.functions.shapes import concatenate, split
@@ -74,7 +73,7 @@ class DenseMixing:
         return _joined(pieces, 1)
 
 
-def _joined(pieces: Sequence[Any], axis: int) -> Array:
+def _joined(pieces: Sequence[Array], axis: int) -> Array:
     return pieces[0] if len(pieces) == 1 else concatenate(pieces, axis)
 
 

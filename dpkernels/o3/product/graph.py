@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -162,7 +162,7 @@ def edges_of(rows: Array, cols: Array, nodes: int, senders: int, live: int | Non
     return _assembled(found, nodes, senders, live is not None)
 
 
-def _padded(ends: Any, capacity: int) -> Array:
+def _padded(ends: Array, capacity: int) -> Array:
     if not arrays.is_device_array(innermost(ends)):  # on the host, so that the device sees one size
         given = np.asarray(ends, None if len(ends) else np.int64)
         return np.concatenate([given, np.zeros(capacity - len(given), given.dtype)])

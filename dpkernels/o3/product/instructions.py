@@ -108,9 +108,9 @@ def _variances(name: str, given: Any, irreps: Irreps) -> list[float]:
 
 
 def normalised(
-    instructions: Iterable[Sequence[Any]],
+    instructions: Iterable[Sequence[object]],
     irreps: Sequence[Irreps],
-    variances: Sequence[Any],
+    variances: Sequence[object],
     irrep_normalization: str,
     path_normalization: str,
 ) -> list[Instruction]:

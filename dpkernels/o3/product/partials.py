@@ -50,7 +50,7 @@ def _transposition(form: Form, back: bool, context: object, device: Device) -> A
     return arrays.constant(np.argsort(order).astype(np.int32) if back else order, device)
 
 
-def _transposed(form: Form, x: Any, back: bool) -> Array:
+def _transposed(form: Form, x: Array, back: bool) -> Array:
     device = arrays.device_of(x)
     order = _transposition(form, back, device.context, device)
     if order is None:
@@ -83,7 +83,7 @@ class _Call:
         )
         return ends.get(slot, self.count), self.form.dims[slot]
 
-    def new(self, shape: Shape, zeroed: bool) -> Any:
+    def new(self, shape: Shape, zeroed: bool) -> Array:
         return (
             arrays.zeros(shape, self.dtype, self.device)
             if zeroed
@@ -153,7 +153,7 @@ class _Call:
         if summed := slot == W and form.shared:
             span = max(-(-self.count // _SHARED_ROWS[self.tuning]), 1)
             shape = (-(-self.count // span), *shape)
-        graph: list[Any] = [None] * 4
+        graph: list[Array | None] = [None] * 4
         if edges is not None:
             graph[:2] = edges.senders.records, edges.receivers.records
             graph[2:] = (edges.senders if slot == X else edges.receivers).grouped()

@@ -89,7 +89,7 @@ class Watcher:
     def _is_new(self, key: object, *kept: object) -> bool:
         return self._seen.setdefault(key, kept) is kept
 
-    def _escape(self, value: Any) -> None:
+    def _escape(self, value: object) -> None:
         if (
             value is MISSING
             or isinstance(value, origins.INERT)
@@ -132,7 +132,7 @@ class Watcher:
         if not isinstance(method.__self__, types.ModuleType):
             self._waiting += (method.__self__, function)
 
-    def _instance(self, value: Any) -> None:
+    def _instance(self, value: object) -> None:
         kind = value if isinstance(value, type) else type(value)
         if isinstance(value, CONTAINERS):
             self._waiting += self._snapshot.members(value)
@@ -233,7 +233,7 @@ class Watcher:
             for name in filter(vars(kind).__contains__, code.co_names):
                 self._bound(vars(kind)[name], receiver)
 
-    def _bound(self, member: Any, holder: object) -> None:
+    def _bound(self, member: object, holder: object) -> None:
         """What a class defines, as an instance or the class itself gets it."""
         kind, instance = (holder, MISSING) if isinstance(holder, type) else (type(holder), holder)
         receiver = {classmethod: kind, staticmethod: MISSING}.get(type(member), instance)
@@ -244,7 +244,7 @@ class Watcher:
         else:
             self._waiting += (member, holder)
 
-    def _follow(self, value: Any, links: Iterable[Link], use: Use) -> None:
+    def _follow(self, value: object, links: Iterable[Link], use: Use) -> None:
         remaining = collections.deque(links)
         while remaining and value is not MISSING:
             link = remaining.popleft()
@@ -277,14 +277,14 @@ class Watcher:
         return MISSING
 
     @staticmethod
-    def _is_number(value: Any, link: Link) -> bool:
+    def _is_number(value: object, link: Link) -> bool:
         if link.is_attribute:
             return type(getattr(value, str(link.key), None)) in (int, float)
         if isinstance(value, dict):
             return type(value.get(link.key, 0)) in (int, float)
         return type(value) is list and all(type(each) in (int, float) for each in value)
 
-    def _attribute(self, value: Any, name: str) -> object:
+    def _attribute(self, value: object, name: str) -> object:
         if isinstance(value, (types.ModuleType, type)) and not is_users(value):
             return getattr(value, name, MISSING)
         if isinstance(value, (types.ModuleType, types.CellType)):

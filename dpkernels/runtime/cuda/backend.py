@@ -8,7 +8,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import cupy
 import numpy as np
@@ -218,7 +218,7 @@ class CudaDevice(Device):
     def mark(self) -> object:
         return self.on_own_card(self.queue.record)()
 
-    def seconds_between(self, start: Any, end: Any) -> float:
+    def seconds_between(self, start: cupy.cuda.Event, end: cupy.cuda.Event) -> float:
         for event in (start, end):
             self.on_own_card(event.synchronize)()
         return self.on_own_card(cupy.cuda.get_elapsed_time)(start, end) / 1e3

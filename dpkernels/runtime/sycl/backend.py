@@ -99,7 +99,7 @@ class SyclDevice(Device):
     target, array_class = "spirv", dpnp.ndarray
     pointer_of = operator.attrgetter("_array_obj._pointer")
 
-    def __init__(self, queue: Any, usm_type: str) -> None:
+    def __init__(self, queue: dpctl.SyclQueue, usm_type: str) -> None:
         root = hardware = queue.sycl_device
         while root.parent_device is not None:
             root = root.parent_device
@@ -166,7 +166,7 @@ class SyclDevice(Device):
             self.queue.wait()  # which also frees the queue's record of the call
         return result
 
-    def _allocate(self, nbytes: int) -> Any:
+    def _allocate(self, nbytes: int) -> dpctl.memory.MemoryUSMDevice:
         try:
             memory = MEMORY_CLASSES[self._usm_type](nbytes, queue=self.queue, alignment=64)
         except (dpctl.memory.USMAllocationError, OverflowError):
@@ -207,7 +207,7 @@ class SyclDevice(Device):
     ) -> Callable[[Array], Array]:
         code, itemsize = dtype.str, dtype.itemsize
 
-        def view(array: Any) -> Array:
+        def view(array: dpnp.ndarray) -> Array:
             whole = array._array_obj
             memory = whole.usm_data
             start = (whole._pointer - memory._pointer + offset) // itemsize
@@ -314,16 +314,16 @@ def _ask_for_huge_pages(pointer: int, nbytes: int) -> None:
 
 
 @functools.cache
-def _shared_context(context: object, hardware: Any) -> object:
+def _shared_context(context: object, hardware: dpctl.SyclDevice) -> object:
     return object()
 
 
 @functools.lru_cache(maxsize=256)
-def on_queue(queue: Any, usm_type: str = "device") -> SyclDevice:
+def on_queue(queue: dpctl.SyclQueue, usm_type: str = "device") -> SyclDevice:
     return SyclDevice(queue, usm_type)
 
 
-def on_hardware(hardware: Any) -> SyclDevice:
+def on_hardware(hardware: dpctl.SyclDevice) -> SyclDevice:
     """The device with the queue that dpnp itself uses for it."""
     return on_queue(dpctl.get_device_cached_queue(hardware), "device")
 

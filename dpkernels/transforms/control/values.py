@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from dpkernels.functions.elementwise.catalogue import astype, copy
 from dpkernels.language import promotion
 from dpkernels.language.expression import NUMBERS
 from dpkernels.plumbing import trees
+from dpkernels.plumbing.trees import Tree
 from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.numbers import example
 from dpkernels.runtime.programs.virtual import Virtual
@@ -64,7 +64,7 @@ class Carry:
         self._weak = list(map(is_weak, trees.leaves(init)))
         self._promotions: dict[int, tuple[np.dtype, bool]] = {}
 
-    def inside(self, values: Sequence[Array]) -> Any:
+    def inside(self, values: Sequence[Array]) -> Tree:
         """The function may write to its carry. Where it does not, the copies are dropped."""
         return trees.with_leaves(self._init, map(as_weak, map(copy, values), self._weak))
 
@@ -96,7 +96,7 @@ class Carry:
             self.arrays[n], self._weak[n] = astype(self.arrays[n], dtype), weak
         return bool(promotions)
 
-    def result(self, values: Sequence[Array], boundary: Boundary) -> Any:
+    def result(self, values: Sequence[Array], boundary: Boundary) -> Tree:
         return trees.with_leaves(
             self._init, map(boundary.returned, map(as_weak, values, self._weak))
         )

@@ -7,9 +7,8 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from dpkernels.plumbing.trees import leaves, substituted
+from dpkernels.plumbing.trees import Tree, leaves, substituted
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.numbers import Number
@@ -73,7 +72,7 @@ class Linearisation:
         """The gradient of each input that needs one, added to its total if it is given one."""
         known = dict(zip(map(identity, self.saved), saved, strict=True))
 
-        def now(leaf: Any) -> object:
+        def now(leaf: Tree) -> object:
             if type(leaf) is Virtual and identity(leaf) not in known:  # only its shape matters
                 known[identity(leaf)] = arrays.allocate(leaf.shape, leaf.dtype, leaf.home)
             return known[identity(leaf)] if type(leaf) in (Virtual, Number) else leaf

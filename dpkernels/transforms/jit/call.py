@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
+from dpkernels.plumbing.trees import Tree
 from dpkernels.runtime.geometry import Array
 from dpkernels.transforms.graphs import derived
 from dpkernels.transforms.graphs.equations import Graph
 from dpkernels.transforms.graphs.holders import Copies, GraphOp, Saving
 
-Compile = Callable[[Callable[..., object]], Callable[..., Any]]
+Compile = Callable[[Callable[..., object]], Callable[..., Tree]]
 
 
 class GraphCall(GraphOp):
@@ -26,9 +26,9 @@ class GraphCall(GraphOp):
             graph.positions(graph.assigned),
         )
         self._replay = graph.replay
-        self._rules: dict[Hashable, Callable[..., Any]] = {}
+        self._rules: dict[Hashable, Callable[..., Tree]] = {}
 
-    def _rule(self, key: Hashable, function: Callable[..., object]) -> Callable[..., Any]:
+    def _rule(self, key: Hashable, function: Callable[..., object]) -> Callable[..., Tree]:
         if key not in self._rules:
             self._rules[key] = self._compile(function)
         return self._rules[key]

@@ -4,14 +4,14 @@ import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from dpkernels.core.definition import Definition
 from dpkernels.errors import UntraceableError
 from dpkernels.functions.elementwise.evaluation import launch_task
 from dpkernels.functions.elementwise.tasks import ElementwiseTask, Reducer
 from dpkernels.plumbing import trees
-from dpkernels.plumbing.trees import substituted
+from dpkernels.plumbing.trees import Tree, substituted
 from dpkernels.plumbing.watching.watcher import Watcher
 from dpkernels.runtime import arrays, devices, modes, writes
 from dpkernels.runtime.geometry import Array
@@ -174,7 +174,7 @@ class Trace(Recording):
         mark.roll_back()
         return self._opaque(op, values, OpaqueCall(op.name, body, values))
 
-    def _opaque(self, op: Definition, values: list, call: OpaqueCall) -> Any:
+    def _opaque(self, op: Definition, values: list, call: OpaqueCall) -> Tree:
         inputs, call.inputs = call.inputs, []
         numbers, call.numbers = call.numbers, []
         device = inputs[0].home if inputs else devices.default_device()

@@ -19,11 +19,12 @@ gradient of b then takes the place of dw, and is summed over the channels beside
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from dpkernels.kernels.kernel import Kernel
 from dpkernels.kernels.source import Source
 from dpkernels.language.formula import Formula
+from dpkernels.language.types import Lanes
 from dpkernels.o3.product.form import Form, Path, Segment, W, X, Y, form_of
 
 WARP = 32  # work-items that share a sum over channels; a work-group, so no hardware width matters
@@ -115,7 +116,7 @@ class Group:
             *([len(self.ws)] if self.ws else []),
         ]
 
-    def weight(self, path: Path, w: Sequence[Any]) -> Any:
+    def weight(self, path: Path, w: Sequence[Lanes]) -> Lanes:
         return w[self.ws.index(path.w.offset)] if path.w else 1.0
 
     def x_start(self, row: str) -> str:

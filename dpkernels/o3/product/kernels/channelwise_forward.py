@@ -2,9 +2,9 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 from dpkernels.language.formula import Formula
+from dpkernels.language.types import Lanes
 from dpkernels.o3.product.form import Form, Path, Segment, Z
 from dpkernels.o3.product.kernels.channelwise import (
     Generated,
@@ -31,7 +31,7 @@ def _accumulation(group: Group) -> Formula:
 
 def _coupling(groups: Sequence[Group], z: Segment) -> Formula:
     def couple(*sums: list) -> list:
-        out: list[Any] = [0.0] * z.dim
+        out: list[Lanes] = [0.0] * z.dim
         for group, totals in zip(groups, sums):
             for total, (path, i, j) in zip(totals, group.pairs):
                 for a, b, k, value in path.terms() if path.z == z else ():

@@ -14,6 +14,7 @@ from dpkernels.functions.indexing.sorting import POSITION_BITS, POSITION_MASK
 from dpkernels.kernels.kernel import Kernel
 from dpkernels.kernels.source import Source
 from dpkernels.language.formula import Formula
+from dpkernels.language.types import Lanes
 from dpkernels.o3.product.form import SLOT_NAMES, Form, Path, W, X, Y, Z
 
 TEAM = {"cpu": 1, "gpu": 32}
@@ -50,7 +51,7 @@ def _partial(path: Path, slot: int, read: list[int]) -> Formula:
     dims = [path.x.dim, path.y.dim, 1, path.z.dim]
 
     def scalar(x: list, y: list, w: list, z: list) -> list:
-        products: list[Any] = [0.0] * len(z)
+        products: list[Lanes] = [0.0] * len(z)
         for i, j, k, value in path.terms():
             products[k] = products[k] + value * y[j] * x[i]
         return [sum(w[0] * z[k] * product for k, product in enumerate(products))]
