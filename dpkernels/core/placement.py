@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -36,6 +36,13 @@ def shares_memory(value: Array, others: object) -> bool:
     return any(map(arrays.describe(innermost(value)).overlaps, device_arrays(others)))
 
 
+def leading(values: Iterable[object]) -> Array | None:
+    """The device array that host arrays follow, and whose kind a call's results get. That is a
+    usm_ndarray only if all of them are."""
+    found = [cast(Array, x) for x in values if arrays.place_of(innermost(x))]
+    return min(found, key=lambda x: (is_on_host(x), arrays.is_usm_ndarray(x)), default=None)
+
+
 def as_kind_of(model: object, value: Any) -> Any:
     """A device array as a usm_ndarray or a NumPy array, if `model` is one or is no array."""
     if isinstance(value, Traced):
@@ -64,12 +71,12 @@ class Placement:
     `home` is the device of an object that the call belongs to.
     """
 
-    __slots__ = ("_model", "arrays", "device", "from_host", "moved")
+    __slots__ = ("_given", "arrays", "device", "from_host", "moved")
 
     def __init__(
         self, caller: str, home: tuple[str, Device] | None = None, /, **named: Any
     ) -> None:
-        placed, self._model, settled = [], None, True
+        placed, self._given, settled = [], named.values(), True
         for name, value in named.items():
             plain = innermost(value)
             settled = settled and not (isinstance(value, Traced) and value.on_host)
@@ -77,10 +84,7 @@ class Placement:
                 settled = settled and value is None
                 continue
             placed.append((name, place))
-            if not arrays.is_usm_ndarray(plain):
-                self._model = plain
-            else:
-                self._model, settled = plain if self._model is None else self._model, False
+            settled = settled and not arrays.is_usm_ndarray(plain)
         placed += [home] if home else []
         self.device = devices.common_device(caller, placed) or devices.default_device()
         self.arrays = list(named.values())
@@ -95,7 +99,7 @@ class Placement:
     def result(self, value: object) -> Any:
         """`value` as the caller's kind of array."""
         if not isinstance(value, Traced):
-            return as_kind_of(self._model, value)
+            return as_kind_of(leading(map(innermost, self._given)), value)
         if not self.from_host:
             return value
         # What comes back to the host is a copy, even of a view.

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from dpkernels.core.placement import as_kind_of, is_on_host, on_device, put
+from dpkernels.core.placement import as_kind_of, is_on_host, leading, on_device, put
 from dpkernels.core.tracer import Tracer, innermost
 from dpkernels.functions.elementwise.catalogue import copy, full
 from dpkernels.plumbing import branches, trees
@@ -66,12 +66,10 @@ def keeping_branches(caller: str, given: object, callers_own: object = None) -> 
 
 
 class Boundary:
-    """The first device array among the arguments decides where the others go, and what kind of
-    array the results are."""
+    """Where a transformation's arguments go, and what kind of array its results are."""
 
     def __init__(self, arguments: object) -> None:
-        found = [leaf for leaf in leaves(arguments) if arrays.place_of(innermost(leaf))]
-        model = self._model = min(found, key=is_on_host, default=None)
+        model = self._model = leading(leaves(arguments))
         self.device = devices.default_device() if model is None else arrays.device_of(model)
         self.hosts = HostCopies()
         intercept_array_libraries()

@@ -196,8 +196,8 @@ class Compiled(Immutable, Generic[T]):
         found = [x for x in found if is_array(x)]
         for leaf in filter(arrays.is_device_array, found):
             buffer_of(arrays.describe(leaf))
-        on_device = sorted((x for x in found if not is_on_host(x)), key=arrays.is_usm_ndarray)
-        device = arrays.device_of(on_device[0]) if on_device else devices.default_device()
+        model = placement.leading(found)
+        device = devices.default_device() if model is None else arrays.device_of(model)
         kinds = tuple((is_on_host(x), getattr(x, "is_number", False)) for x in found)
 
         def moved(x: object) -> object:
@@ -221,7 +221,8 @@ class Compiled(Immutable, Generic[T]):
                 ) from None
         named = dict(zip(keywords, values[len(given) :]))
         traces = self._traces_for(kinds) if any(map(any, kinds)) else self._traces
-        return traces, tuple(values[: len(given)]), named, next(iter(on_device + found), UNPREPARED)
+        first = next(iter(found), UNPREPARED) if model is None else model
+        return traces, tuple(values[: len(given)]), named, first
 
     def _call_placed(self, given: tuple, keywords: dict[str, object]) -> object:
         given, keywords = writes.current((given, keywords))
