@@ -10,7 +10,7 @@ import numpy as np
 from numpy.linalg import LinAlgError
 
 from dpkernels.core.registry import custom_op
-from dpkernels.core.tracer import as_constant
+from dpkernels.core.rules import keeps_leading_axes
 from dpkernels.functions import creation, reductions
 from dpkernels.functions.arranging import along, diagonal, expand_dims, flip
 from dpkernels.functions.arranging import matrix_transpose as transposed
@@ -103,13 +103,26 @@ _cofactors.register_vjp(lambda grad, out, a: (_curvature(a, grad),))
 _cofactors.register_jvp(lambda moved, out, a: _curvature(a, moved[0]))
 
 
-def _third_derivative(a: Array, e: Array, g: Array) -> Array:
-    """Through the inverse, whose terms cancel where a is nearly singular."""
-    values = svd(as_constant(a))[1]
+@custom_op("dk::_regular")
+def _regular(a: Array) -> Array:
+    """A copy, or a refusal. As an op, it sees the values at each call of a compiled function."""
+    values = svd(a)[1]
     floor = multiply(along(values, -1, slice(1)), float(np.finfo(a.dtype).eps) ** 0.25)
     if anywhere(catalogue.less_equal(values, floor)):
         raise LinAlgError("det has only two derivatives at a matrix that is this nearly singular")
-    y = inv(a)
+    return catalogue.copy(a)
+
+
+_regular.register_reference(np.copy)
+_regular.register_vjp(lambda grad, out, a: (grad,))
+_regular.register_jvp(lambda moved, out, a: moved[0])
+_regular.register_samples(lambda rng: [(rng.random((2, 3, 3)) + 4 * np.eye(3),)])
+keeps_leading_axes(_regular)
+
+
+def _third_derivative(a: Array, e: Array, g: Array) -> Array:
+    """Through the inverse, whose terms cancel where a is nearly singular."""
+    y = inv(_regular(a))
     p, q = matmul(y, e), matmul(y, g)
     pq, unit = matmul(p, q), creation.eye(a.shape[-1], dtype=a.dtype, device=arrays.device_of(a))
     of_p, of_q, of_pq = (scalars(reductions.sum(diagonal(x), -1)) for x in (p, q, pq))

@@ -160,8 +160,9 @@ def test_the_determinant_has_derivatives_at_any_matrix(values):
             np.testing.assert_allclose(found, derivative_of_det(a, order), 0, 1e-13)
 
 
-def test_the_determinants_third_derivative_is_right_or_refused():
-    third = dk.jacrev(dk.hessian(dk.linalg.det))
+@pytest.mark.parametrize("wrap", [lambda f: f, dk.jit])
+def test_the_determinants_third_derivative_is_right_or_refused(wrap):
+    third = wrap(dk.jacrev(dk.hessian(dk.linalg.det)))
     assert_close(third(dk.eye(3)), derivative_of_det(np.eye(3), 3))
     with pytest.raises(np.linalg.LinAlgError, match="nearly singular"):
         third(dk.ones((3, 3)))

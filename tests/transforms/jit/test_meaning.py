@@ -156,7 +156,7 @@ def test_a_new_shape_compiles_nothing_and_constant_retracing_warns_once(device, 
         for size in range(3, 100):
             assert_close(step(w, dk.zeros((size, 3)))[0], (np.tanh(1) - 0.5) ** 2)
     assert [each.filename for each in caught] == [__file__]
-    assert len(step._traces._cache) == compiled.MOST_PROGRAMS
+    assert len(step._traces.cache) == compiled.MOST_PROGRAMS
 
 
 def test_a_few_shapes_do_not_warn(device):
