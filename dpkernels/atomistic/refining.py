@@ -28,7 +28,8 @@ def marks_of(tables: Sequence[RadialTable], knots: Knots) -> Array | None:
 
 def _excess(found: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """Whether each interval errs too much, as it does where anything is not finite."""
-    errors, sizes = (np.linalg.norm(x, axis=-1).max(-1) for x in (found - wanted, wanted))
+    squares = (np.einsum("ipc,ipc->ip", x, x) for x in (found - wanted, wanted))
+    errors, sizes = (np.sqrt(each.max(-1)) for each in squares)
     sizes = np.maximum.accumulate(sizes[::-1])[::-1]
     return ~(errors <= TOLERANCE * np.maximum(sizes, sizes[int(_TAIL * len(sizes))]))
 

@@ -66,10 +66,12 @@ class Knots(NamedTuple):
 
     def at_probes(self, table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A table's values and its slopes per step, by interval, probe and column."""
-        rows = table[np.add.outer(ROWS_PER_KNOT * np.arange(self.intervals), np.arange(4))]
+        windows = np.lib.stride_tricks.sliding_window_view(table.astype(np.float64), 4, 0)
+        rows = windows[::ROWS_PER_KNOT][: self.intervals].swapaxes(1, 2)
         cubics = _CUBICS, np.polynomial.polynomial.polyder(_CUBICS)
-        values, slopes = (np.polynomial.polynomial.polyval(PROBES, c).T @ rows for c in cubics)
-        return values, slopes
+        shares = np.vstack([np.polynomial.polynomial.polyval(PROBES, c).T for c in cubics])
+        both = np.ascontiguousarray(shares) @ rows
+        return both[:, : len(PROBES)], both[:, len(PROBES) :]
 
     @staticmethod
     def table(values: Array, slopes: Array) -> Array:
