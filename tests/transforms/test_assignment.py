@@ -257,3 +257,10 @@ def test_a_constant_that_replaces_a_whole_array_ends_its_derivative(device, clea
     w = dk.asarray(np.array([1, 2], "f4"))
     assert_close(dk.grad(function)(w), np.cos([1, 2]))
     assert_close(dk.jvp(function, (w,), (dk.ones(2),))[1], np.cos([1, 2]).sum())
+
+
+@pytest.mark.parametrize("dtype", ["c8", "c16"])
+def test_complex_factors_at_a_repeated_index_all_count(device, dtype):
+    x, factors = np.array([1, 2j, 3], dtype), np.array([1j, 2, 1 + 1j, -1j], dtype)
+    got = dk.at(dk.asarray(x))[dk.asarray([0, 2, 0, 0])].multiply(dk.asarray(factors))
+    assert_equal(got, [1 + 1j, 2j, 6])

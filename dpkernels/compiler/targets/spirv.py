@@ -174,7 +174,18 @@ def _without_boolean_vector_logic(text: str) -> str:
 
 
 def _with_vector_conditions(text: str) -> str:
-    """Before SPIR-V 1.4, choosing between vectors takes a condition for each lane."""
+    """Before SPIR-V 1.4, choosing between vectors takes a condition for each lane, and complex
+    numbers are chosen part by part."""
+
+    def by_parts(found: re.Match[str]) -> str:
+        name, condition, pair, part, *sides = found.groups()
+        new, lines = f"%parts.{found.start()}", []
+        for n in range(2):
+            lines += [f"{new}.{n}.{k} = extractvalue {pair} {x}, {n}" for k, x in enumerate(sides)]
+            choices = f"{part} {new}.{n}.0, {part} {new}.{n}.1"
+            lines.append(f"{new}.{n} = select i1 {condition}, {choices}")
+        lines.append(f"{new} = insertvalue {pair} undef, {part} {new}.0, 0")
+        return "\n".join([*lines, f"{name} = insertvalue {pair} {new}, {part} {new}.1, 1"])
 
     def repeated(found: re.Match[str]) -> str:
         name, condition, lanes = found.groups()
@@ -185,6 +196,9 @@ def _with_vector_conditions(text: str) -> str:
             {new} = icmp ne {wide} {new}.2, zeroinitializer
             {name} = select <{lanes} x i1> {new}, <{lanes} x """
 
+    side = r"(\{[^}]*\}|[^\s,]+)"
+    of_pairs = rf"(%\S+) = select i1 ([^\s,]+), (\{{ (float|double), \4 \}}) {side}, \3 {side}"
+    text = re.sub(of_pairs, by_parts, text)
     return re.sub(r"(%\S+) = select i1 ([^\s,]+), <(\d+) x ", repeated, text)
 
 
