@@ -11,7 +11,7 @@ import operator
 import struct
 import weakref
 from collections.abc import Callable, Sequence
-from ctypes import c_size_t, c_void_p
+from ctypes import byref, c_size_t, c_void_p
 from typing import NoReturn
 
 from dpkernels.errors import CompileError
@@ -172,12 +172,18 @@ class _Launch:
 
 
 def _on_all_cores(driver: Driver, kernel: Handle, geometry: tuple) -> int:
-    """The calling thread is one of them. It waits even if Ctrl-C comes between the two calls."""
+    """It waits even if Ctrl-C comes between the calls. It waits for an event, as SYCL does:
+    `clFinish` can hang beside other threads that wait for dpnp's queue."""
     if not driver.inline_queue:
         return -1
-    cl, queue = library(), driver.threads.queue.handle
+    cl, queue, event = library(), driver.threads.queue.handle, c_void_p()
     try:
-        return library(True).clEnqueueNDRangeKernel(queue, kernel, *geometry) or cl.clFinish(queue)
+        code = cl.clEnqueueNDRangeKernel(queue, kernel, *geometry[:-1], byref(event))
+        return code or cl.clFlush(queue) or cl.clWaitForEvents(1, byref(event))
     except BaseException:
-        cl.clFinish(queue)
+        if event:
+            cl.clWaitForEvents(1, byref(event))
         raise
+    finally:
+        if event:
+            cl.clReleaseEvent(event)
