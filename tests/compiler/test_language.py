@@ -386,6 +386,22 @@ def test_pythons_floats_keep_their_precision_until_they_meet_a_float32(device):
     assert_equal(reals, np.array([(1 + 1e-12) - 1, running, 1, 0, 0.25, 0.7], "f4"))
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_loop_with_a_constant_step_rounds_at_each_turn(device, dtype):
+    @dk.kernel
+    def repeated(item, x, turns):
+        up, down, product, step, factor = x[0], x[0], x[1], x[0], x[1]
+        for _ in range(turns):
+            up, down, product = up + step, down - step, product * factor
+        x[0], x[1], x[2] = up, down, product
+
+    start = np.array([0.1, 1.001, 0], dtype)
+    dk.launch(repeated, 1, x := dk.asarray(start), 999)
+    steps, factors = np.full(1000, start[0]), np.full(1000, start[1])
+    wanted = [np.add.accumulate(steps), np.subtract.accumulate(steps), np.cumprod(factors)]
+    assert_equal(x, [each[-1] for each in wanted])
+
+
 def test_float64_is_rounded_to_float16_once(device, rng):
     @dk.kernel
     def narrowed(item, x, by_index, by_vector):

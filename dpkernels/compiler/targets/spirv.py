@@ -159,6 +159,39 @@ def _with_wrapping_negatives(text: str) -> str:
     return _at_entry(re.sub(negation, subtracted, text), list(lines))
 
 
+def _with_stepwise_recurrences(text: str) -> str:
+    """The CPU driver of 2026 regroups `total += step`, or its product, if the step is the same in
+    each turn of a loop. So hide the running value from it, by an xor with a run-time 0."""
+    homes: dict[str, str] = {}
+    successors: dict[str, list[str]] = {}
+    for label, block in re.findall(r"^(\S+):.*\n((?:  .*\n)+)", text, re.M):
+        homes.update(dict.fromkeys(re.findall(r"^  (%\S+) =", block, re.M), label))
+        successors[label] = re.findall(r"label %([^\s,]+)", block)
+    phis = dict(re.findall(r"(%\S+) = phi (?:float|double) (.*)", text))
+
+    def is_before(value: str, header: str) -> bool:
+        reached, open_blocks = {header}, [next(iter(successors))]
+        while open_blocks:
+            if (block := open_blocks.pop()) not in reached:
+                reached.add(block)
+                open_blocks += successors[block]
+        return value not in homes or homes[value] in reached - {header}
+
+    def hidden(found: re.Match[str]) -> str:
+        name, operation, real, *operands = found.groups()
+        new, bits = f"%running.{found.start()}", "i32" if real == "float" else "i64"
+        for side, running in enumerate(operands):
+            if f"[ {name}," in phis.get(running, "") and is_before(operands[~side], homes[running]):
+                operands[side] = new
+                return f"""{new}.0 = bitcast {real} {running} to {bits}
+                    {new}.1 = xor {bits} {new}.0, %zero.{bits}
+                    {new} = bitcast {bits} {new}.1 to {real}
+                    {name} = {operation} {real} {", ".join(operands)}"""
+        return found[0]
+
+    return re.sub(r"(%\S+) = (fadd|fsub|fmul) (float|double) ([^\s,]+), ([^\s,]+)", hidden, text)
+
+
 def _without_boolean_vector_logic(text: str) -> str:
     """Intel's GPU driver 22.43 crashes on logic over vectors of booleans, so do it on integers."""
 
@@ -214,8 +247,9 @@ def translate(
     module: binding.ModuleRef, symbol: str, vectorise: bool, cooperative: bool, for_host: bool
 ) -> bytes:
     """`vectorise` lets the CPU driver run neighbouring work-items in the lanes of a vector."""
-    cures = [linking.with_signed_booleans, _with_wrapping_negatives, _with_hidden_guards]
-    cures += [_with_vector_conditions] + [_without_boolean_vector_logic] * (not for_host)
+    cures = [_with_stepwise_recurrences, linking.with_signed_booleans, _with_wrapping_negatives]
+    cures += [_with_hidden_guards, _with_vector_conditions]
+    cures += [_without_boolean_vector_logic] * (not for_host)
     module = linking.edit(
         module, lambda text: functools.reduce(lambda t, cure: cure(t), cures, text)
     )
