@@ -47,7 +47,10 @@ class Op(Definition):
             for each in parameters
         }
         by_position = list(signers.values())[: self.schema.positional]
-        self._programs = Programs(self.call_slowly, by_position, signers) if prepared else None
+        # Only a program lets Ctrl-C come before or after all of several writes.
+        may_wait = self.built_in and set(mutates) <= {"out"}
+        programs = Programs(self.call_slowly, by_position, signers, may_wait=may_wait)
+        self._programs = programs if prepared else None
 
     def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
         return _registered_by, (self.__module__, self.name)

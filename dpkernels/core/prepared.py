@@ -14,6 +14,8 @@ from dpkernels.settings import RAW_DEBUG, RAW_DEVICE, RAW_TUNING, raw
 
 UNPREPARED = object()
 _MOST_VARIANTS = 4  # of one key: for other overlaps, or other values in a description
+_RESTLESS = 16  # misses in a row, after which a signature is unlikely to come again
+_MOST_STRANGERS = 4096
 
 
 class Runnable(Protocol):
@@ -54,7 +56,12 @@ class Programs:
         by_position: Sequence[Signers],
         by_name: Mapping[str, Signers],
         capacity: Capacity = _FOR_ALL_OPS,
+        may_wait: bool = False,
     ) -> None:
+        """While shapes keep changing, a function that `may_wait` is prepared only for signatures
+        that come twice, as preparing doubles the cost of a call."""
+        self._may_wait, self._misses = may_wait, 0
+        self._strangers: set[int] = set()
         self._function, self.capacity = function, capacity
         self._by_position, self._by_name = list(by_position), by_name
         self.cache: dict[Hashable, tuple[Runnable, ...]] = {}
@@ -90,10 +97,17 @@ class Programs:
         for program in self.cache.get(key, ()):
             result = program.timed()(given) if mode.profiles else program.run(given)
             if result is not STALE:
+                self._misses = 0
                 return result
         return self._miss(key, signers, given, tuple(keywords))
 
     def _miss(self, key: tuple, signers: list[Signers], given: tuple, names: tuple) -> object:
+        self._misses += 1
+        if self._may_wait and self._misses > _RESTLESS and hash(key) not in self._strangers:
+            if len(self._strangers) >= _MOST_STRANGERS:
+                self._strangers.clear()
+            self._strangers.add(hash(key))
+            return UNPREPARED
         program = self.record(signers, given, names)
         return UNPREPARED if program is None else self.first_run(key, program, given)
 

@@ -55,11 +55,24 @@ def test_a_repeated_call_validates_nothing(device, rng, monkeypatch):
         lambda: tables.step(grad, ids, offsets),
         lambda: o3.TensorProductConv(product)(x, y, w, graph),
     ]
-    for call in calls:
+    for call in calls * 2:
         call()
     monkeypatch.setattr(schema.Schema, "bind", lambda op, *given: pytest.fail(f"{op} was a miss"))
     for call in calls:
         call()
+
+
+def test_while_shapes_keep_changing_only_one_that_comes_again_is_prepared(device, monkeypatch):
+    recorded, record = [], prepared.Programs.record
+    for size in range(1000, 1020):
+        dk.negative(dk.zeros((size, 1, 1)))
+    monkeypatch.setattr(
+        prepared.Programs, "record", lambda *given: recorded.append(size) or record(*given)
+    )
+    for size in (1020, 1021, 1022, 1021, 1021):
+        x = np.arange(size, dtype="f4").reshape(-1, 1, 1)
+        assert_equal(dk.negative(dk.asarray(x)), -x)
+    assert recorded == [1021]
 
 
 def test_equal_statics_of_different_types_stay_apart(device):

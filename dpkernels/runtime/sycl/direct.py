@@ -128,7 +128,7 @@ class _Launch:
         # OpenCL's first axis is SYCL's last.
         sizes = c_size_t * len(size)
         whole = sizes(*map(operator.mul, groups[::-1], size[::-1]))
-        self._range = len(size), None, whole, sizes(*size[::-1]), 0, None, None
+        self._range = len(size), None, whole, sizes(*size[::-1]), 0, None
 
     def fail(self, code: int) -> NoReturn:
         self._device.synchronize()  # which raises after a fork
@@ -149,7 +149,7 @@ class _Launch:
         if self._is_small:
             enqueue = library(True).clEnqueueNDRangeKernel
             kernel.start = functools.partial(
-                enqueue, driver.inline_queue, kernel.handle, *self._range
+                enqueue, driver.inline_queue, kernel.handle, *self._range, None
             )
         else:
             kernel.start = functools.partial(_on_all_cores, driver, kernel.handle, self._range)
@@ -178,7 +178,7 @@ def _on_all_cores(driver: Driver, kernel: Handle, geometry: tuple) -> int:
         return -1
     cl, queue, event = library(), driver.threads.queue.handle, c_void_p()
     try:
-        code = cl.clEnqueueNDRangeKernel(queue, kernel, *geometry[:-1], byref(event))
+        code = cl.clEnqueueNDRangeKernel(queue, kernel, *geometry, byref(event))
         return code or cl.clFlush(queue) or cl.clWaitForEvents(1, byref(event))
     except BaseException:
         if event:
