@@ -67,6 +67,22 @@ def test_threads_share_a_program_but_not_its_arguments(size):
     assert got == [[(size * number + 1) * by for by in range(40)] for number in range(8)]
 
 
+def test_large_launches_do_not_hang_beside_dpnps_work_in_other_threads():
+    step, totals = dk.jit(lambda x, by: dk.cumsum(x * by)[-1] + by), {}
+
+    def work(number):
+        x = dk.full(200_000, number, "int64")
+        totals[number] = [int(step(x, by)) + int(dpnp.sum(x)) for by in range(30)]
+
+    work(0)
+    threads = [threading.Thread(target=work, args=(n,), daemon=True) for n in range(6)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(60)
+    assert totals == {n: [200_000 * n * (by + 1) + by for by in range(30)] for n in range(6)}
+
+
 def test_a_kernel_that_is_handed_on_forgets_its_last_launch():
     rng = np.random.default_rng(1)
     kept = [dk.asarray(rng.integers(99, size=40)) for _ in range(6)]

@@ -49,7 +49,7 @@ _build = c_function(
 )
 _kernel_in = c_function("DPCTLKernelBundle_GetKernel", c_void_p, c_void_p, c_char_p)
 _delete_bundle = c_function("DPCTLKernelBundle_Delete", None, c_void_p)
-_delete_kernel = c_function("DPCTLKernel_Delete", None, c_void_p)
+delete_kernel = c_function("DPCTLKernel_Delete", None, c_void_p)
 largest_group = c_function("DPCTLKernel_GetWorkGroupSize", c_size_t, c_void_p)
 
 
@@ -71,7 +71,7 @@ def built(queue: dpctl.SyclQueue, code: bytes, symbol: str, options: str) -> Bui
     bundle = _build(context, hardware, code, len(code), options.encode())
     if not bundle or not (kernel := _kernel_in(bundle, symbol.encode())):
         raise CompileError(_FOR_THE_REASON)
-    return Built(kernel, lambda: (_delete_kernel(kernel), _delete_bundle(bundle)))
+    return Built(kernel, lambda: (delete_kernel(kernel), _delete_bundle(bundle)))
 
 
 def _finish(event: int) -> None:

@@ -1,7 +1,8 @@
-"""Launches that go straight to the CPU's driver. Each has finished when it returns.
+"""Small launches, which go straight to the CPU's driver and run in the calling thread.
 
 A kernel object holds its arguments. So a prepared launch keeps a few, by the addresses that they
-were last given, and most runs are one call of the driver.
+were last given, and most runs are one call of the driver. Large launches keep SYCL's queue: without
+its scheduler, the driver can hang or crash when several threads wait for all cores.
 """
 
 from __future__ import annotations
@@ -11,12 +12,13 @@ import operator
 import struct
 import weakref
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_size_t, c_void_p
+from ctypes import c_size_t, c_void_p
 from typing import NoReturn
 
 from dpkernels.errors import CompileError
 from dpkernels.runtime.backend import Device, Run
 from dpkernels.runtime.geometry import Shape
+from dpkernels.runtime.sycl import commands, machine_code
 from dpkernels.runtime.sycl.opencl import Driver, Handle, library
 
 _MOST_READY = 3  # as many as the buffers that take turns in a loop over two past states
@@ -55,6 +57,8 @@ class Launcher:
         self._new = functools.partial(_Kernel, program, symbol.encode(), pointers, len(formats))
         weakref.finalize(self, library().clReleaseProgram, program).atexit = False
         self.spare = [self._new()]
+        self._program, self._symbol, self._formats = program, symbol.encode(), formats
+        self._for_large: commands.Launcher | None = None
 
     def kernel(self) -> _Kernel:
         """One that no other thread has."""
@@ -66,6 +70,13 @@ class Launcher:
     def take_back(self, ready: dict[tuple, _Kernel]) -> None:
         self.spare += list(ready.values())[: max(_MOST_SPARE - len(self.spare), 0)]
 
+    def _on_all_cores(self, device: Device) -> commands.Launcher:
+        if self._for_large is None:
+            kernel = machine_code.for_sycl(self.driver, self._program, self._symbol, device.queue)
+            details = self._formats, self.pointers, self.largest_group
+            self._for_large = commands.Launcher(kernel, *details)
+        return self._for_large
+
     def bind(
         self,
         device: Device,
@@ -75,7 +86,9 @@ class Launcher:
         size: Shape,
         is_small: bool,
     ) -> Run:
-        launch = _Launch(self, device, values, groups, size, is_small)
+        if not is_small:
+            return self._on_all_cores(device).bind(device, values, holes, groups, size, is_small)
+        launch = _Launch(self, device, values, groups, size)
         ready, prepared, fail, wait = (
             launch.ready,
             launch.prepared,
@@ -117,9 +130,8 @@ class _Launch:
         values: Sequence[float],
         groups: Shape,
         size: Shape,
-        is_small: bool,
     ) -> None:
-        self._launcher, self._device, self._is_small = launcher, device, is_small
+        self._launcher, self._device = launcher, device
         self._values = [pack(value) for pack, value in zip(launcher.packers, values)]
         self.ready: dict[tuple, _Kernel] = {}
         self._misses = 0
@@ -128,7 +140,7 @@ class _Launch:
         # OpenCL's first axis is SYCL's last.
         sizes = c_size_t * len(size)
         whole = sizes(*map(operator.mul, groups[::-1], size[::-1]))
-        self._range = len(size), None, whole, sizes(*size[::-1]), 0, None
+        self._range = len(size), None, whole, sizes(*size[::-1]), 0, None, None
 
     def fail(self, code: int) -> NoReturn:
         self._device.synchronize()  # which raises after a fork
@@ -146,13 +158,8 @@ class _Launch:
         for position, (old, new) in enumerate(zip(kernel.values, self._values)):
             if old != new:
                 self.set_value(kernel, position, new)
-        if self._is_small:
-            enqueue = library(True).clEnqueueNDRangeKernel
-            kernel.start = functools.partial(
-                enqueue, driver.inline_queue, kernel.handle, *self._range, None
-            )
-        else:
-            kernel.start = functools.partial(_on_all_cores, driver, kernel.handle, self._range)
+        enqueue = library(True).clEnqueueNDRangeKernel
+        kernel.start = functools.partial(enqueue, driver.inline_queue, kernel.handle, *self._range)
         return kernel
 
     def prepared(self, pointers: tuple) -> _Kernel:
@@ -169,21 +176,3 @@ class _Launch:
                 self.fail(code)
         kernel.pointers = pointers
         return kernel
-
-
-def _on_all_cores(driver: Driver, kernel: Handle, geometry: tuple) -> int:
-    """It waits even if Ctrl-C comes between the calls. It waits for an event, as SYCL does:
-    `clFinish` can hang beside other threads that wait for dpnp's queue."""
-    if not driver.inline_queue:
-        return -1
-    cl, queue, event = library(), driver.threads.queue.handle, c_void_p()
-    try:
-        code = cl.clEnqueueNDRangeKernel(queue, kernel, *geometry, byref(event))
-        return code or cl.clFlush(queue) or cl.clWaitForEvents(1, byref(event))
-    except BaseException:
-        if event:
-            cl.clWaitForEvents(1, byref(event))
-        raise
-    finally:
-        if event:
-            cl.clReleaseEvent(event)

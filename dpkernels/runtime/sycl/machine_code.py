@@ -5,14 +5,19 @@ import ctypes
 import functools
 import hashlib
 import os
-from ctypes import byref, c_char_p, c_size_t
+from ctypes import byref, c_char_p, c_size_t, c_void_p
 from pathlib import Path
+
+import dpctl
 
 from dpkernels.errors import CompileError
 from dpkernels.runtime.backend import BuildCache
-from dpkernels.runtime.sycl.opencl import Driver, Handle, fact, library
+from dpkernels.runtime.sycl import commands
+from dpkernels.runtime.sycl.opencl import Driver, Handle, fact, library, native
 
 _BINARY_SIZES, _BINARIES, _BUILD_LOG = 0x1165, 0x1166, 0x1183
+_CONSTRUCTOR = "_ZN4sycl3_V16kernelC1EP10_cl_kernelRKNS0_7contextE"
+_KERNEL_BYTES = 64  # room for a sycl::kernel, which is one shared pointer
 
 
 def _extracted(program: Handle) -> bytes:
@@ -21,13 +26,13 @@ def _extracted(program: Handle) -> bytes:
     return binary.raw if filled else b""
 
 
-def _program(driver: Driver, code: bytes, is_spirv: bool) -> Handle:
+def _program(driver: Driver, context: c_void_p, code: bytes, is_spirv: bool) -> Handle:
     cl, size = library(), c_size_t(len(code))
     if is_spirv:
-        program = cl.clCreateProgramWithIL(driver.context, code, size, None)
+        program = cl.clCreateProgramWithIL(context, code, size, None)
     else:
         given = map(byref, (driver.device, size, c_char_p(code)))
-        program = cl.clCreateProgramWithBinary(driver.context, 1, *given, None, None)
+        program = cl.clCreateProgramWithBinary(context, 1, *given, None, None)
     if cl.clBuildProgram(program, 0, None, None, None, None):
         log = ctypes.create_string_buffer(1 << 16)
         cl.clGetProgramBuildInfo(program, driver.device, _BUILD_LOG, c_size_t(len(log)), log, None)
@@ -49,6 +54,20 @@ def built(driver: Driver, code: bytes, cache: BuildCache) -> Handle:
     key = f"{_machine(driver.version)} {hashlib.sha256(code).hexdigest()}"
     if binary := cache.get(key):
         with contextlib.suppress(CompileError):
-            return _program(driver, binary, False)
-    cache.put(key, _extracted(program := _program(driver, code, True)))
+            return _program(driver, driver.context, binary, False)
+    cache.put(key, _extracted(program := _program(driver, driver.context, code, True)))
     return program
+
+
+def for_sycl(
+    driver: Driver, program: Handle, symbol: bytes, queue: dpctl.SyclQueue
+) -> commands.Built:
+    """The same machine code as a sycl::kernel. dpctl itself takes only SPIR-V."""
+    cl, context = library(), queue.sycl_context.addressof_ref()
+    own = _program(driver, native("context", context), _extracted(program), False)
+    found = cl.clCreateKernel(own, symbol, None)
+    kernel = commands.c_function("_Znwm", c_void_p, c_size_t)(_KERNEL_BYTES)  # C++'s `new`
+    commands.c_function(_CONSTRUCTOR, None, *[c_void_p] * 3)(kernel, found, context)
+    cl.clReleaseProgram(own)
+    cl.clReleaseKernel(found)
+    return commands.Built(kernel, functools.partial(commands.delete_kernel, kernel))

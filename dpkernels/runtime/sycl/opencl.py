@@ -1,7 +1,7 @@
 """The CPU's OpenCL driver, called without SYCL, whose scheduler costs more than a small kernel.
 
-Kernels get a context of their own. To that, dpctl's arrays are the host's memory like any other, so
-a kernel that remembers an address keeps no array alive.
+Small launches get a context of their own. To that, dpctl's arrays are the host's memory like any
+other, so a kernel that remembers an address keeps no array alive.
 """
 
 from __future__ import annotations
@@ -10,8 +10,6 @@ import ctypes
 import functools
 import os
 import sys
-import threading
-import weakref
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
 import dpctl
@@ -50,17 +48,10 @@ def fact(function: str, handle: c_void_p, what: int, given: int = 0) -> int:
     return 0 if failed else word.value
 
 
-class _Queue:
-    def __init__(self, driver: Driver, flags: int) -> None:
-        self.handle = library().clCreateCommandQueue(
-            driver.context, driver.device, c_uint64(flags), None
-        )
-        weakref.finalize(self, library().clReleaseCommandQueue, self.handle).atexit = False
-
-
-class _PerThread(threading.local):
-    def __init__(self, driver: Driver) -> None:
-        self.queue = _Queue(driver, 0)
+def native(kind: str, address: int) -> Handle:
+    """The driver's object inside a sycl::device or a sycl::context."""
+    name = f"_ZNK4sycl3_V1{len(kind)}{kind}9getNativeEv"
+    return commands.c_function(name, Handle, c_void_p)(address)
 
 
 class Driver:
@@ -69,11 +60,8 @@ class Driver:
             raise UnavailableError("it is no OpenCL CPU")
         if sys.platform != "linux":
             raise UnavailableError("the direct route exists only on Linux")
-        cl, native = (
-            library(),
-            commands.c_function("_ZNK4sycl3_V16device9getNativeEv", Handle, c_void_p),
-        )
-        self.version, self.device = hardware.driver_version, native(hardware.addressof_ref())
+        cl, self.version = library(), hardware.driver_version
+        self.device = native("device", hardware.addressof_ref())
         names = ctypes.create_string_buffer(1 << 14)
         cl.clGetDeviceInfo(self.device, _EXTENSIONS, c_size_t(len(names)), names, None)
         platform = c_void_p(fact("clGetDeviceInfo", self.device, _PLATFORM))
@@ -86,12 +74,12 @@ class Driver:
             raise UnavailableError("its driver cannot use the host's memory")
         self.set_pointer = ctypes.PYFUNCTYPE(c_int)(setter.value)
         self.context = cl.clCreateContext(None, 1, byref(self.device), None, None, None)
-        self._inline = _Queue(self, _IN_THE_CALLING_THREAD)
         # A small launch holds the GIL, so all threads can share the queue that runs it at once.
-        self.inline_queue = c_void_p(self._inline.handle.value)
+        self.inline_queue = cl.clCreateCommandQueue(
+            self.context, self.device, c_uint64(_IN_THE_CALLING_THREAD), None
+        )
         if not self.context or not self.inline_queue:
             raise UnavailableError("its driver refused a context or a queue")
-        self.threads = _PerThread(self)
         os.register_at_fork(after_in_child=self._close)
 
     def _close(self) -> None:

@@ -80,7 +80,7 @@ def test_the_driver_builds_a_kernel_once_for_each_processor(tmp_path, monkeypatc
     path.write_bytes(path.read_bytes()[:-1])
     assert (builds_so_far(), builds_so_far()) == (2, 2)
     with pytest.raises(dk.CompileError):
-        machine_code._program(dk.device()._driver, b"what no driver wrote", False)
+        machine_code._program(driver := dk.device()._driver, driver.context, b"no code", False)
     monkeypatch.setattr(machine_code, "_machine", lambda driver: "another")
     assert builds_so_far() == 3
 
