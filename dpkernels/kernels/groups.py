@@ -17,7 +17,7 @@ _GPU_GROUP = 256
 _CPU_GROUP = 4096
 _CPU_GROUPS_PER_CORE = 16
 _CPU_LANES = 16
-_SMALL_BYTES, _SMALL_ITEMS = 1 << 18, 1 << 15
+_SMALL_BYTES, _SMALL_ITEMS = 1 << 19, 1 << 15
 
 
 def _sizes(name: str, what: str, given: Any) -> Shape:

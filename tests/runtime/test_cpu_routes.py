@@ -67,6 +67,7 @@ def test_threads_share_a_program_but_not_its_arguments(size):
     assert got == [[(size * number + 1) * by for by in range(40)] for number in range(8)]
 
 
+@pytest.mark.skipif(not dpnp.__version__.startswith("0.15"), reason="dpnp 0.20 can crash alone")
 def test_large_launches_do_not_hang_beside_dpnps_work_in_other_threads():
     step, totals = dk.jit(lambda x, by: dk.cumsum(x * by)[-1] + by), {}
 
