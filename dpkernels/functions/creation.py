@@ -14,9 +14,11 @@ from dpkernels.functions import shapes, views
 from dpkernels.functions.elementwise import catalogue
 from dpkernels.functions.elementwise.catalogue import Operand, astype, where
 from dpkernels.functions.elementwise.op import fixed
+from dpkernels.functions.elementwise.tasks import Counting, Named, Task
 from dpkernels.kernels.kernel import builtin_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language import promotion
+from dpkernels.language.expression import Expression
 from dpkernels.language.types import Item, Memory
 from dpkernels.plumbing.trees import leaves
 from dpkernels.runtime import arrays, devices
@@ -34,9 +36,14 @@ def count_up(item: Item, out: Memory) -> None:
     out[item.get_id(0)] = item.get_id(0)
 
 
+_COUNTING = Counting(lambda task: launch(count_up, task.targets[0].shape, *task.targets))
+_ARANGE = Named("arange", (), Expression.trace(lambda: 0, 0))
+
+
 @custom_op("dk::_iota", prepared=True)
 def iota(count: int, device: Device) -> Array:
-    launch(count_up, count, out := arrays.empty(count, np.int64, device))
+    out = arrays.empty(count, np.int64, device)
+    Task(_ARANGE, [], [arrays.describe(out)], _COUNTING).submit()
     return out
 
 

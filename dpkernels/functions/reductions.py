@@ -1,7 +1,5 @@
 """Sums and extremes over any axes, in a fixed order, so that results repeat bit for bit."""
 
-import builtins
-import functools
 import math
 
 import numpy as np
@@ -13,51 +11,47 @@ from dpkernels.core.rules import declare_linear
 from dpkernels.core.tracer import as_constant
 from dpkernels.functions.elementwise.catalogue import (
     astype,
-    contiguous,
     imag,
     real,
     where,
 )
-from dpkernels.functions.elementwise.evaluation import COPY
+from dpkernels.functions.elementwise.evaluation import COPY, dense
 from dpkernels.functions.elementwise.op import fixed
-from dpkernels.functions.elementwise.tasks import ElementwiseTask
+from dpkernels.functions.elementwise.tasks import Reduction, Task
 from dpkernels.functions.reducers import kernels
-from dpkernels.functions.reducers.fused import RowReducer
-from dpkernels.functions.views import broadcast_to, checked_axes, past_batch, reshape, transpose
+from dpkernels.functions.views import broadcast_to, checked_axes, past_batch, reshape
 from dpkernels.language import promotion
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array, Axes, Shape
-from dpkernels.runtime.programs.recording import current_recording
+from dpkernels.runtime.strided import Strided
 
 
-def _reduce_once(
-    operation: str, x: Array, shape: Shape, dtype: np.dtype, final: Shape, split: int | None
-) -> tuple[Array, int]:
-    """Reduce chunks along the middle axis of (outer, length, width). Returns how many there were.
+def _launch_passes(task: Task) -> None:
+    """Each pass reduces chunks along the middle axis of (count, length, width)."""
+    form, (x,), (target,) = task.form, task.arrays, task.targets
+    assert isinstance(form, Reduction)
+    axes, kept = form.axes, [n for n in range(len(x.shape)) if n not in form.axes]
+    by_columns = bool(axes) and axes[-1] - axes[0] < len(axes) and axes[-1] < len(x.shape) - 1
+    length = math.prod([x.shape[n] for n in axes])
+    width = math.prod(x.shape[axes[-1] + 1 :]) if by_columns else 1
+    count = math.prod(x.shape[: axes[0]] if by_columns else target.shape)
+    chunk = kernels.COLUMN_CHUNK if by_columns else kernels.ROW_CHUNK
 
-    If the axes of x from `split` on are reduced, that is done by rows.
-    """
-    (outer, length, width), source = shape, arrays.describe(x)
-    chunk = kernels.COLUMN_CHUNK if split is None else kernels.ROW_CHUNK
-    parts, recording = builtins.max(-(-length // chunk), 1), current_recording()
-    result = arrays.allocate(
-        final if parts == 1 else (outer * parts * width,), dtype, source.device
-    )
-    flat, out = (
-        source.flat(0, math.prod(shape)),
-        arrays.describe(result).flat(0, outer * parts * width),
-    )
-    if split is None:
-        kernels.reduce_columns(operation, flat, length, width, out)
-        return result, parts
-    task = ElementwiseTask(COPY._replace(name=operation), [source], [out])
-    # Later passes read partial results, which nothing is fused with.
-    fuses = (
-        x.dtype == dtype and (math.prod(x.shape[:split]), math.prod(x.shape[split:])) == shape[:2]
-    )
-    if not (recording and fuses and recording.defer(task, RowReducer(operation, x.shape, split))):
-        kernels.reduce_rows(operation, flat, length, out)
-    return result, parts
+    def once(values: Strided, count: int, length: int, out: Strided) -> None:
+        values = values.flat(0, count * length * width)
+        if by_columns:
+            kernels.reduce_columns(form.operation, values, length, width, out)
+        else:
+            kernels.reduce_rows(form.operation, values, length, out)
+
+    if x.dtype != target.dtype:  # load the kernel that a longer axis would go on with
+        once(target, 0, 1, target.flat(0, 0))
+    x = dense(x if by_columns else x.permuted([*kept, *axes]))
+    while (parts := -(-length // chunk)) > 1:
+        partial = arrays.describe(arrays.empty(count * parts * width, target.dtype, x.device))
+        once(x, count, length, partial)
+        x, length = partial, parts
+    once(x, count, length, target.flat(0, count * width))
 
 
 def inexact_type(x: Array) -> np.dtype:
@@ -86,19 +80,11 @@ def _reduce(operation: str, x: Array, axis: Axes | None, keepdims: bool) -> Arra
         raise ValueError(
             f"{operation}: an empty axis has no {operation}imum; the shape is {x.shape}"
         )
-    inner = x.shape[axes[-1] + 1 :] if axes else ()
-    outer = x.shape[: axes[0]] if axes else x.shape
-    if len(outer) + len(axes) + len(inner) < x.ndim:
-        kept = [n for n in range(x.ndim) if n not in axes]
-        x, outer, inner = transpose(x, [*kept, *axes]), shape, ()
-    count, width = math.prod(outer), math.prod(inner)
-    split = None if inner else x.ndim - len(axes)
-    once = functools.partial(_reduce_once, operation, dtype=dtype, final=shape, split=split)
-    out, length = once(contiguous(x), (count, length, width))
-    if length == 1 and x.dtype != dtype:  # load the kernel that a longer axis would go on with
-        once(out, (0, 1, width))
-    while length > 1:
-        out, length = once(out, (count, length, width))
+    found = arrays.describe(x)
+    out = arrays.allocate(shape, dtype, found.device)
+    target = arrays.describe(out).arranged(reduced_shape(x.shape, axes, True))
+    form = Reduction(_launch_passes, operation, x.shape, axes)
+    Task(COPY._replace(name=operation), [found], [target], form).submit()
     return out
 
 

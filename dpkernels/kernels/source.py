@@ -10,7 +10,7 @@ import math
 import re
 import types
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -86,6 +86,11 @@ class Source:
     def zeros(self, count: int, lanes: int, like: str) -> str:
         formula = Formula.trace(lambda value: value * count, 1)
         return f"{self.constant('repeated', formula)}((dl.full({lanes}, 0, {like}.dtype),))"
+
+    def identity(self) -> Hashable:
+        """Equal for sources that give the same kernel."""
+        named = self._globals.items()
+        return *self._lines, *((n, repr(x) if isinstance(x, np.generic) else x) for n, x in named)
 
     def kernel(self, name: str, float64: bool = False, sums: int = 0) -> Kernel:
         """`float64` says that it means to compute in that type, and `sums` how many 32-bit words

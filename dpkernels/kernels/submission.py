@@ -53,8 +53,10 @@ def announce(name: str, given: Sequence[Strided], written: Sequence[int]) -> Non
 
 
 def prepare(
-    kernel: Kernel, shape: Sizes, given: Mapping[str, object], local_size: Sizes | None
-) -> Submission:
+    kernel: Kernel, shape: Sizes, given: Mapping[str, object], local_size: Sizes | None,
+    is_short: bool | None = None,
+) -> Submission:  # fmt: skip
+    """`is_short` tells a CPU whether one core will do, where the arrays' sizes do not show it."""
     name, recording, checked = kernel.__name__, current_recording(), is_checked()
     extent = extent_of(name, shape(dict(given)) if callable(shape) else shape)
     device, signature, values, found = arguments.read(name, kernel.parameters.at_run_time, given)
@@ -78,7 +80,9 @@ def prepare(
         holes = tuple([n for n, value in enumerate(values) if type(value) is Number])
         numbers = [values[n] for n in holes]
         values = [0 if type(value) is Number else value for value in values]
-    small = device.kind == "cpu" and is_small(loaded, extent, placed)
+    small = device.kind == "cpu" and (
+        is_small(loaded, extent, placed) if is_short is None else is_short
+    )
     run, listing = (
         loaded.launcher.bind(device, values, holes, groups, size, small),
         loaded.capture.listing,

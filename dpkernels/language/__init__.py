@@ -96,6 +96,20 @@ gather = _builtin(
 scatter = _builtin(
     "scatter(array, start, offsets, values, step=1, stream=False)", "a `store` for each offset"
 )
+load_clamped = _builtin(
+    "load_clamped(array, start, lanes, step=1, aligned=False)",
+    "as `load`, but lanes outside the array hold any element; `aligned` promises one whole access",
+)
+load_at = _builtin("load_at(array, places)", "the same, with an int64 index for each lane")
+store_run = _builtin(
+    "store_run(array, start, value, count, hint)",
+    "a `store`. The hint streams a wide vector, and promises one whole access for a narrow one",
+)
+is_aligned = _builtin("is_aligned(array)", "whether a GPU may access it in vectors of 16 bytes")
+lane_numbers = _builtin("lane_numbers(lanes)", "0, 1, 2, ... as a vector of int32")
+divide_id = _builtin("divide_id(number, by)", "`divmod` of positive integers below 2**32")
+array_at = _builtin("array_at(like, address, size)", "a vector of another's type, at an address")
+part_of = _builtin("part_of(array, start, size)", "a slice of a vector, unchecked")
 
 __all__ = [
     "bool_", "float32", "float64",

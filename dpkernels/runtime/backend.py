@@ -91,7 +91,7 @@ class Factor(NamedTuple):
 
 
 class Product(NamedTuple):
-    """A stack of products of (m, k) by (k, n), into a dense result."""
+    """A stack of products of (m, k) by (k, n). The result is not transposed."""
 
     dtype: np.dtype
     stack: int
@@ -100,7 +100,10 @@ class Product(NamedTuple):
     k: int
     left: Factor
     right: Factor
+    result: Factor
     scratch: int  # bytes
+    scale: float = 1.0
+    adds: bool = False  # to what the result holds
 
 
 class Backend(ABC):

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dpkernels.runtime.backend import Device
-from dpkernels.runtime.geometry import Shape, ranges_overlap
+from dpkernels.runtime.geometry import Shape, c_strides, in_c_order, ranges_overlap
 
 
 @dataclass(slots=True)
@@ -61,6 +61,22 @@ class Strided:
         return Strided(
             self.pointer, shape, strides, self.dtype, dense, self.writable, self.device, self.owner
         )
+
+    def arranged(self, shape: Shape, strides: Shape | None = None) -> Strided:
+        """From the same first element, by default in C order."""
+        strides = c_strides(shape) if strides is None else strides
+        return Strided(
+            self.pointer, shape, strides, self.dtype, in_c_order(shape, strides), self.writable,
+            self.device, self.owner,
+        )  # fmt: skip
+
+    def stripped_of_repeats(self) -> Strided:
+        """Without the axes along which it is broadcast."""
+        moving = [n for n, stride in enumerate(self.strides) if stride]
+        return self.permuted(moving)
+
+    def permuted(self, order: Sequence[int]) -> Strided:
+        return self.arranged(*(tuple(x[n] for n in order) for x in (self.shape, self.strides)))
 
     def overlaps(self, other: Strided) -> bool:
         return ranges_overlap(self.byte_range(), other.byte_range())

@@ -16,7 +16,7 @@ from numba_dpex.kernel_api_impl.spirv.dispatcher import SPIRVKernelDispatcher
 from dpkernels.compiler import SITES_PER_FUNCTION
 from dpkernels.compiler.frontend import as_numba, assignments, mistakes, pipeline, templates
 from dpkernels.compiler.frontend.constants import Folder
-from dpkernels.compiler.lowering import checks, formulas, printing, scratch
+from dpkernels.compiler.lowering import checks, clamped, formulas, printing, scratch  # noqa: F401
 from dpkernels.compiler.lowering.emitter import RULES
 from dpkernels.compiler.lowering.kernel_types import WEAK, Operation
 from dpkernels.compiler.request import CapturedFunction, Encoded, SourceLine

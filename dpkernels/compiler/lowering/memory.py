@@ -27,7 +27,7 @@ from dpkernels.compiler.lowering.emitter import (
 from dpkernels.compiler.lowering.kernel_types import CONVERSIONS, GLOBAL, I8, I64
 
 _CACHE_LINE = 64
-_UNROLLED_LANES = 4
+UNROLLED_LANES = 4
 
 
 def add_bytes(
@@ -112,11 +112,11 @@ class Flat:
     def read(self, start: ir.Value, lanes: int) -> list[ir.Value]:
         return [
             self._access("load", self.pointer(self.e.builder.add(start, I64(offset)), size), size)
-            for offset, size in _pieces(lanes)
+            for offset, size in pieces_of(lanes)
         ]
 
     def write(self, start: ir.Value, raws: Sequence[ir.Value], lanes: int, verb: str) -> None:
-        for raw, (offset, size) in zip(raws, _pieces(lanes)):
+        for raw, (offset, size) in zip(raws, pieces_of(lanes)):
             pointer = self.pointer(self.e.builder.add(start, I64(offset)), size)
             with unless_outside(self.e.builder, pointer):
                 self._access(verb, pointer, size, raw)
@@ -131,12 +131,12 @@ class Flat:
         return self.e.call(name, ir.VoidType() if raw else kind, [pointer, *raw])
 
 
-def _pieces(lanes: int) -> list[tuple[int, int]]:
+def pieces_of(lanes: int) -> list[tuple[int, int]]:
     sizes = kernel_types.piece_sizes(lanes)
     return [(sum(sizes[:n]), size) for n, size in enumerate(sizes)]
 
 
-class _Staging:
+class Staging:
     """Private memory for one vector, addressed by piece or by lane."""
 
     def __init__(self, flat: Flat, lanes: int) -> None:
@@ -149,7 +149,7 @@ class _Staging:
                 self.lane(I64(offset)),
                 (ir.VectorType(flat.element, size) if size > 1 else flat.element).as_pointer(),
             )
-            for offset, size in _pieces(lanes)
+            for offset, size in pieces_of(lanes)
         ]
 
     def get(self) -> list[ir.Value]:
@@ -161,7 +161,7 @@ class _Staging:
 
     def each_lane(self, count: ir.Value, body: Callable[[ir.Value], object]) -> None:
         builder = self.builder
-        if self.lanes > _UNROLLED_LANES:
+        if self.lanes > UNROLLED_LANES:
             fewer = builder.icmp_signed("<", count, I64(self.lanes))
             # Given a constant count, LLVM would make vectors of that size, which SPIR-V lacks.
             bound = builder.select(fewer, count, I64(self.lanes))
@@ -175,11 +175,11 @@ class _Staging:
                 body(lane)
 
 
-def _known(value: Value | None, default: int) -> int | None:
+def known(value: Value | None, default: int) -> int | None:
     return default if value is None else getattr(value.type, "literal_value", None)
 
 
-def _choose(
+def choose(
     builder: ir.IRBuilder, condition: ir.Value, first: ir.Value, second: ir.Value
 ) -> list[ir.Value]:
     """The values that `first()` emits where the condition holds, else those of `second()`."""
@@ -216,9 +216,9 @@ def _load(
     stride, limit = e.index(step or 1), e.index(count or lanes)
 
     def by_lane() -> list[ir.Value]:
-        staging = _Staging(flat, lanes)
+        staging = Staging(flat, lanes)
         filler = flat.encode(e.cast(fill or e.constant(0), flat.dtype).ir)
-        staging.put([e.splat(filler, size) for _, size in _pieces(lanes)])
+        staging.put([e.splat(filler, size) for _, size in pieces_of(lanes)])
 
         def copy(lane: ir.Value) -> None:
             pointer = flat.pointer(builder.add(start, builder.mul(lane, stride)))
@@ -229,37 +229,37 @@ def _load(
 
     def repeated() -> list[ir.Value]:
         element = builder.load(flat.pointer(start))
-        return [e.splat(element, size) for _, size in _pieces(lanes)]
+        return [e.splat(element, size) for _, size in pieces_of(lanes)]
 
     def irregular() -> list[ir.Value]:
-        if _known(step, 1) is not None:
+        if known(step, 1) is not None:
             return by_lane()
         complete = builder.icmp_signed(">=", limit, I64(lanes))
         same = builder.and_(complete, builder.icmp_signed("==", stride, I64(0)))
-        return _choose(builder, same, repeated, by_lane)
+        return choose(builder, same, repeated, by_lane)
 
-    if _known(count, lanes) == lanes and (lanes == 1 or (flat.contiguous and _known(step, 1) == 1)):
+    if known(count, lanes) == lanes and (lanes == 1 or (flat.contiguous and known(step, 1) == 1)):
         raws = flat.read(start, lanes)
     else:
         run = _whole_run(flat, lanes, stride, limit)
-        raws = _choose(builder, run, lambda: flat.read(start, lanes), irregular)
+        raws = choose(builder, run, lambda: flat.read(start, lanes), irregular)
     return e.join([flat.decode(raw) for raw in raws], flat.dtype, lanes)
 
 
-def _store(
+def store_lanes(
     flat: Flat, start: ir.Value, value: Value, step: Value | None, count: Value | None, verb: str
 ) -> None:
     e, builder, lanes = flat.e, flat.e.builder, value.lanes
     raws = [flat.encode(piece) for piece in e.split(flat.converted(value), lanes)]
     stride, limit = e.index(step or 1), e.index(count or lanes)
-    if _known(count, lanes) == lanes and (lanes == 1 or (flat.contiguous and _known(step, 1) == 1)):
+    if known(count, lanes) == lanes and (lanes == 1 or (flat.contiguous and known(step, 1) == 1)):
         flat.write(start, raws, lanes, verb)
         return
     with builder.if_else(_whole_run(flat, lanes, stride, limit)) as (whole, by_lane):
         with whole:
             flat.write(start, raws, lanes, verb)
         with by_lane:
-            staging = _Staging(flat, lanes)
+            staging = Staging(flat, lanes)
             staging.put(raws)
 
             def copy(lane: ir.Value) -> None:
@@ -297,7 +297,7 @@ def store(
     count: Value | None = None,
     stream: Value | None = None,
 ) -> None:
-    _store(Flat(e, array), e.index(start), value, step, count, _verb(stream))
+    store_lanes(Flat(e, array), e.index(start), value, step, count, _verb(stream))
 
 
 def _pick(e: Emitter, sources: Sequence[ir.Value], positions: Sequence[int]) -> ir.Value:
@@ -316,7 +316,7 @@ def _pick(e: Emitter, sources: Sequence[ir.Value], positions: Sequence[int]) -> 
 def _interleaved(offsets: Sequence[int], step: Value | None, lanes: int) -> bool:
     """Whether the vectors together fill one run of memory, lane by lane."""
     run = tuple(range(offsets[0], offsets[0] + len(offsets))) if offsets else None
-    return lanes > 1 and len(offsets) > 1 and _known(step, 1) == len(offsets) and offsets == run
+    return lanes > 1 and len(offsets) > 1 and known(step, 1) == len(offsets) and offsets == run
 
 
 @rule
@@ -329,7 +329,7 @@ def gather(
         starts = [e.builder.add(base, I64(shift)) for shift in shifts]
         return e.pack([_load(flat, at, width, step, None, None) for at in starts])
     columns = []
-    for offset, size in _pieces(width):
+    for offset, size in pieces_of(width):
         starts = [
             e.builder.add(base, I64(shifts[0] + offset * depth + n * size)) for n in range(depth)
         ]
@@ -355,10 +355,10 @@ def scatter(
     base, depth, width = e.index(start), len(shifts), rows[0].lanes
     if not _interleaved(shifts, step, width):
         for shift, row in zip(shifts, rows):
-            _store(flat, e.builder.add(base, I64(shift)), row, step, None, _verb(stream))
+            store_lanes(flat, e.builder.add(base, I64(shift)), row, step, None, _verb(stream))
         return
     columns = zip(*(e.split(flat.converted(row), width) for row in rows))
-    for (offset, size), column in zip(_pieces(width), columns):
+    for (offset, size), column in zip(pieces_of(width), columns):
         for n in range(depth):
             positions = [p % depth * size + p // depth for p in range(n * size, (n + 1) * size)]
             piece = _pick(e, column, positions) if size > 1 else column[n]

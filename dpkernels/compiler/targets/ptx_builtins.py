@@ -68,6 +68,9 @@ def definition(function: Declared) -> str:
             [function.result, *function.parameters][-1 if "dpk.s" in name else 0]
         )
         return function.define(memory_access(function, min(lanes * itemsize, 16)))
+    if name == "dpk.aligned":
+        low = "%address = ptrtoint i8 addrspace(1)* %a0 to i64\n%low = and i64 %address, 15"
+        return function.define(f"{low}\n%aligned = icmp eq i64 %low, 0\nret i1 %aligned")
     if name == "dpk.zero":
         return function.define("ret i64 0")
     if name == "dpk.opaque":

@@ -58,6 +58,8 @@ def finish(module: binding.ModuleRef, for_host: bool) -> binding.ModuleRef:
         if verb == "prefetch":
             locality = 3 if function.name.endswith("near") else 2
             text += function.define(_HOST_PREFETCH.format(locality) * for_host + "ret void")
+        elif verb == "aligned":  # only PTX has faster accesses for it
+            text += function.define("ret i1 false")
         elif verb == "stream" and for_host:
             lanes, itemsize = linking.vector_bytes(function.parameters[1])
             alignment = min(lanes * itemsize, 64)

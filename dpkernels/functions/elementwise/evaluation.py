@@ -10,7 +10,7 @@ import numpy as np
 
 from dpkernels.functions.elementwise import generator
 from dpkernels.functions.elementwise.statements import InputType, infer
-from dpkernels.functions.elementwise.tasks import ElementwiseTask, Named
+from dpkernels.functions.elementwise.tasks import Form, Named, Task
 from dpkernels.functions.indexing.limits import expect_between
 from dpkernels.kernels.arguments import Integers
 from dpkernels.kernels.launch import launch
@@ -21,7 +21,7 @@ from dpkernels.runtime import arrays, devices
 from dpkernels.runtime.backend import Device
 from dpkernels.runtime.geometry import Array, Shape
 from dpkernels.runtime.programs.numbers import derive, example
-from dpkernels.runtime.programs.recording import current_recording, staged
+from dpkernels.runtime.programs.recording import staged
 from dpkernels.runtime.strided import Strided
 
 _USUAL_RANK = 3
@@ -82,8 +82,8 @@ def _expect_natural_exponents(
         expect_between(exponents, 0, 2**63 - 1, ValueError, f"{name}: {_NEGATIVE} {{value}}")
 
 
-def launch_task(task: ElementwiseTask) -> None:
-    function, operands, targets = task
+def _launch(task: Task) -> None:
+    function, operands, targets, _ = task
     shape, rank = targets[0].shape, max(len(targets[0].shape), _USUAL_RANK)
     dtypes, device = tuple(target.dtype for target in targets), targets[0].device
     generated = generator.generate(
@@ -100,6 +100,9 @@ def launch_task(task: ElementwiseTask) -> None:
     parts, stream = -(-sizes[-1] // generated.span), targets[0].nbytes >= STREAM_BYTES
     items = parts * math.prod(sizes[:-1])
     launch(generated.kernel, items, Integers(sizes[1:]), parts, stream, *arguments)
+
+
+ELEMENTWISE = Form(_launch)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -182,12 +185,9 @@ def evaluate(function: Named, operands: Sequence[Any], outs: Sequence[Array | No
         else:
             _expect_room(name, target, shape, dtype)
         by_shape.setdefault(target.shape, []).append((index, target))
-    recording = current_recording()
     for indices, targets in (zip(*members) for members in by_shape.values()):
         part = function._replace(expression=expression._replace(results=indices))
-        task = ElementwiseTask(part, operands, targets)
-        if recording is None or not recording.defer(task):
-            launch_task(task)
+        Task(part, operands, targets, ELEMENTWISE).submit()
     return results
 
 
@@ -200,3 +200,8 @@ def assign(destination: Array, source: object) -> None:
 def copied(x: Array) -> Array:
     """For the body of an op: the same values in new memory, in C order."""
     return evaluate(COPY, [x], [None])[0]
+
+
+def dense(x: Strided) -> Strided:
+    """In C order, copied only if it is not."""
+    return x if x.contiguous else arrays.describe(evaluate(COPY, [x], [None])[0])

@@ -9,7 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dpkernels.functions.elementwise.statements import Conversion, InputType, Statements
+from dpkernels.functions.elementwise.statements import (
+    AllLanes,
+    Conversion,
+    InputType,
+    Statements,
+    infer,
+    needs_scalars,
+)
 from dpkernels.functions.elementwise.tasks import Named
 from dpkernels.kernels.kernel import Kernel
 from dpkernels.kernels.source import Source
@@ -73,12 +80,13 @@ def generate(
         read[number] = each = _Walked.named(source, function.inputs[number])
         return f"dl.load({each.place}, {lanes_name}, {each.walk}[-1], count)"
 
-    body = Statements(
-        source, function.expression, operands, function.inputs, load, lanes_name, float64
-    )
-    values = [body.value(*pair) for pair in zip(function.expression.results, dtypes)]
+    body, expression = AllLanes(source, function.inputs, load, lanes_name), function.expression
+    statements = Statements(body, expression, operands, float64)
+    values = [statements.value(*pair) for pair in zip(expression.results, dtypes)]
     written = [_Walked.named(source, "out") for _ in values]
-    lanes, on_cpu = 1 if body.is_scalar else _LANES[tuning], tuning == "cpu"
+    is_scalar = needs_scalars(expression, infer(expression, operands, float64))
+    is_scalar |= any(dtype.kind == "c" for dtype in dtypes)
+    lanes, on_cpu = 1 if is_scalar else _LANES[tuning], tuning == "cpu"
     source.define(lanes_name, lanes)
     span, walked = _CPU_SPAN if on_cpu else lanes, [*read.values(), *written]
     parameters = [*(f"{each.array}, {each.walk}" for each in walked), *body.scalars.values()]
@@ -99,5 +107,6 @@ def generate(
                     store(", True")
             with source.block("else" if on_cpu else None):
                 store("")
-    kernel = source.kernel(name, body.uses_float64, lanes * body.width)
+    alive = max(len(read), len(body.lines) // 6)  # a guess
+    kernel = source.kernel(name, statements.uses_float64, lanes * alive)
     return Generated(kernel, span, list(read), list(body.scalars))

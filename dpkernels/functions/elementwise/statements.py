@@ -1,8 +1,9 @@
 """An expression as a kernel's statements, with NumPy's types."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -62,63 +63,100 @@ def integer_power(base: int, exponent: int) -> Lanes:
     return result
 
 
-def _dtype_name(dtype: np.dtype) -> str:
+def dtype_name(dtype: np.dtype) -> str:
     return "np.bool_" if dtype.kind == "b" else f"np.{promotion.working(dtype).name}"
 
 
-def _as_half(text: str) -> str:
+def as_half(text: str) -> str:
     return f"dl.from_half_bits(dl.to_half_bits({text}))"
 
 
+def literal(source: Source, number: Any) -> str:
+    plain = number.dtype.kind in "iuf" and abs(float(number)) < 2**31
+    if not plain or (number == 0 and np.signbit(number)) or 0 < abs(float(number)) < 1e-30:
+        return source.constant("CONSTANT", number)
+    return f"{dtype_name(number.dtype)}({number.item()!r})"
+
+
+def needs_scalars(expression: Expression, typed: Typed) -> bool:
+    """Whether something in it has no form for vectors."""
+    used = [*typed.kinds.values(), *itertools.chain(*typed.casts.values())]
+    return any(promotion.strong(kind).kind == "c" for kind in used) or any(
+        expression.steps[index][0] in _SCALAR_ONLY and dtypes[-1].kind in "iu"
+        for index, dtypes in typed.casts.items()
+    )
+
+
+class Surroundings(Protocol):
+    """Where an expression's inputs come from, and where its statements go."""
+
+    source: Source
+
+    def array(self, number: int) -> str:
+        """The value of an input that is an array."""
+
+    def number(self, number: int, dtype: np.dtype, convert: Conversion) -> str: ...
+
+    def constant(self, text: str) -> str: ...
+
+    def assign(self, wish: str, text: str) -> str:
+        """The name of a variable with this value."""
+
+
+class AllLanes:
+    """Surroundings in which every value is a vector. `load(n)` is the text of array input n, and
+    inputs that are numbers become the parameters in `scalars`."""
+
+    def __init__(
+        self, source: Source, inputs: Sequence[str], load: Callable[[int], str], lanes: str
+    ) -> None:
+        self.source, self._inputs, self._load, self._lanes = source, inputs, load, lanes
+        self.lines: list[str] = []
+        self.scalars: dict[tuple[int, np.dtype, Conversion], str] = {}
+
+    def array(self, number: int) -> str:
+        return self.assign(self._inputs[number], self._load(number))
+
+    def number(self, number: int, dtype: np.dtype, convert: Conversion) -> str:
+        if (number, dtype, convert) not in self.scalars:
+            self.scalars[number, dtype, convert] = self.source.name(self._inputs[number])
+        return self.constant(self.scalars[number, dtype, convert])
+
+    def constant(self, text: str) -> str:
+        return f"dl.full({self._lanes}, {text})"
+
+    def assign(self, wish: str, text: str) -> str:
+        self.lines.append(f"{(name := self.source.name(wish))} = {text}")
+        return name
+
+
 class Statements:
-    """`lines` compute the steps `results`. `load(n)` is the text of a vector of array input n, and
-    `lanes` that of its length. Inputs that are numbers become the parameters in `scalars`."""
+    """Writes the steps that the expression's results need."""
 
     def __init__(
         self,
-        source: Source,
+        surroundings: Surroundings,
         expression: Expression,
         operands: tuple[InputType, ...],
-        names: Sequence[str],
-        load: Callable[[int], str],
-        lanes: str,
         float64: bool,
     ) -> None:
-        self._source, self._names, self._lanes = source, names, lanes
+        self._surroundings, self._source = surroundings, surroundings.source
         self._steps, self._typed = expression.steps, infer(expression, operands, float64)
         self._variables: dict[int, str] = {}
-        self.scalars: dict[tuple[int, np.dtype, Conversion], str] = {}
-        self.lines: list[str] = []
         self._used: set[np.dtype] = set()
-        self._needs_scalars = False
         for index in expression.ancestors(expression.results):
             step = self._steps[index]
             if step[0] == "input" and operands[step[1]][1]:
-                self._assign(index, names[step[1]], load(step[1]))
+                self._variables[index] = surroundings.array(step[1])
             elif index in self._typed.casts:
-                self._compute(index)
-
-    @property
-    def is_scalar(self) -> bool:
-        """Whether something in it has no form for vectors."""
-        return self._needs_scalars or any(dtype.kind == "c" for dtype in self._used)
-
-    @property
-    def width(self) -> int:
-        """A guess at how many values are alive at once."""
-        loads = sum(self._steps[index][0] == "input" for index in self._variables)
-        return max(loads, len(self.lines) // 6)
+                wish, text = _NOUNS.get(step[0], step[0].strip("_")), self._text(index)
+                is_name = text.isidentifier()
+                self._variables[index] = text if is_name else surroundings.assign(wish, text)
+        self._used.update(self._typed.kinds[index] for index in self._variables)
 
     @property
     def uses_float64(self) -> bool:
         return any(dtype.char in "dD" for dtype in self._used)
-
-    def _assign(self, index: int, wish: str, text: str) -> None:
-        self._used.add(self._typed.kinds[index])
-        if not text.isidentifier():
-            self.lines.append(f"{(name := self._source.name(wish))} = {text}")
-            text = name
-        self._variables[index] = text
 
     def _compare_with_python_integer(self, index: int) -> str:
         """It may lie outside the array's type. Clipped into it, it differs from the truth only
@@ -133,10 +171,6 @@ class Statements:
         choices = ", ".join(template.format(*each) for each in (ties, pair))
         return f"dl.where({pair[0]} == {pair[1]}, {choices})"
 
-    def _compute(self, index: int) -> None:
-        name = self._steps[index][0]
-        self._assign(index, _NOUNS.get(name, name.strip("_")), self._text(index))
-
     def _text(self, index: int) -> str:
         step, dtypes = self._steps[index], self._typed.casts[index]
         name, given = step[0], [self._typed.kinds[operand] for operand in operands_of(step)]
@@ -145,32 +179,24 @@ class Statements:
             return self._compare_with_python_integer(index)
         texts = [self.value(*pair) for pair in zip(operands_of(step), dtypes)]
         if name == "cast":
-            return _as_half(texts[0]) if dtypes[0] == np.float16 else texts[0]
+            return as_half(texts[0]) if dtypes[0] == np.float16 else texts[0]
         kind, result = dtypes[-1].kind, self._typed.kinds[index]
-        self._needs_scalars |= kind in "iu" and name in _SCALAR_ONLY
         if name == "power" and kind in "iu":
             self._source.define("integer_power", integer_power)
         template = EXACT_EXPRESSIONS.get((name, kind), PRIMITIVES[name].expression)
-        text = template.format(*texts, dtype=_dtype_name(result))
+        text = template.format(*texts, dtype=dtype_name(result))
         # numba widens scalar integers, where NumPy wraps them.
-        return f"dl.cast({text}, {_dtype_name(result)})" if result.kind in "iu" else text
-
-    def _literal(self, number: Any) -> str:
-        plain = number.dtype.kind in "iuf" and abs(float(number)) < 2**31
-        if not plain or (number == 0 and np.signbit(number)) or 0 < abs(float(number)) < 1e-30:
-            return self._source.constant("CONSTANT", number)
-        return f"{_dtype_name(number.dtype)}({number.item()!r})"
+        return f"dl.cast({text}, {dtype_name(result)})" if result.kind in "iu" else text
 
     def value(self, index: int, dtype: np.dtype, convert: Conversion = promotion.converted) -> str:
         self._used.add(dtype)
         step = self._steps[index]
         if name := self._variables.get(index):
             if dtype == np.float16 and self._typed.kinds[index] == np.float64:
-                return _as_half(name)  # through float32 it would be rounded twice
+                return as_half(name)  # through float32 it would be rounded twice
             same = promotion.working(self._typed.kinds[index]) == promotion.working(dtype)
-            return name if same else f"dl.cast({name}, {_dtype_name(dtype)})"
+            return name if same else f"dl.cast({name}, {dtype_name(dtype)})"
         if step[0] == "constant":
-            return f"dl.full({self._lanes}, {self._literal(convert(step[1].value, dtype))})"
-        if (index, dtype, convert) not in self.scalars:
-            self.scalars[index, dtype, convert] = self._source.name(self._names[step[1]])
-        return f"dl.full({self._lanes}, {self.scalars[index, dtype, convert]})"
+            number = convert(step[1].value, dtype)
+            return self._surroundings.constant(literal(self._source, number))
+        return self._surroundings.number(step[1], dtype, convert)

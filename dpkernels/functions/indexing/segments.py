@@ -13,8 +13,10 @@ from dpkernels.core.registry import custom_op
 from dpkernels.core.rules import declare_linear
 from dpkernels.core.tracer import as_constant
 from dpkernels.functions import reductions
-from dpkernels.functions.elementwise.catalogue import astype, contiguous, full, maximum
+from dpkernels.functions.elementwise.catalogue import astype, full, maximum
+from dpkernels.functions.elementwise.evaluation import dense
 from dpkernels.functions.elementwise.op import fixed
+from dpkernels.functions.elementwise.tasks import Gathering, Named, Task
 from dpkernels.functions.indexing import runs
 from dpkernels.functions.indexing.grouping import RowIndex
 from dpkernels.functions.indexing.runs import CHUNK
@@ -24,9 +26,11 @@ from dpkernels.functions.views import checked_axes, folded, reshape, swap_axes, 
 from dpkernels.kernels.kernel import Kernel, serial_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language import promotion
+from dpkernels.language.expression import Expression
 from dpkernels.language.types import Item, Lanes, Memory
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array
+from dpkernels.runtime.strided import Strided
 
 
 def row_lanes(width: int, tuning: str) -> int:
@@ -72,21 +76,33 @@ def _sum_kernels(lanes: int, largest_of: np.dtype | None) -> tuple[Kernel, Kerne
     return sum_whole_chunks, sum_segments
 
 
-def _as_rows(name: str, x: Array, rows: int) -> tuple[Array, int, int]:
+def _as_rows(x: Strided) -> tuple[Strided, int, int]:
     """`x` as a C-ordered matrix, the lanes to walk it with, and the vectors in a row."""
+    width = math.prod(x.shape[1:])
+    lanes = 1 if x.dtype.kind == "c" else row_lanes(width, x.device.tuning)
+    return dense(x).arranged((x.shape[0], width)), lanes, -(-width // lanes)
+
+
+def _with_rows(name: str, x: Array, rows: int) -> Strided:
     if x.shape[:1] != (rows,):
         raise ValueError(f"{name}: expected {rows} rows, got an array of shape {x.shape}")
-    width = math.prod(x.shape[1:])
-    lanes = 1 if x.dtype.kind == "c" else row_lanes(width, arrays.device_of(x).tuning)
-    return arrays.view(contiguous(x), (rows, width)), lanes, -(-width // lanes)
+    return arrays.describe(x)
+
+
+def _launch_copies(task: Task) -> None:
+    (x, records), target = task.arrays, _as_rows(task.targets[0])[0]
+    matrix, lanes, vectors = _as_rows(x)
+    launch(copy_rows, (target.shape[0], vectors), matrix, records, target, lanes)
+
+
+_TAKE = Named("take", ("x", "records"), Expression.trace(lambda x, records: (x, records), 2))
 
 
 @custom_op("dk::_take_rows", prepared=True)
 def take_rows(x: Array, index: RowIndex) -> Array:
-    matrix, lanes, vectors = _as_rows("take", x, index.rows)
+    operands = [_with_rows("take", x, index.rows), arrays.describe(index.records)]
     out = arrays.allocate((index.size, *x.shape[1:]), x.dtype, arrays.device_of(x))
-    target = arrays.view(out, (index.size, matrix.shape[1]))
-    launch(copy_rows, (index.size, vectors), matrix, index.records, target, lanes)
+    Task(_TAKE, operands, [arrays.describe(out)], Gathering(_launch_copies)).submit()
     return out
 
 
@@ -105,7 +121,7 @@ def max_rows(x: Array, index: RowIndex) -> Array:
 
 
 def _by_segment(name: str, x: Array, index: RowIndex, largest_of: np.dtype | None) -> Array:
-    matrix, lanes, vectors = _as_rows(name, x, index.size)
+    matrix, lanes, vectors = _as_rows(_with_rows(name, x, index.size))
     device, width, chunks = arrays.device_of(x), matrix.shape[1], index.size // CHUNK
     partials = arrays.allocate((chunks * width,), promotion.working(x.dtype), device)
     out = arrays.allocate((index.rows, *x.shape[1:]), x.dtype, device)

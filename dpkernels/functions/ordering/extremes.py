@@ -11,7 +11,9 @@ from dpkernels.core.registry import custom_op
 from dpkernels.core.rules import keeps_leading_axes
 from dpkernels.functions import teams
 from dpkernels.functions.arranging import flat_unless
-from dpkernels.functions.ordering.keys import compared, flat, key_type, keyer, with_ties
+from dpkernels.functions.elementwise.evaluation import COPY, dense
+from dpkernels.functions.elementwise.tasks import Reduction, Task
+from dpkernels.functions.ordering.keys import compared, key_type, keyer, with_ties
 from dpkernels.functions.reducers.kernels import ROW_CHUNK
 from dpkernels.functions.reductions import reduced_axes, reduced_shape
 from dpkernels.functions.views import reshape
@@ -19,6 +21,7 @@ from dpkernels.kernels.kernel import Kernel, serial_kernel
 from dpkernels.language.types import Item, Memory
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array
+from dpkernels.runtime.strided import Strided
 
 
 @functools.cache
@@ -62,24 +65,44 @@ def _kernel(dtype: np.dtype, tuning: str) -> Kernel:
     return serial_kernel(find_largest, "argmax")
 
 
+def find_places(
+    values: Strided, earlier: Strided, length: int, keys: Strided, places: Strided, flips: int = 0
+) -> None:
+    """One pass over rows of `length`. If the values are keys, `earlier` has their places."""
+    parts, tuning = -(-length // ROW_CHUNK), values.device.tuning
+    given = (values, earlier, length, parts, flips, keys, places)
+    team = teams.team_size(length, tuning)
+    teams.launch_teams(_kernel(values.dtype, tuning), places.shape[0], team, tuning, *given)
+
+
+def _launch_passes(task: Task) -> None:
+    (x,), (target,) = task.arrays, task.targets
+    assert isinstance(task.form, Reduction)
+    rows, length, flips = math.prod(target.shape), x.shape[-1], -(task.form.operation == "argmin")
+    values, earlier = dense(x).flat(0, rows * length), target.flat(0, 0)
+
+    def vector(size: int, dtype: type) -> Strided:
+        return arrays.describe(arrays.empty(size, dtype, x.device))
+
+    while True:
+        parts = -(-length // ROW_CHUNK)
+        keys = vector(rows * parts, key_type(x.dtype))
+        places = vector(rows * parts, np.int64) if parts > 1 else target.flat(0, rows)
+        find_places(values, earlier, length, keys, places, flips)
+        values, earlier, length, flips = keys, places, parts, 0
+        if parts == 1:  # load the kernel that a longer axis would go on with
+            return find_places(keys, places, 1, keys, places.flat(0, 0))
+
+
 @custom_op("dk::_arg_extreme", prepared=True)
 def _arg_extreme(x: Array, least: bool) -> Array:
     """Along the last axis."""
-    device, rows, length = arrays.device_of(x), math.prod(x.shape[:-1]), x.shape[-1]
-
-    def once(values: Array, earlier: Array, length: int, count: int, flips: int) -> list[Array]:
-        parts, tuning = -(-length // ROW_CHUNK), device.tuning
-        made = [arrays.empty(count * parts, kind, device) for kind in (key_type(x.dtype), np.int64)]
-        given = (flat(values), earlier, length, parts, flips, *made)
-        team = teams.team_size(length, tuning)
-        teams.launch_teams(_kernel(values.dtype, tuning), count * parts, team, tuning, *given)
-        return made
-
-    keys, places = once(x, arrays.empty(0, np.int64, device), length, rows, -least)
-    once(keys, places, 1, 0, 0)  # loads the kernel that a longer axis would go on with
-    while places.size > rows:
-        keys, places = once(keys, places, places.size // rows, rows, 0)
-    return reshape(places, x.shape[:-1])
+    found, name = arrays.describe(x), "argmin" if least else "argmax"
+    out = arrays.empty(x.shape[:-1], np.int64, found.device)
+    target = arrays.describe(out).arranged((*x.shape[:-1], 1))
+    form = Reduction(_launch_passes, name, x.shape, (x.ndim - 1,))
+    Task(COPY._replace(name=name), [found], [target], form).submit()
+    return out
 
 
 _arg_extreme.register_reference(lambda x, least: (np.argmin if least else np.argmax)(x, -1))

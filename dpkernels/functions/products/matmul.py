@@ -1,7 +1,6 @@
 """Matrix multiplication, by the vendor's BLAS."""
 
 import functools
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -11,81 +10,22 @@ from dpkernels.core.registry import custom_op
 from dpkernels.core.rules import declare_linear, example_shapes
 from dpkernels.core.tracer import innermost
 from dpkernels.functions import reductions
-from dpkernels.functions.elementwise.catalogue import add, astype, contiguous, multiply
+from dpkernels.functions.elementwise.catalogue import add, astype, multiply
+from dpkernels.functions.products.vendor import multiply_into
 from dpkernels.functions.shapes import split
 from dpkernels.functions.views import aligned, broadcast_to, reshape, swap_axes
 from dpkernels.language import promotion
 from dpkernels.runtime import arrays
-from dpkernels.runtime.backend import Device, Factor, Product
-from dpkernels.runtime.geometry import Array, Shape, in_c_order
-from dpkernels.runtime.programs.recording import perform
-from dpkernels.runtime.programs.steps import Step, StepKind
-from dpkernels.runtime.strided import Strided
+from dpkernels.runtime.geometry import Array, Shape
 
 _MOST_TERMS = 1 << 24
-_SHORT_SUM = 1024
 _LONG_SUM = 4096  # beyond it, the one accumulator that BLAS may use loses digits
-
-
-def _stored(x: Strided) -> Factor | None:
-    """None if BLAS cannot read it where it lies."""
-    (rows, columns), (down, across) = x.shape[-2:], x.strides[-2:]
-    stack = [(size, stride) for size, stride in zip(x.shape[:-2], x.strides) if size > 1]
-    even = all(outer == size * inner for (_, outer), (size, inner) in itertools.pairwise(stack))
-    for transposed, lines, length, between, within in (
-        (False, rows, columns, down, across),
-        (True, columns, rows, across, down),
-    ):
-        leading = between if lines > 1 else length
-        step = stack[-1][1] if stack else lines * leading
-        if (within == 1 or length == 1) and leading >= length and even and step >= length:
-            return Factor(transposed, leading, step)
-    return None
 
 
 def _lies_by_columns(x: Array) -> bool:
     memory = innermost(x)
     on_device = x.ndim > 1 and arrays.is_device_array(memory)
     return on_device and arrays.describe(memory).strides[-2] == 1 and min(x.shape[-2:]) > 1
-
-
-def _packed(x: Array) -> Array:
-    """A copy that transposes nothing, which is quick, and which a gradient's products share."""
-    if _lies_by_columns(x):
-        return swap_axes(contiguous(swap_axes(x, -1, -2)), -1, -2)
-    return contiguous(x)
-
-
-def _by_library(device: Device, a: Array, b: Array, out: Array) -> None:
-    device.call_library("matmul", a, b, out=out)
-
-
-def multiply_into(out: Array, a: Array, b: Array) -> None:
-    """`out[...] = a @ b` for a C-ordered `out`, and operands of its type and leading axes."""
-    result = arrays.describe(out)
-    device = result.device
-    if not a.size or not b.size:
-        arrays.fill(result)
-        return
-    a, b = (x if _stored(arrays.describe(x)) else _packed(x) for x in (a, b))
-    left, right = map(arrays.describe, (a, b))
-    (m, n), stored = out.shape[-2:], (_stored(left), _stored(right))
-    assert stored[0] is not None and stored[1] is not None
-    stack, k = math.prod(out.shape[:-2]), a.shape[-1]
-    room = device.limits.product_scratch[k > _SHORT_SUM]
-    product = Product(out.dtype, stack, m, n, k, stored[0], stored[1], room)
-    if run := device.multiplier(product):
-        scratch = arrays.describe(arrays.empty(room, np.uint8, device))
-        perform(Step("matmul", device, run, [left, right, result, scratch], [2, 3], key=product))
-        return
-    # dpnp 0.15 is reliable for C-ordered stacks, and for matrices of which one is transposed.
-    turned = [
-        len(x.shape) == 2 and in_c_order(x.shape[::-1], x.strides[::-1]) for x in (left, right)
-    ]
-    a, b = a if turned[0] else contiguous(a), b if turned[1] > turned[0] else contiguous(b)
-    run = functools.partial(_by_library, device)
-    operands = [arrays.describe(a), arrays.describe(b), result]
-    perform(Step("matmul", device, run, operands, [2], kind=StepKind.LIBRARY, key=product))
 
 
 def _result_shape(a: Shape, b: Shape) -> tuple[Shape, Shape]:

@@ -44,10 +44,9 @@ def neutral(operation: str, dtype: np.dtype) -> np.generic:
     return dtype.type(low if operation == "max" else high)
 
 
-def row_reducer(
-    operation: str, term: Callable[..., Lanes], fill: np.generic, lanes: int, cooperates: bool
-) -> Callable[..., None]:
-    """A kernel's body. `term(x, length, row, at, count)` is a vector, with `fill` past `count`."""
+@functools.cache
+def _row_kernel(operation: str, source: np.dtype, tuning: str) -> Kernel:
+    lanes, cooperates, fill = teams.LANES[tuning], tuning == "gpu", neutral(operation, source)
     combine, across_lanes, across_team = _STEPS[operation]
     streams = 1 if cooperates else _CPU_STREAMS
     span, turns = ROW_CHUNK // streams, _BLOCK // streams
@@ -66,7 +65,8 @@ def row_reducer(
                 for stream in range(streams):
                     at = along + stream * span
                     if streams == 1 or at < end:
-                        part = combine(part, dl.cast(term(x, length, row, at, end - at), out.dtype))
+                        values = dl.load(x, row * length + at, lanes, 1, end - at, fill)
+                        part = combine(part, dl.cast(values, out.dtype))
             total = combine(total, part)
         result = across_lanes(total)
         if cooperates and team > 1:
@@ -74,28 +74,13 @@ def row_reducer(
         if member == 0 and unit < units:
             out[unit] = result
 
-    return reduce_rows
-
-
-@functools.cache
-def _row_kernel(operation: str, source: np.dtype, tuning: str) -> Kernel:
-    lanes, on_cpu, fill = teams.LANES[tuning], tuning == "cpu", neutral(operation, source)
-
-    def stored(x: Memory, length: int, row: int, at: int, count: int) -> Lanes:
-        return dl.load(x, row * length + at, lanes, 1, count, fill)
-
-    body = row_reducer(operation, stored, fill, lanes, not on_cpu)
-    return serial_kernel(body, f"{operation}_of_rows")
-
-
-def launch_rows(kernel: Kernel, length: int, out: Strided, *inputs: object) -> None:
-    tuning, parts = out.device.tuning, max(-(-length // ROW_CHUNK), 1)
-    team = teams.team_size(length, tuning)
-    teams.launch_teams(kernel, out.shape[0], team, tuning, *inputs, length, parts, out)
+    return serial_kernel(reduce_rows, f"{operation}_of_rows")
 
 
 def reduce_rows(operation: str, x: Strided, length: int, out: Strided) -> None:
-    launch_rows(_row_kernel(operation, x.dtype, x.device.tuning), length, out, x)
+    tuning, parts = out.device.tuning, max(-(-length // ROW_CHUNK), 1)
+    kernel, team = _row_kernel(operation, x.dtype, tuning), teams.team_size(length, tuning)
+    teams.launch_teams(kernel, out.shape[0], team, tuning, x, length, parts, out)
 
 
 @functools.cache

@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable
 from typing import TypeVar
 
+from dpkernels.errors import KernelUnavailableError
 from dpkernels.kernels.store import lookup
 from dpkernels.runtime import modes
 
@@ -16,8 +17,23 @@ _KERNELS_PER_PROCESS = 8  # a compiler takes about as long to start as these to 
 _MOST_PROCESSES = 8
 
 
+def with_kernels_together(lower: Callable[..., T], *arguments: object) -> T:
+    """For a function that only records launches."""
+
+    def unless_missing() -> T:
+        result = lower(*arguments)
+        if modes.current().missing:
+            raise KernelUnavailableError("some kernels are yet to be compiled")
+        return result
+
+    is_inside = modes.current().missing is not None
+    return lower(*arguments) if is_inside else with_parallel_compiles(unless_missing)
+
+
 def with_parallel_compiles(compiled: Callable[..., T], *arguments: object) -> T:
     """Call a `dk.jit` function that may be traced several times over."""
+    if not lookup.can_compile():
+        return compiled(*arguments)
     tried: set[str] = set()
     while True:
         missing: dict[str, Callable[..., object]] = {}

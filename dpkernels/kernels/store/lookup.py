@@ -82,6 +82,12 @@ def _compile(name: str, job: Job, helper: Compiler | None) -> list[Binary]:
     return [Binary(*result) for result in results]
 
 
+def can_compile() -> bool:
+    from dpkernels.compiler.service import client
+
+    return client.available()
+
+
 def compile_together(jobs: Sequence[Callable[..., object]], processes: int) -> None:
     """Run what `obtain` left, with the usual compiler and `processes - 1` more."""
     from dpkernels.compiler.service import client
@@ -95,10 +101,10 @@ def compile_together(jobs: Sequence[Callable[..., object]], processes: int) -> N
         finally:
             idle.put(helper)
 
-    if client.available() and len(jobs) > 1:
+    if processes > 1:
         _notice(f"{len(jobs)} kernels, {processes} at a time")
     executor = ThreadPoolExecutor(processes, "dpkernels-compiler")
-    with client.helpers(processes - 1 if client.available() else 0) as helpers:
+    with client.helpers(processes - 1) as helpers:
         for helper in (None, *helpers):
             idle.put(helper)
         try:

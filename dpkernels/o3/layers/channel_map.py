@@ -13,7 +13,7 @@ import numpy as np
 
 from dpkernels.core.registry import custom_op
 from dpkernels.functions.elementwise.catalogue import contiguous
-from dpkernels.functions.elementwise.statements import Statements
+from dpkernels.functions.elementwise.statements import AllLanes, Statements
 from dpkernels.functions.indexing.grouping import RowIndex
 from dpkernels.functions.indexing.segments import sum_rows
 from dpkernels.functions.indexing.sorting import POSITION_BITS
@@ -79,16 +79,11 @@ def _write_values(
         source.line(f"found = {formula}({', '.join(names)})")
         return [f"found[{low}:{high}]" for low, high in bounds]
     elements = [(name, n) for name, length in zip(names, lengths) for n in range(length)]
-    body = Statements(
-        source,
-        part.expression,
-        ((dtype, True, False),) * len(elements),
-        [f"{name}_{n}" for name, n in elements],
-        lambda number: "{}[{}]".format(*elements[number]),
-        str(lanes),
-        float64=dtype == np.float64,
-    )
-    values = [f"{body.value(index, dtype)}, " for index in part.expression.results]
+    inputs = [f"{name}_{n}" for name, n in elements]
+    body = AllLanes(source, inputs, lambda number: "{}[{}]".format(*elements[number]), str(lanes))
+    kinds = ((dtype, True, False),) * len(elements)
+    statements = Statements(body, part.expression, kinds, float64=dtype == np.float64)
+    values = [f"{statements.value(index, dtype)}, " for index in part.expression.results]
     for line in body.lines:
         source.line(line)
     return [f"({''.join(values[low:high])})" for low, high in bounds]

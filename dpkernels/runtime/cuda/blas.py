@@ -44,8 +44,8 @@ _idle: dict[int, list[_Handle]] = collections.defaultdict(list)
 
 
 def multiplier(product: Product, card: int) -> Run | None:
-    dtype, count, m, n, k, left, right, room = product
-    if max(count, m, n, k, left.leading, right.leading) >= 2**31:
+    dtype, count, m, n, k, left, right, result, room, scale, adds = product
+    if max(count, m, n, k, left.leading, right.leading, result.leading) >= 2**31:
         return None
     stacked = count > 1
     matrix = (c_void_p, c_int, *[c_int64] * stacked)
@@ -55,11 +55,11 @@ def multiplier(product: Product, card: int) -> Run | None:
     )  # fmt: skip
     set_stream = _routine("cublasSetStream_v2", c_void_p, c_void_p)
     set_scratch = _routine("cublasSetWorkspace_v2", c_void_p, c_void_p, c_size_t)
-    one, zero = (np.array(x, dtype).tobytes() for x in (1, 0))
+    alpha, beta = (np.array(x, dtype).tobytes() for x in (scale, adds))
     # cuBLAS is column-major, so it computes the transposed product.
-    head = (right.transposed, left.transposed, n, m, k, one)
+    head = (right.transposed, left.transposed, n, m, k, alpha)
     of_a, of_b = left[1 : 2 + stacked], right[1 : 2 + stacked]
-    of_c = (n, m * n, count) if stacked else (n,)
+    of_c = (*result[1:], count) if stacked else (result.leading,)
 
     idle = _idle[card]
 
@@ -73,7 +73,7 @@ def multiplier(product: Product, card: int) -> Run | None:
             mine.stream = stream
         _expect_success(
             set_scratch(mine.value, scratch, room)
-            or gemm(mine.value, *head, b, *of_b, a, *of_a, zero, c, *of_c)
+            or gemm(mine.value, *head, b, *of_b, a, *of_a, beta, c, *of_c)
         )
         idle.append(mine)
 

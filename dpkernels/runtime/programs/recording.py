@@ -126,8 +126,8 @@ class Recording(modes.Recorder):
     def watch(self, *roots: object) -> None:
         """These functions of the user's are about to run, and will not when the program does."""
 
-    def defer(self, task: tuple, reducer: object = None) -> bool:
-        """Whether the recording takes an elementwise task as it is, to fuse it later."""
+    def defer(self, task: tuple) -> bool:
+        """Whether the recording takes a task as it is, to fuse it later."""
         return False
 
     def include(self, op: object, values: list, body: Callable[[list], T]) -> T:

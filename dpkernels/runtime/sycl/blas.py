@@ -30,18 +30,18 @@ def _routine(char: str, stacked: bool) -> Callable[..., None] | None:
 
 
 def multiplier(product: Product, wait: Callable[[], None]) -> Run | None:
-    dtype, count, m, n, k, left, right, _ = product
+    dtype, count, m, n, k, left, right, result, _, scale, adds = product
     stacked = count > 1
     gemm = _routine(dtype.char, stacked)
     if gemm is None:
         return None
-    one, zero = (np.array(x, dtype).tobytes() if dtype.kind == "c" else x for x in (1.0, 0.0))
-    head = (_ROW_MAJOR, _AS_STORED + left.transposed, _AS_STORED + right.transposed, m, n, k, one)
+    alpha, beta = (np.array(x, dtype).tobytes() if dtype.kind == "c" else x for x in (scale, adds))
+    head = (_ROW_MAJOR, _AS_STORED + left.transposed, _AS_STORED + right.transposed, m, n, k, alpha)
     of_a, of_b = left[1 : 2 + stacked], right[1 : 2 + stacked]
-    of_c = (n, m * n, count) if stacked else (n,)
+    of_c = (*result[1:], count) if stacked else (result.leading,)
 
     def run(a: int, b: int, c: int, scratch: int) -> None:
         wait()
-        gemm(*head, a, *of_a, b, *of_b, zero, c, *of_c)
+        gemm(*head, a, *of_a, b, *of_b, beta, c, *of_c)
 
     return run

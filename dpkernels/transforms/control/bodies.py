@@ -8,11 +8,11 @@ import functools
 from collections.abc import Callable, Sequence
 
 from dpkernels.core.tracer import first_example, innermost
-from dpkernels.functions.elementwise.evaluation import COPY
-from dpkernels.functions.elementwise.tasks import ElementwiseTask
+from dpkernels.functions.elementwise.evaluation import COPY, ELEMENTWISE
+from dpkernels.functions.elementwise.tasks import Task
 from dpkernels.runtime import arrays, writes
 from dpkernels.runtime.backend import Device
-from dpkernels.runtime.geometry import Array, c_strides, in_c_order
+from dpkernels.runtime.geometry import Array, Shape, c_strides, in_c_order
 from dpkernels.runtime.programs.block import Block
 from dpkernels.runtime.programs.numbers import Number
 from dpkernels.runtime.programs.recording import current_recording, current_stage, perform
@@ -23,8 +23,9 @@ from dpkernels.transforms.foreign import naming_libraries
 from dpkernels.transforms.graphs.equations import Graph
 from dpkernels.transforms.graphs.staging import Stage
 from dpkernels.transforms.jit import pipeline
+from dpkernels.transforms.jit.passes.products import with_folded_products
 from dpkernels.transforms.jit.schedule import (
-    Elementwise,
+    Deferred,
     Nested,
     Schedule,
     fills_buffer,
@@ -109,31 +110,34 @@ class Lowering:
             results = [trace.own(arrays.describe(each)) for each in function(*given)]
             for array in filter(trace.has_written, trace.described):
                 refuse_reading(array)
-        own = functools.partial(self._with_own_results, len(carry))
-        self.schedule = pipeline.improved(trace, results, *pipeline.IN_LOOPS * bool(carry), own)
+        self.simple = pipeline.simplified(trace, results, *pipeline.IN_LOOPS * bool(carry))
+        self.schedule = self.with_own_results(
+            with_folded_products(self.simple), [True] * len(carry)
+        )
         self.inputs: list[Buffer] = [each.strided.owner for each in given]
         self.results: list[Buffer] = [each.owner for each in self.schedule.results]
         self.made = [buffer for buffer in self.results if buffer.role is Role.NEW]
         used = dict.fromkeys(array.owner for step in self.schedule.steps for array in step.arrays)
         self.shared: list[Buffer] = [buffer for buffer in used if buffer.role is Role.CAPTURED]
 
-    def _with_own_results(self, carried: int, schedule: Schedule) -> Schedule:
+    def allocate(self, shape: Shape, like: Strided) -> Strided:
+        return self._trace.allocate(shape, like.dtype, like.device).strided
+
+    def with_own_results(self, schedule: Schedule, may_reuse: Sequence[bool]) -> Schedule:
         """Each result fills a buffer of its own, which only a carry may have been given."""
         steps, results = list(schedule.steps), list(schedule.results)
         taken: set[Buffer] = set()
         for number, array in enumerate(results):
             role = array.owner.role
-            is_own = role is Role.NEW or (role is Role.CARRIED and number < carried)
+            is_own = role is Role.NEW or (role is Role.CARRIED and any(may_reuse[number:][:1]))
             if not is_own or array.owner in taken or not fills_buffer(array):
-                results[number] = self._trace.allocate(
-                    array.shape, array.dtype, array.device
-                ).strided
-                steps.append(Elementwise.of(ElementwiseTask(COPY, [array], [results[number]])))
+                results[number] = self.allocate(array.shape, array)
+                steps.append(Deferred.of(Task(COPY, [array], [results[number]], ELEMENTWISE)))
             taken.add(results[number].owner)
         return Schedule(steps, results, schedule.flags)
 
     def finished(self) -> tuple[Block, list[Number]]:
-        steps = self._trace.lowered(self.schedule.steps)
+        steps = pipeline.lowered(self._trace, self.schedule)
         numbers = list({id(each): each for step in steps for each in step.numbers}.values())
         return Block(steps, [*self.inputs, *self.made, *self.shared], numbers), numbers
 
@@ -157,6 +161,7 @@ def perform_nested(
     step = Nested(
         name, device, unlowered, given, changed, relied_on=True,
         kind=StepKind.OPAQUE if has_effects else StepKind.NESTED,
-        bodies=[each.schedule for each in lowerings], finish=functools.cache(finish),
+        bodies=lambda: [pipeline.fused(each.schedule) for each in lowerings],
+        finish=functools.cache(finish),
     )  # fmt: skip
     perform(step if isinstance(current_recording(), Trace) else step.finished())

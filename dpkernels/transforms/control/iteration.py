@@ -39,7 +39,7 @@ class Turns(NamedTuple):
         return [(to, source) for to, source in moves if to != source]
 
 
-def _paced(device: Device, length: int | None) -> Iterator[int]:
+def paced(device: Device, length: int | None) -> Iterator[int]:
     """The iterations, between which signals are handled."""
     due, stride, since = 1, 1, time.perf_counter()
     for number in itertools.count() if length is None else range(length):
@@ -101,7 +101,7 @@ class Iteration:
         run, flag = block.timed() if modes.current().profiles else block.run, np.ones((), bool)
         read = profiling.timed("read", device, device.read)
         with device.in_order() if block.only_submits else _stopping(device):
-            for _ in _paced(device, length):
+            for _ in paced(device, length):
                 if length is None:
                     read(pointers[0], flag)
                     if not flag:

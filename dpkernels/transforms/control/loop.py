@@ -12,17 +12,20 @@ from dpkernels.errors import NoRuleError
 from dpkernels.functions import statistics
 from dpkernels.functions.elementwise.catalogue import copy
 from dpkernels.functions.views import stacked, swap_axes
+from dpkernels.kernels.store import bundle
 from dpkernels.runtime import arrays, devices
-from dpkernels.runtime.backend import Device
+from dpkernels.runtime.backend import Device, Run
 from dpkernels.runtime.geometry import Array, Shape
 from dpkernels.runtime.programs.numbers import Number, fixed_integer
 from dpkernels.transforms.control import examples
 from dpkernels.transforms.control.bodies import Body, Lowering, lifted, perform_nested, staged
 from dpkernels.transforms.control.iteration import Iteration, Turns
+from dpkernels.transforms.control.one_kernel import FEWEST_STEPS, as_one_kernel
 from dpkernels.transforms.graphs import derived
 from dpkernels.transforms.graphs.equations import Graph
 from dpkernels.transforms.graphs.holders import Copies, GraphOp, Saving
 from dpkernels.transforms.graphs.invariants import hoisted
+from dpkernels.transforms.jit import pipeline
 from dpkernels.transforms.tape import Tape
 
 Length = int | Number | None  # with None, the loop runs while the first of its carry is true
@@ -112,12 +115,21 @@ class Loop(GraphOp):
         places = [x.whole.device for x in (*slots, *lowering.shared)]
         device = places[0] if places else devices.default_device()
 
-        def finish() -> tuple[Iteration, list[Number]]:
+        fixed, sliced = None if takes_length else length, list(map(arrays.describe, scanned))
+
+        def replayed() -> tuple[Run, list[Number]]:
             block, numbers = lowering.finished()
-            fixed = None if takes_length else length
-            run = Iteration(
-                device, block, turns, len(lowering.shared), fixed, reverse, takes_length
-            )
+            shared = len(lowering.shared)
+            return Iteration(device, block, turns, shared, fixed, reverse, takes_length), numbers
+
+        def finish() -> tuple[Run, list[Number]]:
+            whole = None
+            if takes_length or (fixed or 0) >= FEWEST_STEPS:
+                with pipeline.unless_unavailable():
+                    whole = as_one_kernel(self.__name__, lowering, sliced, fixed, reverse)
+            if whole and bundle.recording():
+                replayed()  # which a larger body needs
+            run, numbers = whole or replayed()
             return run, [length] * takes_length + numbers
 
         perform_nested(self.__name__, device, scanned, carry + stacks, [lowering], finish)

@@ -18,8 +18,8 @@ from dpkernels.runtime.programs.numbers import Number, fresh
 from dpkernels.runtime.programs.program import STALE, Premises, Program
 from dpkernels.runtime.programs.virtual import Role, Virtual
 from dpkernels.transforms.graphs.staging import Path, Stage
+from dpkernels.transforms.jit import pipeline
 from dpkernels.transforms.jit.call import Compile, GraphCall
-from dpkernels.transforms.jit.pipeline import improved
 from dpkernels.transforms.jit.schedule import Schedule
 from dpkernels.transforms.jit.tracing import Trace
 
@@ -78,13 +78,13 @@ class Compilation:
 
     def schedule(self) -> Schedule:
         assert self._trace is not None
-        return improved(self._trace, [each.strided for each in self._arrays()])
+        return pipeline.improved(self._trace, [each.strided for each in self._arrays()])
 
     def program(self) -> Program:
         with self._lock:
             if (trace := self._trace) is not None:
                 schedule = self.schedule()
-                trace.steps = trace.lowered(schedule.steps)
+                trace.steps = pipeline.lowered(trace, schedule)
                 for array, place in zip(self._arrays(), schedule.results):
                     array.strided = place
                 self._program = Program(trace, self._result, replayed=True)

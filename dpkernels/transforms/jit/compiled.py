@@ -30,7 +30,7 @@ from dpkernels.transforms.foreign import naming_libraries
 from dpkernels.transforms.graphs.equations import Graph
 from dpkernels.transforms.graphs.staging import Stage
 from dpkernels.transforms.interception import intercept_array_libraries
-from dpkernels.transforms.jit import diagnosis
+from dpkernels.transforms.jit import diagnosis, pipeline
 from dpkernels.transforms.jit.compilation import Compilation
 from dpkernels.transforms.jit.schedule import Schedule
 from dpkernels.transforms.jit.tracing import Trace
@@ -249,7 +249,7 @@ class Compiled(Immutable, Generic[T]):
 
     def lower(self, *given: object, **keywords: object) -> Schedule:
         """The steps for these arguments, after the passes, to be printed. Nothing is changed."""
-        return self._traced(given, keywords).schedule()
+        return pipeline.fused(self._traced(given, keywords).schedule())
 
 
 _rule = functools.partial(Compiled, is_users=False)

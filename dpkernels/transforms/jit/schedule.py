@@ -12,7 +12,9 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from dpkernels.functions.elementwise.tasks import ElementwiseTask, Named, Reducer
+from dpkernels.functions.elementwise.evaluation import ELEMENTWISE
+from dpkernels.functions.elementwise.tasks import Form, Named, Task
+from dpkernels.language.expression import operands_of
 from dpkernels.runtime.programs.numbers import Number
 from dpkernels.runtime.programs.steps import Step, StepKind
 from dpkernels.runtime.programs.virtual import Buffer, Role
@@ -20,38 +22,70 @@ from dpkernels.runtime.strided import Strided
 
 
 @dataclass(slots=True, eq=False)
-class Elementwise(Step):
-    """A step that has no kernel yet. Its arrays are its array operands, and then its targets."""
+class Pending(Step):
+    """A step that has no kernel yet."""
+
+    def launch(self) -> None:
+        raise NotImplementedError
+
+    def shown(self) -> tuple[Sequence[object], str]:
+        """Its numbers, and a remark for a person."""
+        return self.numbers, ""
+
+
+@dataclass(slots=True, eq=False)
+class Deferred(Pending):
+    """A task. Its arrays are its array operands, and then its targets."""
 
     function: Named | None = None
     scalars: Sequence[object] = ()  # for each operand, its number or None
-
-    reducer: Reducer | None = None
+    form: Form = ELEMENTWISE
 
     @staticmethod
-    def of(task: ElementwiseTask, reducer: Reducer | None = None) -> Elementwise:
+    def of(task: Task) -> Deferred:
         """Without the inputs that no result depends on."""
-        (name, inputs, expression), operands, targets = task
-        used = [n for n in expression.ancestors(expression.results) if n < expression.inputs]
-        function = Named(name, tuple(inputs[n] for n in used), expression.over(used))
-        read = [each for n in used if type(each := operands[n]) is Strided]
-        scalars = [None if type(operands[n]) is Strided else operands[n] for n in used]
+        function, operands, targets, form = task
+        name, inputs, expression = function
+        if form is ELEMENTWISE:
+            used = [n for n in expression.ancestors(expression.results) if n < expression.inputs]
+            function = Named(name, tuple(inputs[n] for n in used), expression.over(used))
+            operands = [operands[n] for n in used]
+        read = [each for each in operands if type(each) is Strided]
+        scalars = [None if type(each) is Strided else each for each in operands]
         written = range(len(read), len(read) + len(targets))
         spelled = tuple(
             id(each) if type(each) is Number else (type(each), repr(each)) for each in scalars
         )
-        key, name = (function.expression, spelled, reducer), name.rpartition("::")[2]
-        return Elementwise(
+        key, name = (function.expression, spelled, form), name.rpartition("::")[2]
+        return Deferred(
             name, targets[0].device, unlowered, [*read, *targets], written,
-            key=key, function=function, scalars=scalars, reducer=reducer,
+            key=key, function=function, scalars=scalars, form=form,
         )  # fmt: skip
 
     @property
-    def task(self) -> ElementwiseTask:
+    def task(self) -> Task:
         assert self.function is not None
         read = iter(self.arrays)
         operands = [next(read) if each is None else each for each in self.scalars]
-        return ElementwiseTask(self.function, operands, list(read))
+        return Task(self.function, operands, list(read), self.form)
+
+    def launch(self) -> None:
+        self.form.launch(self.task)
+
+    def shown(self) -> tuple[Sequence[object], str]:
+        scale = getattr(self.form, "scale", 1)
+        return [each for each in self.scalars if each is not None] + [scale] * (scale != 1), ""
+
+
+def elementwise(step: Step) -> Task | None:
+    return step.task if type(step) is Deferred and step.form is ELEMENTWISE else None
+
+
+def is_copy(task: Task) -> bool:
+    """Of one array, perhaps to another type."""
+    steps = task.function.expression.steps
+    only_moves = all(each[0] == "positive" for each in steps if operands_of(each))
+    return only_moves and len(task.operands) == len(task.arrays) == len(task.targets) == 1
 
 
 @dataclass(slots=True, eq=False)
@@ -59,7 +93,7 @@ class Nested(Step):
     """A loop or a branch, whose own steps have no kernels yet. `finish` gives them those, and
     returns the step's function with the numbers that this takes."""
 
-    bodies: Sequence[Schedule] = ()
+    bodies: Callable[[], Sequence[Schedule]] = tuple
     finish: Callable[[], tuple[Callable[..., object], Sequence[Number]]] | None = None
 
     def finished(self) -> Step:
@@ -151,11 +185,11 @@ class _Printer:
 
     def lines(self, schedule: Schedule) -> Iterator[str]:
         for step in schedule.steps:
-            scalars = step.scalars if type(step) is Elementwise else step.numbers
-            given = [*map(self._array, sources(step)), *(repr(n) for n in scalars if n is not None)]
+            scalars, remark = step.shown() if isinstance(step, Pending) else (step.numbers, "")
+            given = [*map(self._array, sources(step)), *map(repr, scalars)]
             made = ", ".join(map(self._array, targets(step)))
             opaque = "opaque " * (step.kind is StepKind.OPAQUE and type(step) is not Nested)
-            yield f"{made}{' = ' * bool(made)}{opaque}{step.name}({', '.join(given)})"
-            for body in step.bodies if type(step) is Nested else ():
+            yield f"{made}{' = ' * bool(made)}{opaque}{step.name}({', '.join(given)}){remark}"
+            for body in step.bodies() if type(step) is Nested else ():
                 yield from (f"    {line}" for line in self.lines(body))
         yield f"return {', '.join(map(self._array, schedule.results))}"

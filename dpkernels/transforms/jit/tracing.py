@@ -1,4 +1,4 @@
-"""The recording behind `jit`: elementwise work waits to be fused, and any op can take part."""
+"""The recording behind `jit`: tasks wait to be fused, and any op can take part."""
 
 import contextlib
 import dataclasses
@@ -8,8 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from dpkernels.core.definition import Definition
 from dpkernels.errors import UntraceableError
-from dpkernels.functions.elementwise.evaluation import launch_task
-from dpkernels.functions.elementwise.tasks import ElementwiseTask, Reducer
+from dpkernels.functions.elementwise.tasks import Task
 from dpkernels.plumbing import trees
 from dpkernels.plumbing.trees import Tree, substituted
 from dpkernels.plumbing.watching.watcher import Watcher
@@ -23,7 +22,7 @@ from dpkernels.runtime.strided import Strided
 from dpkernels.transforms.foreign import ForeignWorkError, Sentry, naming_libraries
 from dpkernels.transforms.jit.opaque import OpaqueCall, dense
 from dpkernels.transforms.jit.rehearsal import Rehearsal
-from dpkernels.transforms.jit.schedule import Elementwise, Nested, targets
+from dpkernels.transforms.jit.schedule import Deferred, Nested, Pending, targets
 from dpkernels.transforms.seals import Seals
 
 T = TypeVar("T")
@@ -118,20 +117,21 @@ class Trace(Recording):
             step.arrays = [self.own(array) for array in step.arrays]
             self._lowered.append(step)
 
-    def defer(self, task: ElementwiseTask, reducer: Reducer | None = None) -> bool:  # type: ignore[override]
-        expect_live(task.operands)
-        self.add(Elementwise.of(task, reducer))
-        return True
+    def defer(self, task: Task) -> bool:  # type: ignore[override]
+        if self._lowered is None:
+            expect_live(task.operands)
+            self.add(Deferred.of(task))
+        return self._lowered is None
 
     def lowered(self, steps: Sequence[Step]) -> list[Step]:
-        """With a kernel for each elementwise step."""
+        """With a kernel for each step."""
         lowered = self._lowered = []
         stage, self.stage = self.stage, None
         try:
             with self.opened(), writes.followed_by(None):
                 for step in steps:
-                    if type(step) is Elementwise:
-                        (step.reducer.launch if step.reducer else launch_task)(step.task)
+                    if isinstance(step, Pending):
+                        step.launch()
                     else:
                         lowered.append(step.finished() if type(step) is Nested else step)
         finally:

@@ -6,29 +6,26 @@ So a copy that is then changed in one part, as by `dk.at`, costs only that part.
 import bisect
 import collections
 
-from dpkernels.language.expression import operands_of
 from dpkernels.runtime.programs.steps import Step
 from dpkernels.runtime.programs.virtual import Buffer, Role
 from dpkernels.runtime.strided import Strided
 from dpkernels.transforms.jit.schedule import (
-    Elementwise,
     Schedule,
+    elementwise,
     fills_buffer,
     has_effects,
+    is_copy,
     rebuilt,
     targets,
 )
 
 
 def _is_whole_copy(step: Step) -> bool:
-    if type(step) is not Elementwise or step.reducer or len(step.arrays) != 2:
+    if (task := elementwise(step)) is None or not is_copy(task):
         return False
-    (function, operands, _), (source, target) = step.task, step.arrays
+    source, target = step.arrays
     return (
-        len(operands) == 1
-        and len(step.written) == 1
-        and all(each[0] == "positive" for each in function.expression.steps if operands_of(each))
-        and (source.shape, source.dtype) == (target.shape, target.dtype)
+        (source.shape, source.dtype) == (target.shape, target.dtype)
         and target.owner.role is Role.NEW
         and not source.owner.role.is_outside
         and fills_buffer(source)

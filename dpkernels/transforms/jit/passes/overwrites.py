@@ -9,7 +9,7 @@ from dpkernels.runtime.programs.steps import Step
 from dpkernels.runtime.programs.virtual import Buffer, Role, new_address
 from dpkernels.runtime.strided import Strided
 from dpkernels.transforms.jit.schedule import (
-    Elementwise,
+    Deferred,
     Schedule,
     fills_buffer,
     relocated,
@@ -23,7 +23,7 @@ def without_overwrites(schedule: Schedule) -> Schedule:
     steps: list[Step] = []
     for step in schedule.steps:
         arrays = [relocated(array, moved) for array in step.arrays]
-        for position in step.written if type(step) is Elementwise else ():
+        for position in step.written if type(step) is Deferred else ():
             array = step.arrays[position]
             if (old := array.owner) in written and old.role is Role.NEW and fills_buffer(array):
                 whole = dataclasses.replace(old.whole, pointer=new_address())
