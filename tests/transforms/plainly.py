@@ -145,3 +145,13 @@ def assert_maps_like_a_loop(function, *batches, tolerance=1e-5):
             dk.vmap(function)(*given)
         counts.append(len(profile.events))
     assert counts[1] <= counts[0] + 4
+
+
+def events(function, *arguments, tolerance=1e-5):
+    """The work of a compiled function's second call, whose results must be the plain function's."""
+    step = dk.jit(function)
+    step(*arguments)
+    with dk.profile() as profile:
+        got = step(*arguments)
+    dk.tree_map(lambda a, b: assert_close(a, dk.asnumpy(b), tolerance), got, function(*arguments))
+    return [event.name for event in profile.events]

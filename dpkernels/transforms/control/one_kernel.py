@@ -110,7 +110,7 @@ def _kernel(name: str, calls: tuple[_Call, ...], once: int, count: int, way: str
 
 
 def _with_products_inside(lowering: Lowering) -> tuple[Schedule, Schedule]:
-    """The steps before the loop, which turn a constant right factor to lie by rows, and its body."""
+    """The steps before the loop, which make a constant right factor lie by rows; and its body."""
     before: list[Step] = []
     steps = list(lowering.simple.steps)
     for position, step in enumerate(steps):

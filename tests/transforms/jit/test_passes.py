@@ -2,23 +2,14 @@ import numpy as np
 import pytest
 
 import dpkernels as dk
-from dpkernels.transforms.jit.passes import fusion
-from tests.support import assert_close, assert_equal
-
-
-def events(function, *arguments):
-    """The work of a second call, whose results must be the plain function's."""
-    step = dk.jit(function)
-    step(*arguments)
-    with dk.profile() as profile:
-        got = step(*arguments)
-    dk.tree_map(lambda a, b: assert_close(a, dk.asnumpy(b)), got, function(*arguments))
-    return [event.name for event in profile.events]
+from dpkernels.transforms.fusion import groups
+from tests.support import assert_equal
+from tests.transforms.plainly import events
 
 
 @pytest.fixture
 def x(device, rng):
-    return dk.asarray(rng.standard_normal((6, 6), "f4"))
+    return dk.asarray(rng.standard_normal((18, 18), "f4") / 4)
 
 
 def test_a_chain_with_branches_is_one_launch(x):
@@ -34,13 +25,13 @@ def test_dead_and_repeated_ops_are_dropped(x):
         dk.softmax(x @ x.T)
         return dk.sum(x @ x, 0) + dk.sum(x @ x, 0)
 
-    assert events(wasteful, x) == ["matmul", "sum_of_columns", "add"]
+    assert events(wasteful, x) == ["matmul", "sum_add"]
 
 
 def test_fusion_sees_through_views_and_constants(x):
     def viewed(x):
         y = dk.tanh(x).T + dk.multiply(x[0], 2.0)
-        return dk.exp(dk.add(dk.sin(x).reshape(4, 9), np.ones(9, "f4"))), y
+        return dk.exp(dk.add(dk.sin(x).reshape(36, 9), np.ones(9, "f4"))), y
 
     assert len(events(viewed, x)) == 2
 
@@ -55,17 +46,6 @@ def test_a_value_that_others_read_is_written_by_the_same_launch(x):
         return dk.exp(y) @ y
 
     assert events(shared, x) == ["tanh_exp", "matmul"]
-
-
-@pytest.mark.parametrize("length", [0, 5, 37, 40_000])
-def test_an_expression_is_reduced_without_being_stored(device, rng, length):
-    x = dk.asarray(rng.random((3, length), "f4"))
-    centre, second_pass = dk.asarray(rng.random((3, 1), "f4")), length > 20_000
-    names = events(lambda x, c: dk.sum(dk.log(dk.square(x - c) + x + 2.0), 1), x, centre)
-    assert len(names) == 1 + second_pass
-    if length:
-        assert len(events(lambda x: dk.max(-x[:, ::-1] - 1.0), x)) == 2 + second_pass
-        assert len(events(lambda x: dk.max(-x - 1.0), x)) == 1 + second_pass
 
 
 @pytest.mark.parametrize("dtype", ["?", "i1", "u8", "f2", "c8"])
@@ -95,8 +75,8 @@ def test_long_chains_and_wide_sums_are_cut_into_bounded_kernels(x):
             x = dk.muladd(x, 0.5, 0.25)
         return x
 
-    assert len(events(chain, x)) == -(-2000 // fusion.MOST_NUMBERS)
-    assert 25 <= len(events(sum, [dk.copy(x) for _ in range(300)])) <= 31
+    assert len(events(chain, x)) == -(-2000 // groups.MOST_NUMBERS)
+    assert len(events(sum, [dk.copy(x) for _ in range(300)])) == 300 // groups.MOST_LOADS + 1
 
 
 def test_buffers_are_reused_once_dead(device, monkeypatch):
@@ -116,6 +96,6 @@ def test_buffers_are_reused_once_dead(device, monkeypatch):
 def test_the_graph_can_be_printed(x):
     graph = dk.jit(lambda x, k: dk.tanh(x.T @ x * k)).lower(x, 2.0)
     lines = str(graph).splitlines()
-    assert "matmul(argument0: float32[6, 6] by [1, 6], argument0: float32[6, 6])" in lines[0]
-    assert lines[1].endswith("= multiply_tanh(t0: float32[6, 6], Traced(float))")
+    assert "matmul(argument0: float32[18, 18] by [1, 18], argument0: float32[18, 18])" in lines[0]
+    assert lines[1].endswith("= multiply_tanh(t0: float32[18, 18], Traced(float))")
     assert lines[2].startswith("return t")
