@@ -22,7 +22,7 @@ def stencil(u):
 def with_new_interior(u):
     new = dk.zeros(u.shape)
     new[1:-1] = u[2:] - u[:-2]
-    new[0] += u[1]
+    new[0] = u[1]
     return new
 
 
