@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from benchmarks import workloads
+from benchmarks import programs, workloads
 
 
 class Entry(NamedTuple):
@@ -150,6 +150,19 @@ _CHECKS = [
 ]
 
 
+def _programs(on_gpu: bool) -> list[Case]:
+    found = []
+    for program, sizes in programs.SIZES.items():
+        target = 0.3 if program is programs.small and not on_gpu else 0.8
+        peers = [("jax.jit", target, "peers", "jax_program")]
+        peers += [("torch.compile", target, "peers", "torch_program")] * (
+            program not in programs.WITH_LOOPS
+        )
+        parameters = {"name": program.__name__, "scale": sizes[on_gpu]}
+        found.append(_case(f"program: {program.__name__}", "program", parameters, *peers))
+    return found
+
+
 def _training(step_target: float) -> list[Case]:
     return [
         _case(
@@ -287,6 +300,7 @@ def on_cpu(avx512: bool) -> list[Case]:
         _case("jit: a training step", "network_step", {"batch": 256}, ("torch", 1)),
         *_COMPILING,
         *_TRANSFORMING,
+        *_programs(on_gpu=False),
         *_training(1),
         _ATTENTION,
         *_CHECKS,
@@ -375,7 +389,8 @@ def on_gpu() -> list[Case]:
         ),
         *_COMPILING,
         *_TRANSFORMING,
-        *_training(2),
+        *_programs(on_gpu=True),
+        *_training(1),
         _ATTENTION,
         *_CHECKS,
     ]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import dpkernels as dk
-from benchmarks import workloads
+from benchmarks import programs, workloads
 from benchmarks.loops import first_scan_gradient, network_gradient, wave_gradient  # noqa: F401
 from dpkernels import o3
 
@@ -447,3 +447,9 @@ def gpt2(tokens: int) -> Call:
         return lambda: np.array([*continued(params, config["n_head"], workloads.PROMPT, tokens)])
     given, compiled = dk.asarray(workloads.labels((1, 128), 50257)), dk.jit(logits, 1)
     return lambda: compiled(params, config["n_head"], given)
+
+
+def program(name: str, scale: int) -> Call:
+    row_max, bordered = functools.partial(dk.max, axis=1, keepdims=True), lambda x: dk.pad(x, 1)
+    lib = programs.Library(dk, dk.grad, dk.scan, dk.erf, row_max, dk.softmax, bordered)
+    return programs.call(lib, name, scale, dk.jit, dk.asarray)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks import workloads
+from benchmarks import programs, workloads
 
 Call = Callable[[], Any]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -26,6 +26,18 @@ def synchronize() -> None:
 
 def to_host(result: Any) -> np.ndarray:
     return result.detach().cpu().numpy() if torch.is_tensor(result) else result
+
+
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, dynamic=False)
+
+
+def _jax() -> Any:
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    import jax
+
+    jax.config.update("jax_default_matmul_precision", "highest")
+    return jax
 
 
 def _upload(host: np.ndarray) -> torch.Tensor:
@@ -445,5 +457,38 @@ def gpt2(tokens: int) -> Call:
     @torch.inference_mode()
     def call() -> torch.Tensor:
         return model.generate(given, **options)[0, -tokens:] if tokens else model(given).logits
+
+    return call
+
+
+def torch_program(name: str, scale: int) -> Call:
+    lib = programs.Library(
+        torch,
+        torch.func.grad,
+        None,
+        torch.erf,
+        lambda x: torch.amax(x, 1, keepdim=True),
+        lambda x: torch.softmax(x, -1),
+        lambda x: torch.nn.functional.pad(x, (1, 1, 1, 1)),
+    )
+    return programs.call(lib, name, scale, _compiled, _upload)
+
+
+def jax_program(name: str, scale: int) -> Call:
+    jax = _jax()
+    lib = programs.Library(
+        jax.numpy,
+        jax.grad,
+        jax.lax.scan,
+        jax.lax.erf,
+        lambda x: x.max(1, keepdims=True),
+        jax.nn.softmax,
+        lambda x: jax.numpy.pad(x, 1),
+    )
+    run = programs.call(lib, name, scale, jax.jit, jax.numpy.asarray)
+
+    def call() -> Any:
+        _unfinished[:] = [run()]
+        return _unfinished[0]
 
     return call

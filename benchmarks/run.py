@@ -122,6 +122,8 @@ def once(listed: list[Case]) -> None:
         others = [entry for entry in case.others if entry.side == "ours"]
         for each in (case, *others):
             small = {name: _SMALL.get(name, value) for name, value in each.parameters.items()}
+            if "scale" in small:
+                small["scale"] = min(small["scale"], 64)
             getattr(ours, each.function)(**small)()
 
 

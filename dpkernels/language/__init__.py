@@ -110,6 +110,7 @@ lane_numbers = _builtin("lane_numbers(lanes)", "0, 1, 2, ... as a vector of int3
 divide_id = _builtin("divide_id(number, by)", "`divmod` of positive integers below 2**32")
 array_at = _builtin("array_at(like, address, size)", "a vector of another's type, at an address")
 part_of = _builtin("part_of(array, start, size)", "a slice of a vector, unchecked")
+poll = _builtin("poll(array, index)", "read an integer that another work-group may be writing")
 
 __all__ = [
     "bool_", "float32", "float64",

@@ -39,3 +39,13 @@ def test_the_variance_of_values_far_from_zero(device, rng):
         dk.std(x, ddof=1, correction=1)
     with pytest.raises(ValueError, match="needs an axis"):
         dk.cumulative_sum(x)
+
+
+@pytest.mark.parametrize("dtype", ["i8", "f4"])
+def test_a_long_sum_on_a_gpu_is_one_launch(device, rng, dtype):
+    host = rng.integers(-3, 4, (2, 1_100_003)).astype(dtype) * (2**40 if dtype == "i8" else 1)
+    x = dk.asarray(host)
+    with dk.profile() as profile:
+        got = dk.cumsum(x, 1)
+    np.testing.assert_array_equal(dk.asnumpy(got), np.cumsum(host, 1))
+    assert device.tuning == "cpu" or [event.name for event in profile.events].count("cumsum") == 1

@@ -8,6 +8,7 @@ from numba import types
 from numba.core import cgutils
 
 from dpkernels.compiler.lowering.arithmetic import lane_count
+from dpkernels.compiler.lowering.cooperation import DEVICE
 from dpkernels.compiler.lowering.emitter import Emitter, Value, rule
 from dpkernels.compiler.lowering.kernel_types import GLOBAL, I8, I32, I64
 from dpkernels.compiler.lowering.memory import (
@@ -169,3 +170,12 @@ def array_at(e: Emitter, like: Value, address: Value, size: Value) -> Value:
 @rule
 def part_of(e: Emitter, array: Value, start: Value, size: Value) -> Value:
     return _vector_over(e, array, e.builder.gep(Flat(e, array).data, [e.index(start)]), size)
+
+
+@rule
+def poll(e: Emitter, array: Value, index: Value) -> Value:
+    flat = Flat(e, array)
+    given = [flat.pointer(e.index(index)), I32(DEVICE), I32(0)]
+    return Value(
+        flat.dtype, e.call_builtin("__spirv_AtomicLoad", flat.element, given, "convergent")
+    )

@@ -110,9 +110,10 @@ def _multiply(a: Strided, b: Strided, out: Strided, scale: float = 1.0, adds: bo
         assert product is not None
         run = device.multiplier(product._replace(scale=scale, adds=adds))
         assert run is not None
-        scratch = arrays.describe(arrays.empty(product.scratch, np.uint8, device))
+        company = object()
         for given in calls:
-            perform(Step("matmul", device, run, [*given, scratch], [2, 3]))
+            scratch = arrays.describe(arrays.empty(product.scratch, np.uint8, device))
+            perform(Step("matmul", device, run, [*given, scratch], [2, 3], company=company))
         return
     # dpnp 0.15 is reliable for C-ordered stacks, and for matrices of which one is transposed.
     turned = [len(x.shape) == 2 and _turned(x).contiguous for x in (a, b)]

@@ -12,7 +12,6 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_void_p
 
 import cupy
 from cupy.cuda import runtime
@@ -46,20 +45,22 @@ def _capturing_stream(card: int) -> cupy.cuda.Stream:
 
 
 class Chain:
-    """Each node follows the one before it."""
+    """Each node follows `after`, and then takes its place."""
 
     def __init__(self) -> None:
         self.parts: list[Part] = []
-        self._graph = self._last = 0
+        self.after: list[int] = []
+        self._graph = 0
 
     def _add(self, kind: str, *details: object) -> None:
         self._graph = self._graph or driver.created("cuGraphCreate", 0)
-        after = (byref(c_void_p(self._last)), 1) if self._last else (0, 0)
-        self._last = driver.created(f"cuGraphAdd{kind}Node", self._graph, *after, *details)
+        nodes = self.after
+        after = (struct.pack(f"{len(nodes)}P", *nodes), len(nodes)) if nodes else (0, 0)
+        self.after = [driver.created(f"cuGraphAdd{kind}Node", self._graph, *after, *details)]
 
     def close(self) -> None:
         if graph := self._graph:
-            self._graph = self._last = 0
+            self._graph, self.after = 0, []
             self.parts.append(_Executable(graph))
             runtime.graphDestroy(graph)
 
@@ -91,10 +92,19 @@ class Chain:
         runtime.graphDestroy(captured)
 
 
-def built(calls: Sequence[Command], values: Sequence[object]) -> list[Part]:
+def built(
+    calls: Sequence[Command], order: Sequence[Sequence[int]], values: Sequence[object]
+) -> list[Part]:
+    """`order` has the calls that each must follow."""
+    ends: list[tuple[int, list[int]]] = []  # each call's last nodes, with their graph's number
     chain = building.chain = Chain()
     try:
-        play(calls, values)
+        for call, earlier in zip(calls, order):
+            now = len(chain.parts)
+            found = (node for n in earlier if ends[n][0] == now for node in ends[n][1])
+            chain.after = list(dict.fromkeys(found))
+            play([call], values)
+            ends.append((len(chain.parts), chain.after))
     finally:
         building.chain = None
         chain.close()

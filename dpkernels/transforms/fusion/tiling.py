@@ -19,7 +19,8 @@ _MOST_TILES = 4096
 _CPU_TILE, _CPU_STORED_TILE, _CPU_REPEATED_TILE = 16384, 4096, 256  # elements
 _ONE_CORE = 160_000  # accesses and operations, that take about as long as waking the others
 _UNITS_PER_CORE, _ITEMS_PER_GPU_UNIT = 8, 1024
-_GPU_TURNS, _GPU_STORED_TURNS, _WARP = 4, 2, 32
+_GPU_TURNS, _GPU_STORED_TURNS = 8, 4
+_LEAST_TEAM = 8  # whose vectors fill a cache line
 
 
 def _ceil(total: int, share: int) -> int:
@@ -45,8 +46,9 @@ class Tiling:
         self._vectors = _ceil(width, nest.lanes) if nest.lane else 1
         self._units = self.rows // width * self._vectors
         elements = sum(math.prod(nest.sizes[x] for x in loop.axes) for loop in nest.loops) or 1
+        self._elements = self.rows * elements // (len(nest.loops) or 1)
         effort = len(nest.loads) + len(nest.stores) + nest.price / 3
-        self.effort = self.rows * elements * nest.nested_turns * effort / (len(nest.loops) or 1)
+        self.effort = self._elements * nest.nested_turns * effort
         self.stages = sum(bool(loop.reductions) for loop in nest.loops)
         self.team = max(map(self._team, nest.loops)) if body.has_team else 1
         self._tiles = [self._split(loop, may_split) for loop in nest.loops]
@@ -60,16 +62,31 @@ class Tiling:
         nest = self._body.nest
         return _ceil(nest.sizes[loop.axes[-1]], nest.lanes if loop.is_vector else 1)
 
+    def _turns(self) -> int:
+        """That a GPU's work-item should take. Where they are few, each takes less."""
+        nest = self._body.nest
+        turns = _GPU_TURNS if self.stages else _GPU_STORED_TURNS
+        vectors = self._elements * self._neighbours // nest.lanes
+        plenty = vectors // (nest.device.limits.compute_units * _ITEMS_PER_GPU_UNIT)
+        return 1 if nest.nested_turns > 1 or self._repeats else min(max(plenty, 1), turns)
+
     def _team(self, loop: Loop) -> int:
-        vectors = self._vectors_of(loop)
-        turns = (
-            1
-            if self._body.nest.nested_turns > 1
-            else _GPU_TURNS
-            if self.stages
-            else _GPU_STORED_TURNS
-        )
-        return min(_power_of_two(max(min(vectors, _WARP), _ceil(vectors, turns))), GROUP)
+        rows = math.prod(self._body.nest.sizes[axis] for axis in loop.axes[-2:-1])
+        vectors = rows * self._vectors_of(loop)
+        members = max(min(vectors, _LEAST_TEAM), _ceil(vectors, self._turns()))
+        return min(_power_of_two(members), GROUP)
+
+    def _teams(self, loop: Loop) -> list[int]:
+        """The members along each axis."""
+        if len(loop.axes) == 1:
+            return [self.team]
+        last = min(self.team, _power_of_two(self._vectors_of(loop)))
+        return [*[1] * (len(loop.axes) - 2), self.team // last, last]
+
+    def _steps(self, loop: Loop) -> list[int]:
+        """What a team takes of each axis in one turn."""
+        *others, last = self._teams(loop)
+        return [*others, last * (self._body.nest.lanes if loop.is_vector else 1)]
 
     def _share(self, loop: Loop, turns: int) -> int:
         """The turns of one work-item."""
@@ -78,9 +95,9 @@ class Tiling:
         if self._on_gpu:
             wanted = _ceil(limits.compute_units * _ITEMS_PER_GPU_UNIT, units * self.team)
             if not self.stages:
-                return 1 if nest.nested_turns > 1 or self._repeats else _GPU_STORED_TURNS
+                return self._turns()
             is_worth_it = turns * nest.nested_turns > 4 * BLOCK
-            return max(_ceil(turns, wanted), 2 * _GPU_TURNS) if is_worth_it else turns
+            return max(_ceil(turns, wanted), _GPU_TURNS) if is_worth_it else turns
         per_turn = (nest.lanes if loop.is_vector or nest.lane else 1) * nest.nested_turns
         if not self.stages:
             return _ceil(_CPU_REPEATED_TILE if self._repeats else _CPU_STORED_TILE, per_turn)
@@ -89,9 +106,8 @@ class Tiling:
 
     def _split(self, loop: Loop, may_split: bool) -> list[int]:
         nest = self._body.nest
-        step = (nest.lanes if loop.is_vector else 1) * self.team
-        counts = [nest.sizes[axis] for axis in loop.axes[:-1]]
-        counts.append(_ceil(nest.sizes[loop.axes[-1]], step))
+        steps = self._steps(loop)
+        counts = [_ceil(nest.sizes[axis], step) for axis, step in zip(loop.axes, steps)]
         share = turns = math.prod(counts)
         if may_split or not self.stages:
             share = self._share(loop, turns)
@@ -103,19 +119,16 @@ class Tiling:
         for count in reversed(counts):
             lengths.append(min(count, max(share, 1)))
             share //= lengths[-1]
-        return [*lengths[:0:-1], lengths[0] * step]
+        return [length * step for length, step in zip(lengths[::-1], steps)]
 
     @property
     def is_accurate(self) -> bool:
         """Whether no work-item sums too many blocks in a row."""
-        nest = self._body.nest
-        return all(
-            math.prod(lengths[:-1])
-            * _ceil(lengths[-1], BLOCK * self.team * (nest.lanes if loop.is_vector else 1))
-            <= _MOST_BLOCKS
-            for loop, lengths in zip(nest.loops, self._tiles)
-            if loop.reductions
-        )
+        for loop, lengths in zip(self._body.nest.loops, self._tiles):
+            *others, last = (length // step for length, step in zip(lengths, self._steps(loop)))
+            if loop.reductions and math.prod(others) * _ceil(last, BLOCK) > _MOST_BLOCKS:
+                return False
+        return True
 
     def parts(self, stage: int) -> int:
         """The loops that only store come last, as one stage."""
@@ -151,6 +164,7 @@ class Tiling:
             **places,
         }
         for number, loop in enumerate(self._body.nest.loops):
+            chosen["row_bits", number] = self._teams(loop)[-1].bit_length() - 1
             for axis, length, count in zip(loop.axes, self._tiles[number], self._counts[number]):
                 chosen["tile", number, axis], chosen["tiles", number, axis] = length, count
         found = [x.value if type(x) is Known else chosen[x] for x in self._body.meanings]

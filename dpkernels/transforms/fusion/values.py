@@ -9,13 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dpkernels import language as dl
 from dpkernels.functions.elementwise.statements import Conversion, Statements, as_half
 from dpkernels.kernels.source import Source
+from dpkernels.language.types import Lanes
 from dpkernels.runtime.programs.virtual import Buffer
 from dpkernels.runtime.strided import Strided
 from dpkernels.transforms.fusion.accumulators import Total, accumulator, combination
 from dpkernels.transforms.fusion.indices import Axis, Digit, Index, in_order
-from dpkernels.transforms.fusion.nests import Nest
+from dpkernels.transforms.fusion.nests import LANES, Nest
 from dpkernels.transforms.fusion.nodes import (
     Call,
     Choice,
@@ -32,6 +34,16 @@ from dpkernels.transforms.fusion.views import offset_of
 BLOCK = 16  # the terms that are summed apart, which keeps errors close to a pairwise sum's
 _FAR = 2**30
 _STEPS = "dl.cast(dl.lane_numbers(LANES), np.int64)"
+
+
+def _divided(top: Lanes, bottom: float, inverse: float) -> Lanes:
+    """A quotient from the divisor's reciprocal, which a GPU computes far sooner. One step of
+    Newton's method, with the exact remainder, rounds it as a division would."""
+    if not 1e-30 < abs(bottom) < 1e30:
+        return top / bottom
+    guess = top * inverse
+    better = dl.fma(dl.fma(guess, -bottom, top), inverse, guess)
+    return dl.where(abs(better) > 0, better, guess)
 
 
 class Point(NamedTuple):
@@ -62,6 +74,8 @@ class Span(NamedTuple):
     axis: Axis
     first: str
     end: str
+    member: str = ""  # this work-item's number among the `team` that shares it
+    team: str = ""
 
 
 def _operands(scopes: Scopes, nest: Nest) -> dict[Buffer, Operand]:
@@ -75,10 +89,13 @@ def _operands(scopes: Scopes, nest: Nest) -> dict[Buffer, Operand]:
     found = {}
     for buffer, views in used.items():
         ends = [offset_of(view) + end for view in views for end in view.reach()]
-        array = buffer.whole.on(buffer).flat(min(ends), max(ends))
+        low = min(ends)
+        if nest.device.tuning == "gpu":  # so that it is aligned as its buffer is
+            low = max(low - low % LANES["gpu"], buffer.whole.reach()[0])
+        array = buffer.whole.on(buffer).flat(low, max(ends))
         array.writable = all(view.writable for view in views)
         name = scopes.source.name("out" if buffer in written else "x")
-        found[buffer] = Operand(name, min(ends), array)
+        found[buffer] = Operand(name, low, array)
     return found
 
 
@@ -109,7 +126,7 @@ class _Operands(NamedTuple):
         return text
 
     def assign(self, wish: str, text: str) -> str:
-        return self.values.scopes.assign(wish, text)
+        return self.values.statement(wish, text)
 
 
 class Values:
@@ -183,11 +200,17 @@ class Values:
         text = f"{first} + {_STEPS} * {self._factor(stem, point.lane, factor)}"
         return self.scopes.assign(f"{stem}_at", text, True)
 
-    def _hint(self, operand: Operand, address: Index, lane: Axis) -> str:
+    def _hint(self, operand: Operand, address: Index, lane: Axis) -> str | None:
+        """None for a GPU's access that is out of step with vectors, whatever the batch."""
         if self._on_gpu:
+            steps = [
+                address.offset,
+                *(factor for term, factor in address.terms if term is not lane),
+            ]
+            if lane.dimension.is_feature and any(each % self._nest.lanes for each in steps):
+                return None
             self.aligned[operand.name] = None
-            others = (factor for term, factor in address.terms if term is not lane)
-            self.multiples += [address.offset, *others]
+            self.multiples += steps
         return "hint"
 
     def _located(self, view: Strided, address: Index) -> tuple[Operand, Index]:
@@ -206,11 +229,24 @@ class Values:
             text = f"dl.load{'' if is_inside else '_clamped'}({name}, {start}, 1)"
             return self.scopes.assign(f"from_{name}", text)
         rest = f", {self._factor(name, lane, factor)}" * (factor != 1)
-        if self._on_gpu and is_inside and factor == 1:
-            rest = f", 1, {self._hint(operand, address, lane)}"
+        is_known = is_inside or lane.dimension.is_feature
+        if self._on_gpu and is_known and factor == 1 and self._hint(operand, address, lane):
+            rest = ", 1, hint"
+            if not is_inside:  # a whole vector is then inside the array, or outside
+                self.multiples.append(operand.array.shape[0])
+                text = f"dl.where(({start} >= 0) & ({start} < {name}.size), {start}, 0)"
+                start = self.scopes.assign(f"{name}_at", text)
         return self.scopes.assign(
             f"from_{name}", f"dl.load_clamped({name}, {start}, LANES{rest})", True
         )
+
+    def statement(self, wish: str, text: str) -> str:
+        scopes, (top, sign, bottom) = self.scopes, text.partition(" / ")
+        divides = self._on_gpu and sign and top.isidentifier() and bottom.isidentifier()
+        if divides and scopes.is_vector(top) and not scopes.is_vector(bottom):
+            inverse = scopes.assign("inverse", f"1 / {bottom}")
+            text = f"{scopes.source.constant('divided', _divided)}({top}, {bottom}, {inverse})"
+        return scopes.assign(wish, text)
 
     def _call(self, node: Call, point: Point) -> str:
         expression, float64 = node.function.expression, self._nest.device.limits.float64
@@ -286,13 +322,15 @@ class Values:
         is_vector: bool,
         running: Sequence[tuple[Reduce, Point, Total]],
         stores: Sequence[Store] = (),
-        has_team: bool = False,
     ) -> None:
         """Each reduction comes with the point that fixes its unrolled axes."""
-        scopes, ((axis, first, end), *rest) = self.scopes, spans
+        scopes, ((axis, first, end, member, team), *rest) = self.scopes, spans
         step, start = "LANES" if is_vector and not rest else "1", first
-        if has_team and not rest:
-            step, start = scopes.assign("stride", f"team * {step}"), f"{first} + member * {step}"
+        if team:
+            step, start = (
+                scopes.assign("stride", f"{team} * {step}"),
+                f"{first} + {member} * {step}",
+            )
         at, has_blocks = (
             scopes.variable("i", start),
             not rest and any(x.has_blocks for *_, x in running),
@@ -306,7 +344,7 @@ class Values:
             with scopes.block(f"while {at} < {end_of_block if has_blocks else end}"):
                 scopes.declare(at)
                 if rest:
-                    self.loop(rest, point, is_vector, running, stores, has_team)
+                    self.loop(rest, point, is_vector, running, stores)
                 else:
                     count = self.lanes_before(end, at, axis) if is_vector else point.live
                     point = point._replace(lane=axis if is_vector else point.lane, live=count)
@@ -346,8 +384,9 @@ class Values:
                 self.scopes.line(f"dl.store({name}, {start}, {value})")
                 continue
             value = value if self.scopes.is_vector(value) else f"dl.full(LANES, {value})"
-            if (factor := address.factor(lane)) == 1:
-                hint = self._hint(operand, address, lane)
+            if (factor := address.factor(lane)) == 1 and (
+                hint := self._hint(operand, address, lane)
+            ):
                 self.scopes.line(f"dl.store_run({name}, {start}, {value}, {at.live}, {hint})")
             else:
                 step = self._factor(name, lane, factor)

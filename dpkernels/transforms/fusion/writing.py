@@ -125,6 +125,17 @@ class Body:
             first = scopes.assign("first", f"{own} * {length}")
             end = scopes.assign("end", f"min({first} + {length}, {self.values.size(axis)})")
             spans.append(Span(axis, first, end))
+        if self.has_team and len(spans) == 1:
+            spans[0] = spans[0]._replace(member="member", team="team")
+        elif self.has_team:  # a short last axis leaves some of it to the one before
+            bits = scopes.integer("row_bits", ("row_bits", key[0]))
+            team = scopes.assign("row_team", f"1 << {bits}")
+            along = scopes.assign("along", f"member & ({team} - 1)")
+            across = scopes.assign("across", f"member >> {bits}")
+            spans[0] = spans[0]._replace(member=along, team=team)
+            spans[1] = spans[1]._replace(
+                member=across, team=scopes.assign("rows", f"team >> {bits}")
+            )
         return spans[::-1]
 
     def _save(self, stage: int, operation: str, dtype: np.dtype) -> tuple[str, Saved]:
@@ -147,7 +158,7 @@ class Body:
                 for node in loop.reductions
                 for at in values.instances(node.axes, point)
             ]
-            values.loop(spans, point, loop.is_vector, running, loop.stores, self.has_team)
+            values.loop(spans, point, loop.is_vector, running, loop.stores)
             for node, at, each in running:
                 texts = each.results(spans[-1].first, loop.is_vector, self.has_team)
                 operations = [node.operation] if len(texts) == 1 else ["key", "place"]
@@ -178,9 +189,7 @@ class Body:
             if loop.reductions:
                 self._write_stage(stage, loop, point)
             else:
-                self.values.loop(
-                    self._tile(loop), point, loop.is_vector, [], loop.stores, self.has_team
-                )
+                self.values.loop(self._tile(loop), point, loop.is_vector, [], loop.stores)
         if stores := nest.outer_stores:
             leads = "if part + member == 0" if self.has_team else "if part == 0"
             with self._scopes.block(leads if nest.loops else None):

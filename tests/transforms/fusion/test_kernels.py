@@ -172,3 +172,16 @@ def test_blas_scales_adds_and_works_on_heads_where_they_lie(normal):
     assert set(events(attended, q, k, v, tolerance=1e-4)) == {"matmul"}
     assert events(lambda a, b: a @ b.T * 0.5 + b @ a.T, q[0], k[0]) == ["matmul"] * 2
     assert_equal(dk.jit(lambda a, b: a @ b.T * 0.0)(q[0] * np.inf, k[0]), np.full((20, 20), np.nan))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_dividing_a_row_by_one_number_rounds_as_a_division_does(device, rng, dtype):
+    dtype = device.narrowed(dtype)
+    odd = [0.0, -0.0, np.inf, -np.inf, np.nan, 1e-30, 1e30, 3, np.nextafter(dtype.type(2), 0)]
+    top = np.r_[rng.standard_normal(4000), odd].astype(dtype)
+    bottom = np.r_[rng.standard_normal(40), odd, 1e-40, 1e38].astype(dtype)[:, None]
+    got = dk.asnumpy(dk.jit(lambda a, b: -(a / b))(dk.asarray(top), dk.asarray(bottom)))
+    with np.errstate(all="ignore"):
+        wanted = -(top / bottom)
+    np.testing.assert_array_equal(got, wanted)
+    assert_equal(np.signbit(got[wanted == 0]), np.signbit(wanted[wanted == 0]))
