@@ -27,23 +27,12 @@ def single(dtype: np.dtype) -> np.dtype:
     return np.dtype({"d": "f", "D": "F"}.get(dtype.char, dtype))
 
 
-class Access(NamedTuple):
-    """Bytes that a command uses. A memory of None may overlap any other such."""
-
-    memory: str | None
-    low: int
-    high: int
-    writes: bool
-
-
 class Command(NamedTuple):
     """A run, with its arguments as places among some values. Each pointer has an offset too."""
 
     run: Run
     pointers: Sequence[tuple[int, int]]
     numbers: Sequence[int]
-    accesses: Sequence[Access]
-    company: object = None  # commands of one company write different elements
 
 
 Replayer = Callable[
@@ -52,7 +41,7 @@ Replayer = Callable[
 
 
 def play(calls: Sequence[Command], values: Sequence[Any]) -> None:
-    for run, pointers, numbers, _, _ in calls:
+    for run, pointers, numbers in calls:
         run(*[values[slot] + offset for slot, offset in pointers], *[values[n] for n in numbers])
 
 

@@ -110,10 +110,9 @@ def _multiply(a: Strided, b: Strided, out: Strided, scale: float = 1.0, adds: bo
         assert product is not None
         run = device.multiplier(product._replace(scale=scale, adds=adds))
         assert run is not None
-        company = object()
+        scratch = arrays.describe(arrays.empty(product.scratch, np.uint8, device))
         for given in calls:
-            scratch = arrays.describe(arrays.empty(product.scratch, np.uint8, device))
-            perform(Step("matmul", device, run, [*given, scratch], [2, 3], company=company))
+            perform(Step("matmul", device, run, [*given, scratch], [2, 3]))
         return
     # dpnp 0.15 is reliable for C-ordered stacks, and for matrices of which one is transposed.
     turned = [len(x.shape) == 2 and _turned(x).contiguous for x in (a, b)]

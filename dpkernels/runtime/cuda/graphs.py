@@ -7,7 +7,6 @@ that take a number, or an address that never comes again, are launched between t
 
 from __future__ import annotations
 
-import functools
 import itertools
 import threading
 from collections.abc import Sequence
@@ -16,7 +15,6 @@ from cupy.cuda import get_current_stream
 
 from dpkernels.runtime.backend import Command, play
 from dpkernels.runtime.cuda import captures, nodes
-from dpkernels.runtime.order import predecessors
 
 _SHORTEST = 3  # steps, for which a graph is launched sooner than they are
 _REMEMBERED = 16  # sets of addresses
@@ -32,10 +30,6 @@ class _Piece:
         self._lock = threading.Lock()
         self._strangers = 0  # the calls in a row whose addresses were new
 
-    @functools.cached_property
-    def _order(self) -> list[list[int]]:
-        return predecessors(self.calls)
-
     def run(self, values: Sequence[object], stream: int) -> set[int] | None:
         """Returns the slots whose addresses have turned out never to repeat."""
         if not self._as_graph:
@@ -46,7 +40,7 @@ class _Piece:
             if key in self._graphs:
                 self._strangers = 0
                 if (parts := self._graphs[key]) is None:
-                    parts = self._graphs[key] = nodes.built(self.calls, self._order, values)
+                    parts = self._graphs[key] = nodes.built(self.calls, values)
                 for part in parts:
                     part(stream)
                 return None

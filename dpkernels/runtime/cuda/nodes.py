@@ -12,6 +12,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from ctypes import byref, c_void_p
 
 import cupy
 from cupy.cuda import runtime
@@ -45,22 +46,20 @@ def _capturing_stream(card: int) -> cupy.cuda.Stream:
 
 
 class Chain:
-    """Each node follows `after`, and then takes its place."""
+    """Each node follows the one before it."""
 
     def __init__(self) -> None:
         self.parts: list[Part] = []
-        self.after: list[int] = []
-        self._graph = 0
+        self._graph = self._last = 0
 
     def _add(self, kind: str, *details: object) -> None:
         self._graph = self._graph or driver.created("cuGraphCreate", 0)
-        nodes = self.after
-        after = (struct.pack(f"{len(nodes)}P", *nodes), len(nodes)) if nodes else (0, 0)
-        self.after = [driver.created(f"cuGraphAdd{kind}Node", self._graph, *after, *details)]
+        after = (byref(c_void_p(self._last)), 1) if self._last else (0, 0)
+        self._last = driver.created(f"cuGraphAdd{kind}Node", self._graph, *after, *details)
 
     def close(self) -> None:
         if graph := self._graph:
-            self._graph, self.after = 0, []
+            self._graph = self._last = 0
             self.parts.append(_Executable(graph))
             runtime.graphDestroy(graph)
 
@@ -92,19 +91,10 @@ class Chain:
         runtime.graphDestroy(captured)
 
 
-def built(
-    calls: Sequence[Command], order: Sequence[Sequence[int]], values: Sequence[object]
-) -> list[Part]:
-    """`order` has the calls that each must follow."""
-    ends: list[tuple[int, list[int]]] = []  # each call's last nodes, with their graph's number
+def built(calls: Sequence[Command], values: Sequence[object]) -> list[Part]:
     chain = building.chain = Chain()
     try:
-        for call, earlier in zip(calls, order):
-            now = len(chain.parts)
-            found = (node for n in earlier if ends[n][0] == now for node in ends[n][1])
-            chain.after = list(dict.fromkeys(found))
-            play([call], values)
-            ends.append((len(chain.parts), chain.after))
+        play(calls, values)
     finally:
         building.chain = None
         chain.close()

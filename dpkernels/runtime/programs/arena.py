@@ -1,14 +1,12 @@
 """Placing a program's temporary buffers in one allocation, by when each is alive."""
 
 import bisect
-import collections
 from collections.abc import Collection, Sequence
 
 from dpkernels.runtime.programs.steps import Step
 from dpkernels.runtime.programs.virtual import Buffer
 
 _ALIGNMENT = 256
-_SCRATCH_STEPS, _SMALL_SCRATCH = 16, 1 << 20
 
 
 class _Space:
@@ -54,19 +52,15 @@ def _length(buffer: Buffer) -> int:
 
 
 def plan(steps: Sequence[Step], buffers: Collection[Buffer]) -> tuple[dict[Buffer, int], int]:
-    """Each buffer's offset, and the size of the arena. A product's scratch memory is kept for
-    some steps, so that other products can run beside it."""
+    """Each buffer's offset, and the size of the arena."""
     last = {array.owner: number for number, step in enumerate(steps) for array in step.arrays}
-    freed: dict[int, list[Buffer]] = collections.defaultdict(list)
     space, offsets = _Space(), {}
     for number, step in enumerate(steps):
         used = [each for each in dict.fromkeys(a.owner for a in step.arrays) if each in buffers]
         for buffer in used:
             if buffer not in offsets:
                 offsets[buffer] = space.take(_length(buffer))
-                is_scratch = step.company is not None and buffer is step.arrays[-1].owner
-                is_kept = is_scratch and _length(buffer) <= _SMALL_SCRATCH
-                freed[last[buffer] + _SCRATCH_STEPS * is_kept].append(buffer)
-        for buffer in freed.pop(number, ()):
-            space.give_back(offsets[buffer], offsets[buffer] + _length(buffer))
+        for buffer in used:
+            if last[buffer] == number:
+                space.give_back(offsets[buffer], offsets[buffer] + _length(buffer))
     return offsets, space.size

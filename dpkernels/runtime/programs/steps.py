@@ -33,7 +33,6 @@ class Step:
     key: object = None  # if set, equal for steps that compute the same from the same inputs
     listing: profiling.Listing | None = None
     relied_on: bool = False  # of a check: later steps are unsafe unless it has passed
-    company: object = None  # shared by steps that write interleaved parts of an array
 
     def announce_writes(self) -> None:
         for position in self.written if writes.observers else ():

@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 
 from dpkernels.errors import KernelUnavailableError
 from dpkernels.runtime import modes
-from dpkernels.runtime.backend import Access, Command, Replayer, play
+from dpkernels.runtime.backend import Command, Replayer, play
 from dpkernels.runtime.programs.numbers import LeakError, Number
 from dpkernels.runtime.programs.steps import Step, StepKind, is_raised, unexplained
-from dpkernels.runtime.programs.virtual import Role
 from dpkernels.runtime.strided import Strided
 
 
@@ -118,15 +117,6 @@ class Writer(ABC):
         self.steps[name] = step
         self._line(f"{name}({', '.join(given)})")
 
-    def _access(self, array: Strided, writes: bool) -> Access:
-        """Of its whole buffer."""
-        whole = array.owner.whole
-        if array.owner.role is not Role.NEW:
-            return Access(None, 0, 1, writes)
-        name, offset = self._address(array)
-        low = offset - (array.pointer - whole.pointer)
-        return Access(name, low, low + whole.nbytes, writes)
-
     def _sequence(self, steps: Sequence[Step], replayer: Replayer) -> None:
         slots: dict[str, int] = {}
         calls = []
@@ -136,8 +126,7 @@ class Writer(ABC):
                 for name, offset in map(self._address, step.arrays)
             ]
             numbers = [slots.setdefault(self._value(each), len(slots)) for each in step.numbers]
-            accesses = [self._access(x, n in step.written) for n, x in enumerate(step.arrays)]
-            calls.append(Command(step.run, pointers, numbers, accesses, step.company))
+            calls.append(Command(step.run, pointers, numbers))
         self._invoke(Sequenced(replayer(calls), calls, [step.stripped() for step in steps]), slots)
 
     def _checks(self, steps: Sequence[Step]) -> None:
