@@ -402,6 +402,19 @@ def test_a_loop_with_a_constant_step_rounds_at_each_turn(device, dtype):
     assert_equal(x, [each[-1] for each in wanted])
 
 
+def test_what_one_member_writes_is_read_after_the_barrier(device):
+    @dk.kernel(checked=False)
+    def announce(item, x, out):
+        news = dl.local_array(1, np.int64)
+        if item.get_local_id(0) == 0:
+            news[0] = dl.atomic_add(x, item.get_group_id(0), 1)
+        dl.barrier(item)
+        out[item.get_id(0)] = news[0]
+
+    dk.launch(announce, 512, dk.asarray([5, 7]), out := dk.zeros(512, "i8"), local_size=256)
+    assert_equal(out, np.repeat([5, 7], 256))
+
+
 def test_float64_is_rounded_to_float16_once(device, rng):
     @dk.kernel
     def narrowed(item, x, by_index, by_vector):

@@ -96,7 +96,8 @@ def definition(function: Declared) -> str:
     return ""
 
 
-_BARRIER = "call void @llvm.nvvm.barrier0()\n"
+# LLVM 14 would move a read of local memory across its own barrier, which names no such array.
+_BARRIER = 'call void asm sideeffect "bar.sync 0;", "~{memory}"() convergent\n'
 
 
 def _fence(label: str, condition: str) -> str:
@@ -214,9 +215,10 @@ def _atomic(function: Declared, operation: str) -> str | None:
     if operation in _ATOMICS:
         core = f"%old = atomicrmw {_ATOMICS[operation]} {pointer}, {kind} %a3 monotonic"
     elif operation == "Load":
-        core = f"%old = load volatile {kind}, {pointer}"
+        core = f"%old = load volatile {kind}, {pointer}, align {vector_bytes(kind)[1]}"
     elif operation == "Store":
-        core = f"store volatile {function.parameters[3]} %a3, {pointer}"
+        stored = function.parameters[3]
+        core = f"store volatile {stored} %a3, {pointer}, align {vector_bytes(stored)[1]}"
     elif operation == "CompareExchange":
         core = f"""%pair = cmpxchg {pointer}, {kind} %a5, {kind} %a4 monotonic monotonic
             %old = extractvalue {{{kind}, i1}} %pair, 0"""
@@ -227,7 +229,7 @@ def _atomic(function: Declared, operation: str) -> str | None:
             %wanted = bitcast {kind} %a3 to {bits}
             br label %retry
             retry:
-            %seen = load volatile {bits}, {raw} %raw
+            %seen = load volatile {bits}, {raw} %raw, align {vector_bytes(kind)[1]}
             %old = bitcast {bits} %seen to {kind}
             %better = fcmp {"olt" if operation == "FMinEXT" else "ogt"} {kind} %a3, %old
             br i1 %better, label %swap, label %settled
