@@ -57,7 +57,14 @@ def _mace(repeats: list[int], *others: tuple) -> Case:
     return _case(name, "mace", parameters, *others, memory=True)
 
 
-_DLRM = _case("jit: a DLRM's step", "dlrm_step", _TRAINING, ("torch", 2))
+_DLRM = _case("jit: a DLRM's step", "dlrm_step", _TRAINING, ("torch.compile", 1.5))
+_NETWORK_STEP = _case(
+    "jit: a training step",
+    "network_step",
+    {"batch": 256},
+    ("torch.compile", 1),
+    ("jax.jit", 1, "peers", "jax_network_step"),
+)
 _SEVENN = ("peers", "sevennet")
 _OEQ = ("peers", "sevennet_with_oeq")
 _COMPILING = [
@@ -163,7 +170,7 @@ def _programs(on_gpu: bool) -> list[Case]:
     return found
 
 
-def _training(step_target: float) -> list[Case]:
+def _training() -> list[Case]:
     return [
         _case(
             "top_k, 100 of 64 x 200,000",
@@ -179,7 +186,7 @@ def _training(step_target: float) -> list[Case]:
         _case("cross_entropy and gradient", "cross_entropy", {"size": 4096}, ("torch", 1)),
         _case("jit: Adam, 100 arrays", "adam", {"count": 100}, ("torch, fused", 1)),
         _case(
-            "jit: the transformer's step", "transformer_step", {"batch": 32}, ("torch", step_target)
+            "jit: the transformer's step", "transformer_step", {"batch": 32}, ("torch.compile", 1)
         ),
     ]
 
@@ -229,18 +236,18 @@ def on_cpu(avx512: bool) -> list[Case]:
         ),
         _case(
             "lookup and Adagrad, 26 tables",
-            "adagrad",
-            _TRAINING,
+            "table_step",
+            {**_TRAINING, "optimizer": "RowwiseAdagrad"},
             ("FBGEMM", 1.5),
-            ("10x the batch", None, "ours", "adagrad", {"batch": 20480}),
-            ("sharded, one rank", None, "ours", "sharded_adagrad"),
+            ("10x the batch", None, "ours", "table_step", {"batch": 20480}),
+            ("sharded, one rank", None, "ours", "sharded_step"),
             _CURRENT,
         ),
         _case(
             "lookup and Adam, 26 tables",
-            "table_adam",
-            _TRAINING,
-            ("torch", 3, "peers", "sparse_step", {"rule": "SparseAdam"}),
+            "table_step",
+            {**_TRAINING, "optimizer": "Adam"},
+            ("torch", 3, "peers", "sparse_step"),
         ),
         _case(
             "jagged_to_padded_dense",
@@ -296,8 +303,8 @@ def on_cpu(avx512: bool) -> list[Case]:
         _sevennet(
             [1, 1, 1], True, ("sevenn", 12), ("with tracing", None, "ours", "first_sevennet_step")
         ),
-        _case("jit: a chain of 8 ops, 16M", "chain", {"size": _16M}, ("torch", 25)),
-        _case("jit: a training step", "network_step", {"batch": 256}, ("torch", 1)),
+        _case("jit: a chain of 8 ops, 16M", "chain", {"size": _16M}, ("torch.compile", 1)),
+        _NETWORK_STEP,
         *_COMPILING,
         *_TRANSFORMING,
         *_programs(on_gpu=False),
@@ -345,9 +352,9 @@ def on_gpu() -> list[Case]:
         ),
         _case(
             "lookup and Adagrad, 26 tables",
-            "adagrad",
-            _TRAINING,
-            ("torch", 3, "peers", "sparse_step", {"rule": "Adagrad"}),
+            "table_step",
+            {**_TRAINING, "optimizer": "Adagrad"},
+            ("torch", 3, "peers", "sparse_step"),
         ),
         _DLRM,
         *(
@@ -380,13 +387,7 @@ def on_gpu() -> list[Case]:
             {"structures": 256, "checkpoint": _SEVENNET["checkpoint"]},
             ("one large structure", 0.5, "ours", "sevennet_as_many"),
         ),
-        _case(
-            "jit: a training step",
-            "network_step",
-            {"batch": 256},
-            ("torch", 3),
-            ("jax.jit", 1, "peers", "jax_network_step"),
-        ),
+        _NETWORK_STEP,
         *_COMPILING,
         *_TRANSFORMING,
         *_programs(on_gpu=True),

@@ -16,6 +16,7 @@ import numpy as np
 _SAMPLED_VALUES = 4096
 _SECONDS_PER_ROUND = 0.25
 _SECONDS_PER_BURST = 0.02
+_LONGEST_CYCLE = 20  # seconds; the slow peers search for neighbours at every step anyway
 
 
 def _resident(field: str) -> int:
@@ -50,9 +51,13 @@ class Contender:
         return (time.perf_counter() - start) / calls
 
     def time(self) -> float:
-        """The best time per call over bursts of back-to-back calls."""
+        """The best time per call over bursts of back-to-back calls; or, where calls differ, the
+        mean over their cycle."""
         end = time.perf_counter() + _SECONDS_PER_ROUND
         best = self._burst(1)
+        if cycle := getattr(self.call, "cycle", None):
+            is_slow = self.side.__name__.endswith("peers") and best * cycle > _LONGEST_CYCLE
+            return self._burst(cycle // 10 if is_slow else cycle)
         while time.perf_counter() < end:
             best = min(best, self._burst(max(int(_SECONDS_PER_BURST / best), 1)))
         return best

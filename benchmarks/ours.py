@@ -133,26 +133,23 @@ def table_lookup(rows: int, width: int, bags: int, bits: int | None = None) -> C
 
 def training_step(tables: Any, count: int, rows: int, width: int, batch: int) -> Call:
     indices, offsets = map(dk.asarray, workloads.zipf_bags(count, rows, batch))
-    (grad,) = _normal((batch, count * width))
+    (grad,), first = _normal((batch, count * width)), None
+    if isinstance(tables, dk.embedding.TableBatchedEmbedding):
+        first = tables.weights[0]
 
-    def step() -> None:
+    def step() -> dk.Array | None:
         tables(indices, offsets)
         tables.step(grad, indices, offsets)
+        return first
 
     return step
 
 
-def adagrad(count: int, rows: int, width: int, batch: int) -> Call:
-    tables = dk.embedding.TableBatchedEmbedding(
-        [(rows, width)] * count, optimizer=dk.embedding.RowwiseAdagrad()
-    )
-    return training_step(tables, count, rows, width, batch)
-
-
-def table_adam(count: int, rows: int, width: int, batch: int) -> Call:
-    tables = dk.embedding.TableBatchedEmbedding(
-        [(rows, width)] * count, optimizer=dk.embedding.Adam(1e-3)
-    )
+def table_step(count: int, rows: int, width: int, batch: int, optimizer: str) -> Call:
+    """Every table starts alike, so that the peer can start from the same."""
+    settings = getattr(dk.embedding, optimizer)(1e-3 if optimizer == "Adam" else 0.01)
+    start = [dk.multiply(_normal((rows, width))[0], 0.01)] * count
+    tables = dk.embedding.TableBatchedEmbedding.from_pretrained(start, optimizer=settings)
     return training_step(tables, count, rows, width, batch)
 
 
@@ -196,11 +193,11 @@ def dlrm_step(count: int, rows: int, width: int, batch: int) -> Call:
     return step
 
 
-def sharded_adagrad(count: int, rows: int, width: int, batch: int) -> Call:
+def sharded_step(count: int, rows: int, width: int, batch: int, optimizer: str) -> Call:
     from mpi4py import MPI
 
     tables = dk.embedding.ShardedEmbedding(
-        [(rows, width)] * count, MPI.COMM_WORLD, optimizer=dk.embedding.RowwiseAdagrad()
+        [(rows, width)] * count, MPI.COMM_WORLD, optimizer=getattr(dk.embedding, optimizer)()
     )
     return training_step(tables, count, rows, width, batch)
 
@@ -328,7 +325,7 @@ def first_sevennet_step(repeats: list[int], checkpoint: str) -> Call:
     from dpkernels.atomistic import SevenNet, SevenNetCalculator
 
     atoms, model = workloads.rock_salt(repeats), SevenNet.load(checkpoint)
-    step = workloads.stepping(atoms)
+    step = workloads.Stepping(atoms)
 
     def first_step() -> np.ndarray:
         atoms.calc = SevenNetCalculator(model)
@@ -346,7 +343,7 @@ def sevennet(repeats: list[int], checkpoint: str, **options: object) -> Call:
 
     atoms = workloads.rock_salt(repeats)
     atoms.calc = SevenNetCalculator(checkpoint, **options)
-    return workloads.stepping(atoms)
+    return workloads.Stepping(atoms)
 
 
 def mace(repeats: list[int], checkpoint: str, **options: object) -> Call:
@@ -354,7 +351,7 @@ def mace(repeats: list[int], checkpoint: str, **options: object) -> Call:
 
     atoms = workloads.silicon(repeats)
     atoms.calc = MACECalculator(checkpoint, **options)
-    return workloads.stepping(atoms)
+    return workloads.Stepping(atoms)
 
 
 def sevennet_batch(structures: int, checkpoint: str) -> Call:

@@ -33,6 +33,7 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _jax() -> Any:
+    """In float32 throughout, as the others: its default rounds a product's inputs to 10 bits."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     import jax
 
@@ -120,11 +121,15 @@ def _fused_tables(count: int, rows: int, width: int, optimizer: str) -> torch.nn
     return split.SplitTableBatchedEmbeddingBagsCodegen(specs, optimizer=EmbOptimType[optimizer])
 
 
-def adagrad(count: int, rows: int, width: int, batch: int) -> Call:
+def table_step(count: int, rows: int, width: int, batch: int, optimizer: str) -> Call:
+    assert optimizer == "RowwiseAdagrad"
     tables = _fused_tables(count, rows, width, "EXACT_ROWWISE_ADAGRAD")
     indices, offsets = map(_upload, workloads.zipf_bags(count, rows, batch))
     (grad,) = _normal((batch, count * width))
-    return lambda: tables(indices, offsets).backward(grad)
+    matrices = tables.split_embedding_weights()
+    for matrix in matrices:
+        matrix.copy_(_normal((rows, width))[0] * 0.01)
+    return lambda: tables(indices, offsets).backward(grad) or matrices[0]
 
 
 def _one_table(count: int, rows: int, width: int, batch: int) -> tuple[torch.nn.Module, Call]:
@@ -137,15 +142,18 @@ def _one_table(count: int, rows: int, width: int, batch: int) -> tuple[torch.nn.
     return table, functools.partial(table, _upload(indices), _upload(offsets))
 
 
-def sparse_step(count: int, rows: int, width: int, batch: int, rule: str) -> Call:
+def sparse_step(count: int, rows: int, width: int, batch: int, optimizer: str) -> Call:
     table, look_up = _one_table(count, rows, width, batch)
-    optimizer = getattr(torch.optim, rule)(table.parameters())
-    (grad,) = _normal((count * batch, width))
+    table.weight.data.view(count, rows, width)[:] = _normal((rows, width))[0] * 0.01
+    kind = {"Adagrad": torch.optim.Adagrad, "Adam": torch.optim.SparseAdam}[optimizer]
+    rule = kind(table.parameters(), eps=1e-8)
+    grad = _normal((batch, count, width))[0].transpose(0, 1).reshape(-1, width)
 
-    def step() -> None:
-        optimizer.zero_grad()
+    def step() -> torch.Tensor:
+        rule.zero_grad()
         look_up().backward(grad)
-        optimizer.step()
+        rule.step()
+        return table.weight.data[:rows]
 
     return step
 
@@ -182,16 +190,20 @@ def dlrm_step(count: int, rows: int, width: int, batch: int) -> Call:
             x = torch.addmm(b, x, w).relu_()
         return x
 
-    def step() -> torch.Tensor:
-        bottom, pooled = layers(params[:6], dense), look_up()
+    @_compiled
+    def loss(pooled: torch.Tensor) -> torch.Tensor:
+        bottom = layers(params[:6], dense)
         if DEVICE == "cuda":
             pooled = pooled.view(count, batch, width).transpose(0, 1)
         vectors = torch.cat([bottom[:, None], pooled.view(batch, count, width)], 1)
         products = torch.bmm(vectors, vectors.mT).flatten(1).index_select(1, pairs)
         hidden = layers(params[6:10], torch.cat([bottom, products], 1))
         logits = torch.addmm(params[11], hidden, params[10])[:, 0]
+        return torch.nn.functional.binary_cross_entropy_with_logits(logits, clicks)
+
+    def step() -> torch.Tensor:
         optimizer.zero_grad()
-        torch.nn.functional.binary_cross_entropy_with_logits(logits, clicks).backward()
+        loss(look_up()).backward()
         optimizer.step()
         return params[7]
 
@@ -300,23 +312,23 @@ def contraction(nodes: int) -> Call:
 
 def chain(size: int) -> Call:
     x, y = _normal((size,), (size,))
-    return lambda: workloads.chain(torch, x, y)
+    return functools.partial(_compiled(functools.partial(workloads.chain, torch)), x, y)
 
 
 def network_step(batch: int) -> Call:
     """As torch is written: fused layers, and the update in one call for all parameters."""
     *params, x, y = _normal(*workloads.network_shapes(batch))
-    for each in params:
-        each.requires_grad_()
 
-    def step() -> torch.Tensor:
+    def loss(params: list) -> torch.Tensor:
         hidden = x
         for layer, (w, b) in enumerate(zip(params[::2], params[1::2])):
             hidden = torch.addmm(b, hidden, w, alpha=len(w) ** -0.5)
             hidden = torch.tanh(hidden) if layer < 2 else hidden
-        gradients = torch.autograd.grad(torch.nn.functional.mse_loss(hidden, y), params)
-        with torch.no_grad():
-            return torch._foreach_add(params, gradients, alpha=-0.1)[-2]
+        return torch.nn.functional.mse_loss(hidden, y)
+
+    @_compiled
+    def step() -> torch.Tensor:
+        return torch._foreach_add(params, torch.func.grad(loss)(params), alpha=-0.1)[-2]
 
     return step
 
@@ -329,11 +341,7 @@ def per_sample_gradients(batch: int, width: int) -> Call:
 
 
 def jax_network_step(batch: int) -> Call:
-    """In float32 throughout, as the others: JAX's default rounds a product's inputs to 10 bits."""
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    import jax
-
-    jax.config.update("jax_default_matmul_precision", "highest")
+    jax = _jax()
     *params, x, y = (
         jax.numpy.asarray(to_host(each)) for each in _normal(*workloads.network_shapes(batch))
     )
@@ -356,7 +364,7 @@ def sevennet(repeats: list[int], checkpoint: str, **options: bool) -> Call:
 
     atoms = workloads.rock_salt(repeats)
     atoms.calc = SevenNetCalculator(checkpoint, device=DEVICE, **options)
-    return workloads.stepping(atoms)
+    return workloads.Stepping(atoms)
 
 
 def mace(repeats: list[int], checkpoint: str, **options: object) -> Call:
@@ -364,7 +372,7 @@ def mace(repeats: list[int], checkpoint: str, **options: object) -> Call:
 
     atoms = workloads.silicon(repeats)
     atoms.calc = MACECalculator(checkpoint, device=DEVICE, default_dtype="float32", **options)
-    return workloads.stepping(atoms)
+    return workloads.Stepping(atoms)
 
 
 def symmetrix(repeats: list[int], checkpoint: str) -> Call:
@@ -372,7 +380,7 @@ def symmetrix(repeats: list[int], checkpoint: str) -> Call:
 
     atoms, converted = workloads.silicon(repeats), checkpoint.replace(".model", ".json")
     atoms.calc = Symmetrix(converted, dtype="float32", execution_profile="speed")
-    return workloads.stepping(atoms)
+    return workloads.Stepping(atoms)
 
 
 def attention(length: int) -> Call:
@@ -428,7 +436,8 @@ def transformer_step(batch: int) -> Call:
     def linear(name: str, x: torch.Tensor) -> torch.Tensor:
         return torch.addmm(params[f"{name}.bias"], x, params[f"{name}.weight"])
 
-    def step() -> torch.Tensor:
+    @_compiled
+    def loss() -> torch.Tensor:
         x = functional.embedding(tokens, params["wte.weight"]) + params["wpe.weight"]
         x = x.flatten(0, 1)
         for n in range(3):
@@ -438,8 +447,11 @@ def transformer_step(batch: int) -> Call:
             x = x + linear(f"h.{n}.attn.c_proj", attended.transpose(1, 2).reshape(x.shape))
             hidden = linear(f"h.{n}.mlp.c_fc", norm(f"h.{n}.ln_2", x))
             x = x + linear(f"h.{n}.mlp.c_proj", functional.gelu(hidden, approximate="tanh"))
+        return functional.cross_entropy(norm("ln_f", x) @ params["wte.weight"].T, labels)
+
+    def step() -> torch.Tensor:
         optimizer.zero_grad()
-        functional.cross_entropy(norm("ln_f", x) @ params["wte.weight"].T, labels).backward()
+        loss().backward()
         torch.nn.utils.clip_grad_norm_(params.values(), 1.0)
         optimizer.step()
         return params["wpe.weight"]

@@ -61,6 +61,12 @@ def summary(cases: list[dict[str, Any]]) -> str:
                 f"{passes}: geometric mean {statistics.geometric_mean(ratios):.2f} over "
                 f"{len(ratios)} problems, beside the faster mode"
             )
+    programs = (_against_fastest_peer(x) for x in cases if x["name"].startswith("program"))
+    if ratios := [each[1] for each in programs if each]:
+        lines.append(
+            f"programs: geometric mean {statistics.geometric_mean(ratios):.2f} over "
+            f"{len(ratios)}, beside the faster peer"
+        )
     return "\n".join(lines)
 
 

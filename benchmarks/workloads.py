@@ -135,20 +135,22 @@ def small_crystals(count: int) -> list[Any]:
     return found
 
 
-def stepping(atoms: Any) -> Any:
-    """A function that moves the atoms, each about its site, and has ASE compute the forces."""
-    rng = np.random.default_rng(1)
-    swings = 0.05 * rng.standard_normal((2, len(atoms), 3))
-    angles = np.linspace(0, 2 * np.pi, 50, endpoint=False)
-    frames = itertools.cycle(
-        [atoms.positions + swings[0] * np.sin(t) + swings[1] * np.cos(t) for t in angles]
-    )
+class Stepping:
+    """Each call moves the atoms, and has ASE compute the forces. Beside its own small swing, each
+    atom follows a shear wave of up to 0.8 angstroms, so lists of neighbours must be rebuilt."""
 
-    def step() -> np.ndarray:
-        atoms.positions = next(frames)
-        return atoms.get_forces()
+    cycle = 40  # calls, which are timed by their mean
 
-    return step
+    def __init__(self, atoms: Any) -> None:
+        swings = 0.05 * np.random.default_rng(1).standard_normal((2, len(atoms), 3))
+        swings[0, :, 0] += 0.8 * np.cos(2 * np.pi * atoms.get_scaled_positions()[:, 2])
+        angles = np.linspace(0, 2 * np.pi, self.cycle, endpoint=False)
+        frames = [atoms.positions + swings[0] * np.sin(t) + swings[1] * np.cos(t) for t in angles]
+        self._atoms, self._frames = atoms, itertools.cycle(frames)
+
+    def __call__(self) -> np.ndarray:
+        self._atoms.positions = next(self._frames)
+        return self._atoms.get_forces()
 
 
 PUBLISHED_GPT2 = "distilbert/distilgpt2"

@@ -1,7 +1,7 @@
 """The kernels of running sums and products.
 
-Each chunk of a row is scanned apart, and starts from the scan of the earlier chunks' totals. A first
-launch finds those totals, or on a GPU each work-group posts its own for the later ones to read.
+Each chunk of a row is scanned apart, and starts from the scan of the earlier chunks' totals. A
+first launch finds those, or on a GPU each work-group posts its own for the later ones to read.
 """
 
 import functools

@@ -1,6 +1,7 @@
 """Launching PTX through the driver, with the arguments packed beforehand."""
 
 import ctypes
+import itertools
 import math
 import struct
 import threading
@@ -58,14 +59,22 @@ class Launcher:
             self._pack,
             self._block,
         )
+        formats = self._formats
         length, launch = 8 * pointers + len(fixed), driver.launchKernel
+        runs = [
+            [hole for _, hole in run]
+            for _, run in itertools.groupby(
+                enumerate(holes), lambda x: (x[1] - x[0], formats[x[1]])
+            )
+        ]
+        start = _LIST_BYTES + 8 + 8 * pointers
         places = [
             (
-                code,
-                _LIST_BYTES + 8 + 8 * pointers + struct.calcsize(f"{self._formats[:hole]}0{code}"),
+                struct.Struct(formats[run[0]] * len(run)).pack_into,
+                start + struct.calcsize(f"{formats[: run[0]]}0{formats[run[0]]}"),
+                slice(at := pointers + holes.index(run[0]), at + len(run)),
             )
-            for hole in holes
-            for code in self._formats[hole]
+            for run in runs
         ]
         # Only the grid's x axis is long, and a block's z axis is short: the kernel unfolds both.
         grid, x, y = math.prod(groups), size[-1], math.prod(size[:-1])
@@ -74,9 +83,8 @@ class Launcher:
         def run(*given: float) -> None:
             words = block.words
             pack(words, _LIST_BYTES, length, *given[:pointers], fixed)
-            if places:
-                for (code, offset), number in zip(places, given[pointers:]):
-                    struct.pack_into(code, words, offset, number)
+            for put, offset, numbers in places:
+                put(words, offset, *given[numbers])
             if building.chain is None:
                 stream = get_current_stream().ptr
                 launch(self._handle, grid, 1, 1, x, y, 1, 0, stream, 0, block.start)

@@ -20,6 +20,7 @@ _CPU_TILE, _CPU_STORED_TILE, _CPU_REPEATED_TILE = 16384, 4096, 256  # elements
 _ONE_CORE = 160_000  # accesses and operations, that take about as long as waking the others
 _UNITS_PER_CORE, _ITEMS_PER_GPU_UNIT = 8, 1024
 _GPU_TURNS, _GPU_STORED_TURNS = 8, 4
+_FEWEST_PREFETCHED = 1 << 20
 _LEAST_TEAM = 8  # whose vectors fill a cache line
 
 
@@ -157,6 +158,7 @@ class Tiling:
         chosen: dict[Hashable, int] = {
             "stage": stage,
             "team": self.team,
+            "prefetches": int(stage <= 0 and self._elements >= _FEWEST_PREFETCHED),
             "team_bits": self.team.bit_length() - 1,
             "parts": self.parts(stage),
             "units": self._units * self.parts(stage),

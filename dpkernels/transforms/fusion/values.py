@@ -32,7 +32,7 @@ from dpkernels.transforms.fusion.scopes import Scopes
 from dpkernels.transforms.fusion.views import offset_of
 
 BLOCK = 16  # the terms that are summed apart, which keeps errors close to a pairwise sum's
-_FAR = 2**30
+_FAR, _AHEAD = 2**30, 8
 _STEPS = "dl.cast(dl.lane_numbers(LANES), np.int64)"
 
 
@@ -203,10 +203,10 @@ class Values:
     def _hint(self, operand: Operand, address: Index, lane: Axis) -> str | None:
         """None for a GPU's access that is out of step with vectors, whatever the batch."""
         if self._on_gpu:
-            steps = [
-                address.offset,
-                *(factor for term, factor in address.terms if term is not lane),
+            others = [
+                x for x in address.terms if x[0] is not lane and x[0] not in self._nest.merged
             ]
+            steps = [address.offset, *(factor for _, factor in others)]
             if lane.dimension.is_feature and any(each % self._nest.lanes for each in steps):
                 return None
             self.aligned[operand.name] = None
@@ -353,6 +353,30 @@ class Values:
                 scopes.line(f"{at} += {step}")
             for *_, each in running if has_blocks else ():
                 each.close_block()
+
+    def prefetch(self, span: Span, point: Point) -> None:
+        """A GPU's work-item asks for its first vectors of each large array at once, and not turn
+        by turn."""
+        scopes, nest, (axis, first, end, member, team) = self.scopes, self._nest, span
+        wanted = {
+            load.views[0].owner: self._located(load.views[0], load.address)
+            for load in nest.loads
+            if load.address.axes - set(nest.merged) == {*nest.outer, axis}
+            and load.address.factor(axis) == 1
+            and not load.address.lookups()
+        }
+        if not wanted:
+            return
+        step = scopes.assign("stride", f"{team} * LANES")
+        at = scopes.variable("ahead", f"{first} + {member} * LANES")
+        with scopes.block(f"while {at} < min({end}, {first} + {_AHEAD} * {step})"):
+            there = point.moved([axis], [scopes.declare(at)])
+            for (name, _, array), address in wanted.values():
+                start = self._index(address, there, name)
+                if not 0 <= address.bounds[0] <= address.bounds[1] < array.shape[0]:
+                    start = f"min(max({start}, 0), {name}.size - 1)"
+                scopes.line(f"dl.prefetch({name}, {start})")
+            scopes.line(f"{at} += {step}")
 
     def _turn(
         self,
