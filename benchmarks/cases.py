@@ -308,7 +308,7 @@ def on_cpu(avx512: bool) -> list[Case]:
         *_COMPILING,
         *_TRANSFORMING,
         *_programs(on_gpu=False),
-        *_training(1),
+        *_training(),
         _ATTENTION,
         *_CHECKS,
         _case("distilgpt2, logits of 128", "gpt2", {"tokens": 0}, ("transformers", None))._replace(
@@ -391,7 +391,7 @@ def on_gpu() -> list[Case]:
         *_COMPILING,
         *_TRANSFORMING,
         *_programs(on_gpu=True),
-        *_training(1),
+        *_training(),
         _ATTENTION,
         *_CHECKS,
     ]
