@@ -415,6 +415,16 @@ def test_what_one_member_writes_is_read_after_the_barrier(device):
     assert_equal(out, np.repeat([5, 7], 256))
 
 
+def test_a_mask_keeps_the_copies_of_a_sign(device):
+    @dk.kernel
+    def masked(item, x):
+        x[item.get_id(0)] = x[item.get_id(0)] >> 60 & 0xFFFF
+
+    wanted = np.array([-(2**63), -1, 2**62, -(2**61)])
+    dk.launch(masked, 4, x := dk.asarray(wanted))
+    assert_equal(x, wanted >> 60 & 0xFFFF)
+
+
 def test_float64_is_rounded_to_float16_once(device, rng):
     @dk.kernel
     def narrowed(item, x, by_index, by_vector):

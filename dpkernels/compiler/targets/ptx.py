@@ -97,6 +97,29 @@ def _with_widening_shifts(assembly: str) -> str:
     return re.sub(r"\bmul\.wide\.s(\d+)\s+(%\w+), (%\w+), -(\d+);", shifted, assembly)
 
 
+def _with_signed_fields(assembly: str) -> str:
+    """LLVM 14 turns `(x >> 63) & mask` into an unsigned field that runs past the sign."""
+
+    def shifted(found: re.Match[str]) -> str:
+        result, operand, start, length = found[1], found[2], int(found[3]), int(found[4])
+        if start + length <= 64:
+            return found[0]
+        return f"shr.s64 {result}, {operand}, {start}; and.b64 {result}, {result}, {2**length - 1};"
+
+    return re.sub(r"\bbfe\.u64\s+(%\w+), (%\w+), (\d+), (\d+);", shifted, assembly)
+
+
+def _with_signed_exits(assembly: str) -> str:
+    """The driver miscounts a loop that runs while its counter, as unsigned, is below -2."""
+
+    def signed(found: re.Match[str]) -> str:
+        bits, result, operand, bound = found.groups()
+        below = f"setp.lt.s{bits} below, {operand}, {bound};"
+        return f"{{ .reg .pred below; {below} setp.ge.or.s{bits} {result}, {operand}, 0, below; }}"
+
+    return re.sub(r"\bsetp\.lt\.u(32|64)\s+(%\w+), (%\w+), (-\d+);", signed, assembly)
+
+
 def translate(module: binding.ModuleRef, symbol: str) -> bytes:
     machine = _machine()
     definitions = [ptx_builtins.definition(function) for function in linking.declarations(module)]
@@ -114,4 +137,5 @@ def translate(module: binding.ModuleRef, symbol: str) -> bytes:
             raise CompileError(f"the kernel uses {function.name}, which has no PTX translation")
     module.get_function("entry").name = symbol
     assembly = machine.emit_assembly(linking.edit(module, linking.with_signed_booleans))
-    return _with_widening_shifts(_with_wrapping_negatives(assembly)).encode()
+    cures = _with_wrapping_negatives, _with_widening_shifts, _with_signed_fields, _with_signed_exits
+    return functools.reduce(lambda text, cure: cure(text), cures, assembly).encode()

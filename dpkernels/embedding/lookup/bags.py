@@ -175,12 +175,14 @@ def conclude(bags: Bags, alarm: Alarm, relied_on: bool = False) -> None:
     alarm.check(explain, bags.indices, bags.offsets, relied_on=relied_on)
 
 
-def check_beforehand(bags: Bags, alarm: Alarm) -> None:
-    """With a pass of its own, so that the host waits for that alone and not for the lookup."""
-    team = -(-bags.indices.size // (_CHECKS_IN_TURN * len(bags.lookup.blocks)))
+def check_beforehand(bags: Bags, alarm: Alarm, is_wanted: bool) -> None:
+    """With a pass of its own, so that the host waits for that alone and not for the lookup.
+    If that is not wanted, this only loads the kernel, for a longer batch."""
+    team = -(-bags.indices.size // (_CHECKS_IN_TURN * max(len(bags.lookup.blocks), 1))) * is_wanted
     for plan in layout.plans(bags.lookup, alarm.flag.device):
         launch(check_indices, (len(plan.blocks), team), *bags[1:], plan.blocks, team, alarm.flag)
-    conclude(bags, alarm)
+    if is_wanted:
+        conclude(bags, alarm)
 
 
 def _expect_valid(lookup: Lookup, *batch: Array) -> None:

@@ -120,8 +120,9 @@ def pool(weights: Array, factors: Array | None, bags: Bags, dtype: np.dtype) -> 
     device, tuning = source.device, source.device.tuning
     out, alarm = arrays.allocate(lookup.shape, dtype, device), Alarm(device)
     inputs = (source, bags.indices, bags.offsets, None if factors is None else contiguous(factors))
-    if is_long := tuning == "gpu" and bags.indices.size >= LONG_BATCH:
-        check_beforehand(bags, alarm)
+    is_long = bags.indices.size >= LONG_BATCH and tuning == "gpu"
+    if tuning == "gpu":
+        check_beforehand(bags, alarm, is_long)
     for plan in plans(lookup, device):
         kernel = _pool_kernel(plan.width, factors is not None, lookup.padding != NO_PADDING, tuning)
         extent, options = (

@@ -185,7 +185,7 @@ class Body:
 
     def _write(self, point: Point) -> None:
         nest = self.nest
-        if self.has_team and nest.loops[0].is_vector and len(nest.loops[0].axes) == 1:
+        if self.cooperates and nest.loops[0].is_vector and len(nest.loops[0].axes) == 1:
             (span,) = self._tile(nest.loops[0])
             with self._scopes.block(f"if {self._scopes.integer('prefetches', 'prefetches')}"):
                 self._scopes.line("pass")
