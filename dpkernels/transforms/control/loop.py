@@ -20,7 +20,7 @@ from dpkernels.runtime.programs.numbers import Number, fixed_integer
 from dpkernels.transforms.control import examples
 from dpkernels.transforms.control.bodies import Body, Lowering, lifted, perform_nested, staged
 from dpkernels.transforms.control.iteration import Iteration, Turns
-from dpkernels.transforms.control.one_kernel import FEWEST_STEPS, as_one_kernel
+from dpkernels.transforms.control.one_kernel.choice import FEWEST_STEPS, as_one_kernel
 from dpkernels.transforms.graphs import derived
 from dpkernels.transforms.graphs.equations import Graph
 from dpkernels.transforms.graphs.holders import Copies, GraphOp, Saving

@@ -33,7 +33,7 @@ class Signature(NamedTuple):
     @staticmethod
     def of(body: Body) -> Signature:
         nest, values = body.nest, body.values
-        aligned = tuple(values.aligned) if nest.device.tuning == "gpu" else None
+        aligned = tuple(body.accesses.aligned) if nest.device.tuning == "gpu" else None
         registers = nest.lanes * (len(nest.loads) + 2 * len(body.saved))
         return Signature(
             body.function, tuple(body.array_names), tuple(values.numbers.values()),

@@ -9,9 +9,10 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 
 from dpkernels.functions.elementwise.evaluation import STREAM_BYTES
+from dpkernels.transforms.fusion.accesses import Known
 from dpkernels.transforms.fusion.accumulators import GROUP
 from dpkernels.transforms.fusion.nests import Loop
-from dpkernels.transforms.fusion.values import BLOCK, Known
+from dpkernels.transforms.fusion.values import BLOCK
 from dpkernels.transforms.fusion.writing import Body
 
 _MOST_BLOCKS = 128  # that one work-item sums in a row
@@ -147,9 +148,10 @@ class Tiling:
     def _hint(self) -> bool:
         body = self._body
         if self._on_gpu:
-            return not any(each % body.nest.lanes for each in body.values.multiples)
+            return not any(each % body.nest.lanes for each in body.accesses.multiples)
         stores = body.nest.stores
-        return any(x.view.nbytes >= STREAM_BYTES for x in stores) and not any(
+        is_large = not self._repeats and any(x.view.nbytes >= STREAM_BYTES for x in stores)
+        return is_large and not any(
             load.views[0].owner is store.view.owner for load in body.nest.loads for store in stores
         )
 

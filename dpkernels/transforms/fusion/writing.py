@@ -16,10 +16,11 @@ from typing import NamedTuple
 import numpy as np
 
 from dpkernels.functions.elementwise.statements import dtype_name
+from dpkernels.transforms.fusion.accesses import Point, Span
 from dpkernels.transforms.fusion.accumulators import accumulator
 from dpkernels.transforms.fusion.nests import Loop, Nest
 from dpkernels.transforms.fusion.scopes import Scopes
-from dpkernels.transforms.fusion.values import Point, Span, Values
+from dpkernels.transforms.fusion.values import Values
 
 _OWN_NAMES = "thread hint sizes unit member team part stage row LANES"
 
@@ -59,14 +60,15 @@ class Body:
     def __init__(self, name: str, nest: Nest) -> None:
         self.nest, self._scopes = nest, Scopes(*_OWN_NAMES.split())
         self.source, self.values = self._scopes.source, Values(self._scopes, nest)
+        self.accesses = self.values.accesses
         self.name = self.source.name(name)
         self.has_team = nest.device.tuning == "gpu" and bool(nest.loops) and nest.lane is None
         self.cooperates = self.has_team and bool(nest.shared)
         self.saved: list[Saved] = []
         self.scratch: dict[np.dtype, str] = {}
         self._write(self._decoded())
-        self.arrays = [each.array for each in self.values.operands.values()]
-        self.array_names = [x.name for x in self.values.operands.values()] + [
+        self.arrays = [each.array for each in self.accesses.operands.values()]
+        self.array_names = [x.name for x in self.accesses.operands.values()] + [
             *self.scratch.values()
         ]
         self.meanings: list[Hashable] = list(self._scopes.integers)
@@ -99,14 +101,14 @@ class Body:
 
         if nest.lane is not None:
             vector = split(self.source.name("vector"), scopes.integer("vectors", "vectors"))
-            at, size = scopes.assign("i", f"{vector} * LANES"), self.values.size(axes.pop())
-            count = self.values.lanes_before(size, at, nest.lane)
+            at, size = scopes.assign("i", f"{vector} * LANES"), self.accesses.size(axes.pop())
+            count = self.accesses.lanes_before(size, at, nest.lane)
             point = Point({**point.at, nest.lane: at}, nest.lane, count)
         if nest.loops:
             split("part", scopes.integer("parts", "parts"))
         self._row = unit if nest.lane is None else f"({unit} * {size} + {at})"
         for axis in reversed(axes[1:]):
-            point = point.moved([axis], [split(self.source.name("i"), self.values.size(axis))])
+            point = point.moved([axis], [split(self.source.name("i"), self.accesses.size(axis))])
         return point.moved(axes[:1], [unit])
 
     def _tile(self, loop: Loop) -> list[Span]:
@@ -123,7 +125,7 @@ class Body:
                 part = rest
             length = scopes.integer("tile", ("tile", *key))
             first = scopes.assign("first", f"{own} * {length}")
-            end = scopes.assign("end", f"min({first} + {length}, {self.values.size(axis)})")
+            end = scopes.assign("end", f"min({first} + {length}, {self.accesses.size(axis)})")
             spans.append(Span(axis, first, end))
         if self.has_team and len(spans) == 1:
             spans[0] = spans[0]._replace(member="member", team="team")
@@ -189,7 +191,7 @@ class Body:
             (span,) = self._tile(nest.loops[0])
             with self._scopes.block(f"if {self._scopes.integer('prefetches', 'prefetches')}"):
                 self._scopes.line("pass")
-                self.values.prefetch(span, point)
+                self.accesses.prefetch(span, point)
         for stage, loop in enumerate(nest.loops):
             if loop.reductions:
                 self._write_stage(stage, loop, point)

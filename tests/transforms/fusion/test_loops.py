@@ -27,7 +27,7 @@ def spread(state, push):
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize(("step", "size"), [(swing, 1031), (spread, 300)])
 def test_a_loop_runs_in_one_kernel(device, rng, monkeypatch, step, size, reverse):
-    monkeypatch.setattr("dpkernels.transforms.control.one_kernel._MOST_STEPS", 15)
+    monkeypatch.setattr("dpkernels.transforms.control.one_kernel.running._MOST_STEPS", 15)
     x, v, xs = (dk.asarray(rng.standard_normal(n, "f4")) for n in (size, size, 37))
     function = lambda x, v, xs: dk.scan(step, (x, v), xs[::-1], reverse=reverse)  # noqa: E731
     assert events(function, x, v, xs).count("scan_in_one") == 3
