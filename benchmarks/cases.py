@@ -157,6 +157,14 @@ _CHECKS = [
 ]
 
 
+_BY_HAND = [
+    _case(
+        f"by hand: {name}", name, {"size": 4096}, ("generated", None, "ours", f"generated_{name}")
+    )
+    for name in ("softmax", "layer_norm")
+]
+
+
 def _programs(on_gpu: bool) -> list[Case]:
     found = []
     for program, sizes in programs.SIZES.items():
@@ -307,6 +315,7 @@ def on_cpu(avx512: bool) -> list[Case]:
         _NETWORK_STEP,
         *_COMPILING,
         *_TRANSFORMING,
+        *_BY_HAND,
         *_programs(on_gpu=False),
         *_training(),
         _ATTENTION,
@@ -390,6 +399,7 @@ def on_gpu() -> list[Case]:
         _NETWORK_STEP,
         *_COMPILING,
         *_TRANSFORMING,
+        *_BY_HAND,
         *_programs(on_gpu=True),
         *_training(),
         _ATTENTION,

@@ -91,6 +91,25 @@ def layer_norm(size: int) -> Call:
     return lambda: dk.layer_norm(x, weight, bias)
 
 
+def generated_softmax(size: int) -> Call:
+    @dk.jit
+    def in_ops(x: dk.Array) -> dk.Array:
+        raised = dk.exp(x - dk.max(x, 1, True))
+        return raised * (1 / dk.sum(raised, 1, True))
+
+    return functools.partial(in_ops, *_normal((size, size)))
+
+
+def generated_layer_norm(size: int) -> Call:
+    @dk.jit
+    def in_ops(x: dk.Array, weight: dk.Array, bias: dk.Array) -> dk.Array:
+        for _ in range(2):  # as in `dk.layer_norm`, the second time removes the first's rounding
+            x = x - dk.mean(x, 1, True)
+        return x * dk.rsqrt(dk.mean(x * x, 1, True) + 1e-5) * weight + bias
+
+    return functools.partial(in_ops, *_normal((size, size), (size,), (size,)))
+
+
 def total(size: int) -> Call:
     (x,) = _normal((size,))
     return lambda: dk.sum(x)
