@@ -108,19 +108,17 @@ class Joined(Pending):
         named = kernel.parameters.bind((table, addresses, *first.arrays, *first.numbers()), {})
         inner = prepare(kernel, items, named, group, is_short([x.tiling for x in instances])).launch
         assert inner is not None
-        launch, end = inner.run, 2 + len(used)
+        launch, end = inner.run, 1 + len(used)
 
         def run(*given: int) -> None:
-            write(given[1], given[2:end])
-            launch(*given[: 2 + count], *given[end:])
+            write(given[0], given[1:end])
+            launch(table.pointer, *given[: 1 + count], *given[end:])
 
-        written = [1, *(2 + count * n + own for n, x in enumerate(instances) for own in x.written)]
-        for array in (used[n - 2] for n in written[1:]):
-            if not array.writable:
-                raise ValueError(f"{self.name} writes to an array that is read-only")
-        perform(
-            dataclasses.replace(inner, run=run, arrays=[table, addresses, *used], written=written)
-        )
+        written = [count * n + own for n, each in enumerate(instances) for own in each.written]
+        if not all(used[n].writable for n in written):
+            raise ValueError(f"{self.name} writes to an array that is read-only")
+        written = [0, *(1 + n for n in written)]
+        perform(dataclasses.replace(inner, run=run, arrays=[addresses, *used], written=written))
 
     def launch(self) -> None:
         tilings = [Tiling(each.body, len(self.members)) for each in self.members]

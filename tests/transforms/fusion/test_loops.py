@@ -50,3 +50,11 @@ def test_the_number_of_steps_may_change_from_call_to_call(device):
     counted = dk.jit(lambda x, steps: dk.fori_loop(0, steps, lambda n, x: x + n, x))
     for steps in (0, 1, 5, 5001):
         assert_close(counted(dk.zeros(20, "i8"), steps), np.full(20, sum(range(steps))), 0)
+
+
+def test_independent_arrays_share_a_launch_in_a_body(device):
+    def halved(parts):
+        return dk.fori_loop(0, 3, lambda _, parts: [x * 0.5 + 1 for x in parts], parts)
+
+    names = events(halved, [dk.arange(float(n)) for n in range(10, 16)])
+    assert names.count("multiply_add") == 3
