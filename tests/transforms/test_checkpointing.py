@@ -92,7 +92,7 @@ def test_jit_keeps_the_recomputation(device):
                 x = wrap(lambda x: dk.tanh(dk.tanh(x @ w) @ w))(x)
             return dk.sum(x)
 
-        graph = dk.jit(dk.value_and_grad(loss)).lower(dk.zeros((4, 4)), dk.zeros((2, 4)))
+        graph = dk.jit(dk.value_and_grad(loss)).lower(dk.zeros((20, 20)), dk.zeros((2, 20)))
         return str(graph).count("matmul(")
 
     assert products(dk.checkpoint) == products(plainly.checkpoint) + 6
