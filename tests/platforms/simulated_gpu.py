@@ -69,4 +69,6 @@ def test_a_convolution_with_many_sums_is_accepted(gpu):
     irreps = "32x0e+32x1o+32x2e"
     product = dk.o3.ChannelwiseTensorProduct(irreps, "0e+1o+2e", irreps, shared_weights=False)
     x, y, w = (dk.zeros((4, n), device=gpu) for n in (288, 9, product.weight_numel))
-    assert dk.grad(lambda x: dk.sum(product(x, y, w)))(x).dtype == np.float32
+    # Compiled, since an eager gradient reads digests back, which a simulated GPU does not compute.
+    slope = dk.jit(dk.grad(lambda x, y, w: dk.sum(product(x, y, w))))
+    assert slope(x, y, w).dtype == np.float32
