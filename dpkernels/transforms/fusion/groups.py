@@ -81,7 +81,12 @@ def _nests(work: Work, estimate: Estimate) -> int:
     if getattr(work.task.form, "is_product", False):
         is_fixed = work.dimensions[-1].is_feature
     else:
-        is_fixed = not estimate.streams and all(work.dimensions[n].is_feature for n in work.reduced)
+        # A dimension that comes twice makes the pairs of one batch, however small that is today.
+        summed = [work.dimensions[n] for n in work.reduced]
+        is_fixed = not estimate.streams and all(
+            each.is_feature and (each.is_short or work.dimensions.count(each) == 1)
+            for each in summed
+        )
     return length * (is_fixed and length <= _LONGEST_NESTED_SUM)
 
 

@@ -34,6 +34,24 @@ def test_new_batch_sizes_need_no_new_kernel(device, rng, monkeypatch):
         assert_close(compiled(w, x), expected, 1e-4)
 
 
+def test_the_pairs_of_few_points_and_of_many_share_kernels(device, rng, monkeypatch):
+    def energy(x):
+        return dk.sum(1 / (dk.sum((x[None] - x[:, None]) ** 2, axis=2) + 0.8))
+
+    def pull(x):
+        apart = x[None] - x[:, None]
+        return dk.sum(apart / (dk.sum(apart * apart, axis=2) + 0.8)[:, :, None], axis=1)
+
+    points = [dk.asarray(rng.standard_normal((n, 3), "f4")) for n in (12, 100, 1031)]
+    cases = [(dk.jit(f), [dk.asnumpy(f(x)) for x in points]) for f in (dk.grad(energy), pull)]
+    for compiled, _ in cases:
+        compiled(points[0])
+    monkeypatch.setattr(lookup, "obtain", None)
+    for compiled, wanted in cases:
+        for x, expected in zip(points, wanted):
+            assert_close(compiled(x), expected, 1e-4)
+
+
 @host_only
 def test_without_the_compiler_a_new_class_of_size_runs_unfused(tmp_path):
     script, folder = write_script(tmp_path, PROGRAM), tmp_path / "bundle"
