@@ -57,7 +57,13 @@ def _mace(repeats: list[int], *others: tuple) -> Case:
     return _case(name, "mace", parameters, *others, memory=True)
 
 
-_DLRM = _case("jit: a DLRM's step", "dlrm_step", _TRAINING, ("torch.compile", 1.5))
+_DLRM = _case(
+    "jit: a DLRM's step",
+    "dlrm_step",
+    _TRAINING,
+    ("torch.compile", 1.5),
+    ("torch", None, "peers", "dlrm_step", {"eager": True}),
+)
 _NETWORK_STEP = _case(
     "jit: a training step",
     "network_step",
@@ -194,7 +200,11 @@ def _training() -> list[Case]:
         _case("cross_entropy and gradient", "cross_entropy", {"size": 4096}, ("torch", 1)),
         _case("jit: Adam, 100 arrays", "adam", {"count": 100}, ("torch, fused", 1)),
         _case(
-            "jit: the transformer's step", "transformer_step", {"batch": 32}, ("torch.compile", 1)
+            "jit: the transformer's step",
+            "transformer_step",
+            {"batch": 32},
+            ("torch.compile", 1),
+            ("torch", None, "peers", "transformer_step", {"eager": True}),
         ),
     ]
 

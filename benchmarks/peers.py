@@ -28,8 +28,8 @@ def to_host(result: Any) -> np.ndarray:
     return result.detach().cpu().numpy() if torch.is_tensor(result) else result
 
 
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=False)
+def _compiled(function: Callable[..., Any], eager: bool = False) -> Callable[..., Any]:
+    return torch.compile(function, dynamic=False, disable=eager)
 
 
 def _jax() -> Any:
@@ -166,7 +166,7 @@ def padding(rows: int, most: int, width: int) -> Call:
     return lambda: torch.ops.fbgemm.jagged_to_padded_dense(values, placed, [most])
 
 
-def dlrm_step(count: int, rows: int, width: int, batch: int) -> Call:
+def dlrm_step(count: int, rows: int, width: int, batch: int, eager: bool = False) -> Call:
     """With FBGEMM's fused tables on the CPU."""
     start, (weights, *samples) = (
         _normal((rows, width))[0] * 0.01,
@@ -190,7 +190,7 @@ def dlrm_step(count: int, rows: int, width: int, batch: int) -> Call:
             x = torch.addmm(b, x, w).relu_()
         return x
 
-    @_compiled
+    @functools.partial(_compiled, eager=eager)
     def loss(pooled: torch.Tensor) -> torch.Tensor:
         bottom = layers(params[:6], dense)
         if DEVICE == "cuda":
@@ -423,7 +423,7 @@ def adam(count: int) -> Call:
     return lambda: optimizer.step() or params[0]
 
 
-def transformer_step(batch: int) -> Call:
+def transformer_step(batch: int, eager: bool = False) -> Call:
     """With torch's fused attention, activation, linear layers and optimizer."""
     functional, (start, windows) = torch.nn.functional, workloads.small_gpt2(batch)
     params = {name: _upload(value).requires_grad_() for name, value in start.items()}
@@ -436,7 +436,7 @@ def transformer_step(batch: int) -> Call:
     def linear(name: str, x: torch.Tensor) -> torch.Tensor:
         return torch.addmm(params[f"{name}.bias"], x, params[f"{name}.weight"])
 
-    @_compiled
+    @functools.partial(_compiled, eager=eager)
     def loss() -> torch.Tensor:
         x = functional.embedding(tokens, params["wte.weight"]) + params["wpe.weight"]
         x = x.flatten(0, 1)
