@@ -38,6 +38,13 @@ def test_doctor_names_a_missing_library(tmp_path):
     assert "reinstall mkl" in done.stdout
 
 
+@host_only
+def test_doctor_tells_a_missing_device_from_a_broken_stack():
+    done = run_python("-m", "dpkernels", "doctor", check=False, ONEAPI_DEVICE_SELECTOR="hip:*")
+    assert "does not load" not in done.stdout
+    assert "Check ONEAPI_DEVICE_SELECTOR" in done.stdout
+
+
 def test_cache_clear_removes_only_kernels(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("DPKERNELS_CACHE", str(tmp_path))
     for name in ("a.kernel", "notes.txt"):

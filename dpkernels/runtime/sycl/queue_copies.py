@@ -28,7 +28,8 @@ _lend = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(
 
 
 def stop_leak() -> None:
-    if not dpctl.__version__.startswith("0.17."):
+    """Without a device there are no arrays, and a first use would fail."""
+    if not dpctl.__version__.startswith("0.17.") or not dpctl.get_num_devices():
         return
     from dpctl.tensor import _usmarray
 
