@@ -21,6 +21,7 @@ from dpkernels.transforms.control import examples
 from dpkernels.transforms.control.bodies import Body, Lowering, lifted, perform_nested, staged
 from dpkernels.transforms.control.iteration import Iteration, Turns
 from dpkernels.transforms.control.one_kernel.choice import FEWEST_STEPS, as_one_kernel
+from dpkernels.transforms.control.one_kernel.running import Course
 from dpkernels.transforms.graphs import derived
 from dpkernels.transforms.graphs.equations import Graph
 from dpkernels.transforms.graphs.holders import Copies, GraphOp, Saving
@@ -117,6 +118,8 @@ class Loop(GraphOp):
 
         fixed, sliced = None if takes_length else length, list(map(arrays.describe, scanned))
 
+        course = Course(fixed, reverse, is_conditional=length is None)
+
         def replayed() -> tuple[Run, list[Number]]:
             block, numbers = lowering.finished()
             shared = len(lowering.shared)
@@ -124,9 +127,9 @@ class Loop(GraphOp):
 
         def finish() -> tuple[Run, list[Number]]:
             whole = None
-            if takes_length or (fixed or 0) >= FEWEST_STEPS:
+            if fixed is None or fixed >= FEWEST_STEPS:
                 with pipeline.unless_unavailable():
-                    whole = as_one_kernel(self.__name__, lowering, sliced, fixed, reverse)
+                    whole = as_one_kernel(self.__name__, lowering, sliced, course)
             if whole and bundle.recording():
                 replayed()  # which a larger body needs
             run, numbers = whole or replayed()

@@ -58,3 +58,18 @@ def test_independent_arrays_share_a_launch_in_a_body(device):
 
     names = events(halved, [dk.arange(float(n)) for n in range(10, 16)])
     assert names.count("multiply_add") == 3
+
+
+@pytest.mark.parametrize("steps", [0, 1, 14, 15, 16, 30, 37])
+def test_a_while_loop_runs_in_one_kernel(device, rng, monkeypatch, steps):
+    monkeypatch.setattr("dpkernels.transforms.control.one_kernel.running._MOST_STEPS", 15)
+
+    def counted(x, end):
+        body = lambda state: (dk.roll(state[0], 1) + 1, state[1] + 1)  # noqa: E731
+        return dk.while_loop(lambda state: dk.min(state[0]) < end, body, (x, 0))
+
+    x, end = dk.asarray(host := rng.permutation(300).astype("f4")), dk.asarray(np.float32(steps))
+    assert events(counted, x, end).count("while_loop_in_one") == steps // 15 + 1
+    last, count = counted(x, end)
+    assert int(count) == steps
+    assert_close(last, np.roll(host, steps) + steps, 0)

@@ -14,7 +14,7 @@ from dpkernels.runtime.programs.steps import Step
 from dpkernels.runtime.programs.virtual import Buffer, Role
 from dpkernels.runtime.strided import Strided
 from dpkernels.transforms.control.bodies import Lowering
-from dpkernels.transforms.control.one_kernel.running import Layout, prepared
+from dpkernels.transforms.control.one_kernel.running import Course, Layout, prepared
 from dpkernels.transforms.fusion.instances import Instance
 from dpkernels.transforms.fusion.launching import Fused
 from dpkernels.transforms.fusion.planning import with_fused_steps
@@ -57,9 +57,8 @@ def _keeps_to_itself(step: Fused, carries: dict[Buffer, Buffer]) -> bool:
 
 
 def as_one_kernel(
-    name: str, lowering: Lowering, scanned: Sequence[Strided], length: int | None, reverse: bool
+    name: str, lowering: Lowering, scanned: Sequence[Strided], course: Course
 ) -> tuple[Run, list[Number]] | None:
-    """With no length, that is the first of its numbers."""
     carried = len(lowering.inputs) - len(scanned)
     if not lowering.simple.steps or any(map(has_effects, lowering.simple.steps)):
         return None
@@ -72,7 +71,7 @@ def as_one_kernel(
     if not fused or len(devices) > 1 or not len(once) + len(fused) == len(steps) <= _MOST_PARTS:
         return None
     carries = {old: new.owner for old, new in zip(olds, body.results)}
-    is_apart = len(steps) == 1 and _keeps_to_itself(steps[0], carries)
+    is_apart = len(steps) == 1 and not course.is_conditional and _keeps_to_itself(steps[0], carries)
     tilings = [Tiling(step.body, may_split=False, repeats=is_apart) for step in steps]
     is_small = sum(each.effort for each in tilings) <= _SMALL_BODY
     if not is_apart and not (is_small and all(each.is_accurate for each in tilings)):
@@ -80,4 +79,4 @@ def as_one_kernel(
     way = "apart" if is_apart else "group" if steps[0].device.tuning == "gpu" else "alone"
     instances = [Instance(step.body, tiling, False) for step, tiling in zip(steps, tilings)]
     layout = Layout(lowering, body, scanned)
-    return prepared(f"{name}_in_one", layout, instances, len(once), way, length, reverse)
+    return prepared(f"{name}_in_one", layout, instances, len(once), way, course)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ from dpkernels.runtime.programs.virtual import Buffer
 from dpkernels.runtime.strided import Strided
 from dpkernels.transforms.control.bodies import Lowering
 from dpkernels.transforms.control.iteration import paced
-from dpkernels.transforms.control.one_kernel.source import Call, loop_kernel
+from dpkernels.transforms.control.one_kernel.source import Call, Condition, loop_kernel
 from dpkernels.transforms.fusion.accumulators import GROUP
 from dpkernels.transforms.fusion.instances import Instance, Signature
 from dpkernels.transforms.fusion.tiling import is_short
@@ -32,6 +32,15 @@ from dpkernels.transforms.jit.schedule import Schedule
 _MOST_ARRAYS, _MOST_NUMBERS = 48, 96
 _EFFORT_OF_A_LAUNCH, _MOST_STEPS = {"cpu": 2e8, "gpu": 2e10}, 4096  # Ctrl-C waits for one
 _ALIGNMENT = 64  # elements
+
+
+class Course(NamedTuple):
+    """Without a length, a loop takes that as its first number, unless it `is_conditional` on the
+    first of its carry."""
+
+    length: int | None
+    reverse: bool
+    is_conditional: bool
 
 
 class Place(NamedTuple):
@@ -75,6 +84,12 @@ class Layout:
                 self._places[new] = Place(place.array, place.start + size, 0, -size)
                 self.halves.append(_Half(number, place, dtype.itemsize, old.whole.nbytes))
 
+        self._first_carry = lowering.inputs[:1]
+
+    def condition(self) -> tuple[Place, Place]:
+        """Where the flag lies, and the count of the turns that a launch had left."""
+        return self._places[self._first_carry[0]], self._taken(np.dtype(np.int64), _ALIGNMENT)
+
     def _taken(self, dtype: np.dtype, size: int) -> Place:
         start = self.scratch.setdefault(dtype, 0)
         self.scratch[dtype] += size
@@ -99,8 +114,8 @@ class OneKernel:
     scratch: dict[np.dtype, int]
     halves: list[_Half]
     turns: int  # of one launch
-    length: int | None
-    direction: int
+    course: Course
+    turns_left: Place | None
 
     def _copies(self, pointers: Sequence[int], step: int) -> Iterator[tuple[int, int, int]]:
         """The bytes of each carry, the half that has it before this step, and its own array."""
@@ -109,28 +124,43 @@ class OneKernel:
                 start = place.start + step % 2 * place.if_odd
                 yield nbytes, pointers[place.array] + start * itemsize, pointers[carry]
 
+    def _while_true(self, run: Callable[[int, int], object], pointers: Sequence[int]) -> int:
+        """Returns the number of steps."""
+        assert self.turns_left is not None
+        device, left, done = self.step.device, np.zeros((), np.int64), 0
+        for _ in paced(device, None):
+            run(done, self.turns)
+            device.read(pointers[self.turns_left.array] + 8 * self.turns_left.start, left)
+            done += self.turns - int(left)
+            if left:
+                break
+        return done
+
     def __call__(self, *given: Array) -> None:
-        device, numbers, length = self.step.device, list(given[self.arrays :]), self.length
+        device, numbers = self.step.device, list(given[self.arrays :])
+        length, reverse, is_conditional = self.course
         if length is None:
-            length = max(int(numbers.pop(0)), 0)  # type: ignore[call-overload]
+            length = 0 if is_conditional else max(int(numbers.pop(0)), 0)  # type: ignore[call-overload]
         scratch = [device.allocator((size or 1,), dtype)() for dtype, size in self.scratch.items()]
         pointers = [device.pointer_of(each) for each in (*given[: self.arrays], *scratch)]
-        first = 0 if self.direction > 0 else length - 1
-        run = functools.partial(self.step.runner(), device.pointer_of(self.table), *pointers)
+        first, direction = (length - 1, -1) if reverse else (0, 1)
+        table = device.pointer_of(self.table)
+        run = functools.partial(self.step.runner(), table, *pointers, *numbers)
         with device.in_order():
             for nbytes, half, home in self._copies(pointers, first):
                 device.copy(nbytes, half, home)
             for launch in paced(device, -(-length // self.turns)):
                 done = launch * self.turns
-                run(*numbers, first + self.direction * done, min(self.turns, length - done))
+                run(first + direction * done, min(self.turns, length - done))
+            if is_conditional:
+                length = self._while_true(run, pointers)
             for nbytes, half, home in self._copies(pointers, first + length):
                 device.copy(nbytes, home, half)
 
 
 def prepared(
-    name: str, layout: Layout, parts: Sequence[Instance], once: int, way: str, length: int | None,
-    reverse: bool,
-) -> tuple[Run, list[Number]] | None:  # fmt: skip
+    name: str, layout: Layout, parts: Sequence[Instance], once: int, way: str, course: Course
+) -> tuple[Run, list[Number]] | None:
     """With the numbers that it takes. None if it would have too many arguments."""
     calls, words, numbers, device = [], [], [], parts[0].body.nest.device
     for part in parts:
@@ -140,7 +170,12 @@ def prepared(
         words += [n for place, x in zip(places, part.arrays) for n in (*place[1:], x.shape[0])]
         words += part.sizes(-1)
         numbers += part.numbers()
-    dtypes, direction = [*layout.dtypes, *layout.scratch], -1 if reverse else 1
+    condition = left = None
+    if course.is_conditional:
+        flag, left = layout.condition()
+        condition = Condition(flag.array, left.array)
+        words += [flag.start, flag.if_odd, left.start]
+    dtypes, direction = [*layout.dtypes, *layout.scratch], -1 if course.reverse else 1
     if len(dtypes) > _MOST_ARRAYS or len(numbers) > _MOST_NUMBERS:
         return None
     tilings, table = [x.tiling for x in parts], arrays.constant(np.array(words, np.int64), device)
@@ -148,17 +183,17 @@ def prepared(
     turns = min(max(int(budget / sum(each.effort for each in tilings)), 1), _MOST_STEPS)
     blanks = [Strided(0, (0,), (1,), dtype, True, True, device, None) for dtype in dtypes]
     unknown = Number(Recording(), np.int64(0))
-    kernel = loop_kernel(name, tuple(calls), once, len(dtypes), way)
+    kernel = loop_kernel(name, tuple(calls), once, len(dtypes), way, condition)
     given = (table, *blanks, *numbers, unknown, unknown, np.int64(direction))
     items = {"apart": tilings[0].items(-1), "group": GROUP, "alone": 1}[way]
     group, is_brief = (
         GROUP if way == "group" else None,
-        is_short(tilings * min(length or turns, turns)),
+        is_short(tilings * min(course.length or turns, turns)),
     )
     step = prepare(kernel, items, kernel.parameters.bind(given, {}), group, is_brief).launch
     if modes.current().missing:
         raise KernelUnavailableError("a kernel is yet to be compiled")
     assert step is not None
     memory = len(layout.dtypes), layout.scratch, layout.halves
-    run = OneKernel(step.stripped(), table, *memory, turns, length, direction)
+    run = OneKernel(step.stripped(), table, *memory, turns, course, left)
     return run, list(step.numbers[:-2])

@@ -18,6 +18,13 @@ class Call(NamedTuple):
     arrays: tuple[int, ...]  # which of the kernel's each of its own lies in
 
 
+class Condition(NamedTuple):
+    """The kernel's arrays that hold the flag, and the count of the turns that were left."""
+
+    flag: int
+    left: int
+
+
 def _write_calls(source: Source, calls: Sequence[Call], first: int, way: str) -> None:
     for number, (signature, given) in enumerate(calls, first):
         names = [f"part_{number}_{n}" for n in range(len(given))]
@@ -38,7 +45,9 @@ def _write_calls(source: Source, calls: Sequence[Call], first: int, way: str) ->
 
 
 @functools.lru_cache(maxsize=1024)
-def loop_kernel(name: str, calls: tuple[Call, ...], once: int, count: int, way: str) -> Kernel:
+def loop_kernel(
+    name: str, calls: tuple[Call, ...], once: int, count: int, way: str, condition: Condition | None
+) -> Kernel:
     """The first calls are made `once`. The `way` is "apart", by a "group", or "alone"."""
     source, start = Source(), 0
     given = [f"array_{n}" for n in range(count)]
@@ -55,9 +64,17 @@ def loop_kernel(name: str, calls: tuple[Call, ...], once: int, count: int, way: 
                 source.line(f"{stem}_{number} = dl.gather(table, {start}, {offsets}, 1)")
                 start += length
         _write_calls(source, calls[:once], 0, way)
-        with source.block("while turns > 0"):
+        test = "turns > 0"
+        if condition:
+            place = f"dl.load(table, {start}, 1) + (step & 1) * dl.load(table, {start + 1}, 1)"
+            test += f" and dl.load(array_{condition.flag}, {place}, 1)"
+        with source.block(f"while {test}"):
             _write_calls(source, calls[once:], once, way)
             source.line("step, turns = step + direction, turns - 1")
+        if condition:
+            with source.block("if item.get_id(0) == 0"):
+                place = f"dl.load(table, {start + 2}, 1)"
+                source.line(f"dl.store(array_{condition.left}, {place}, turns)")
     signatures = [call.signature for call in calls]
     return source.kernel(
         name, any(x.uses_float64 for x in signatures), max(x.registers for x in signatures)
