@@ -209,7 +209,8 @@ class Group:
         known = self.loads.setdefault(version, {})
         if (found := known.get(key := address if place is None else place)) is None:
             axes = address.axes | _axes_of(place or ())
-            found = known[key] = Load(axes, view.dtype, [], address, place, context)
+            is_unwritten = buffer.role is Role.NEW and version[1] < 0
+            found = known[key] = Load(axes, view.dtype, [], address, place, context, is_unwritten)
         found.context |= context
         found.views.append(view)
         if buffer.role.is_outside:
@@ -263,7 +264,7 @@ class Group:
         if plan is not None:
             number = [x.owner for x in plan.work.task.targets].index(target.owner)
             value = self.values(plan)[number]
-        if value is None or (plan and plan.conditions and earlier >= 0):
+        if value is None or (plan and plan.conditions):
             assert load.place is not None
             whole, context = target.owner.whole.on(target.owner), load.context
             before = self.load((target.owner, earlier), whole, load.place, context)

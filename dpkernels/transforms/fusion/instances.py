@@ -56,7 +56,7 @@ class Signature(NamedTuple):
 
 class Instance:
     def __init__(self, body: Body, tiling: Tiling, is_staged: bool) -> None:
-        self.body, self.tiling = body, tiling
+        self.body, self.tiling, self.is_staged = body, tiling, is_staged
         self._places: dict[Hashable, int] = {}
         sizes: collections.Counter[np.dtype] = collections.Counter()
         for kind, saved in itertools.product(("totals", "partials"), body.saved):
@@ -110,3 +110,14 @@ class Instance:
                 count = rows * (1 + len(others))
                 partials = self._part("partials", first, count * parts)
                 reduce_rows(operation, partials, parts, self._part("totals", first, count))
+
+
+def run_stages(instances: Sequence[Instance], run: Callable[[int], None]) -> None:
+    """For instances that share their launches."""
+    is_staged, stages = instances[0].is_staged, instances[0].tiling.stages
+    for stage in range(stages):
+        if is_staged:
+            run(stage)
+        for instance in instances:
+            instance.combine(stage)
+    run(stages if is_staged else -1)

@@ -14,9 +14,9 @@ from dpkernels.kernels.submission import prepare
 from dpkernels.runtime.programs.steps import Step
 from dpkernels.transforms.fusion.accumulators import GROUP
 from dpkernels.transforms.fusion.groups import Group
-from dpkernels.transforms.fusion.instances import Instance, Signature
+from dpkernels.transforms.fusion.instances import Instance, Signature, run_stages
 from dpkernels.transforms.fusion.nests import Nest
-from dpkernels.transforms.fusion.nodes import Scalar, Store
+from dpkernels.transforms.fusion.nodes import Scalar, Store, beneath
 from dpkernels.transforms.fusion.tiling import Tiling, is_short
 from dpkernels.transforms.fusion.work import Work
 from dpkernels.transforms.fusion.writing import Body
@@ -64,6 +64,9 @@ class Fused(Pending):
         names = list(dict.fromkeys(work.step.name.strip("_") for work in members))
         name = "_".join(names[:_NAMED_MEMBERS]) + "_etc" * (len(names) > _NAMED_MEMBERS)
         loads = [load for found in group.loads.values() for load in found.values()]
+        if any(load.is_unwritten for load in loads):
+            used = set(beneath(store.value for store in group.stores))
+            loads = [load for load in loads if load in used]
         read = {(x.owner, x.pointer): x for load in loads for x in load.views[:1]}.values()
         shown = [*(x.stripped_of_repeats() for x in read), *(store.view for store in group.stores)]
         written = range(len(read), len(shown))
@@ -108,11 +111,7 @@ class Fused(Pending):
             group = GROUP if body.cooperates else None
             prepare(kernel, tiling.items(stage), named, group, is_short([tiling])).perform()
 
-        for stage in range(tiling.stages):
-            if tiling.is_staged:
-                run(stage)
-            instance.combine(stage)
-        run(tiling.stages if tiling.is_staged else -1)
+        run_stages([instance], run)
 
 
 def with_lone_tasks(schedule: Schedule) -> Schedule:

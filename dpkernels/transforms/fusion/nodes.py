@@ -44,6 +44,7 @@ class Load(Node):
     address: Index
     place: tuple[Index, ...] | None  # along the buffer's own axes, if it may get a definition
     context: Context
+    is_unwritten: bool = False
     definition: Node | None = None
 
     def inputs(self) -> Sequence[Node]:
@@ -92,11 +93,16 @@ class Choice(Node):
     inside: Node
     outside: Node
 
+    @property
+    def is_needless(self) -> bool:
+        """Whether nothing was written outside, as around the first of a buffer's parts."""
+        return type(node := resolved(self.outside)) is Load and node.is_unwritten
+
     def inputs(self) -> Sequence[Node]:
-        return [self.inside, self.outside]
+        return [self.inside] if self.is_needless else [self.inside, self.outside]
 
     def indices(self) -> Sequence[Index]:
-        return self.conditions
+        return () if self.is_needless else self.conditions
 
 
 @dataclass(eq=False)
@@ -117,6 +123,12 @@ class Store:
 
     def __post_init__(self) -> None:
         self.axes = self.address.axes
+
+
+def resolved(node: Node) -> Node:
+    while type(node) is Load and node.definition is not None:
+        node = node.definition
+    return node
 
 
 def beneath(roots: Iterable[Node]) -> list[Node]:

@@ -25,6 +25,7 @@ from dpkernels.transforms.fusion.nodes import (
     Reduce,
     Scalar,
     Store,
+    resolved,
 )
 from dpkernels.transforms.fusion.scopes import Scopes
 
@@ -92,8 +93,7 @@ class Values:
         self._known[self._key(node, point)] = name
 
     def of(self, node: Node, point: Point) -> str:
-        while type(node) is Load and node.definition is not None:
-            node = node.definition
+        node = resolved(node)
         if (key := self._key(node, point)) not in self._known:
             self._known[key] = _WRITERS[type(node)](self, node, point)
             self.uses_float64 |= node.dtype.char in "dD"
@@ -119,6 +119,8 @@ class Values:
         return self.scopes.assign("value", text if is_rounded else as_half(text))
 
     def _choice(self, node: Choice, point: Point) -> str:
+        if node.is_needless:
+            return self.of(node.inside, point)
         tests = [self.accesses.condition(each, point) for each in node.conditions]
         if False in tests:
             return self.of(node.outside, point)

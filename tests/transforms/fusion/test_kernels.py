@@ -185,3 +185,7 @@ def test_dividing_a_row_by_one_number_rounds_as_a_division_does(device, rng, dty
         wanted = -(top / bottom)
     np.testing.assert_array_equal(got, wanted)
     assert_equal(np.signbit(got[wanted == 0]), np.signbit(wanted[wanted == 0]))
+
+
+def test_a_padded_array_takes_no_memory(normal):
+    assert "t1" not in str(dk.jit(stencil).lower(normal(19, 37)))
