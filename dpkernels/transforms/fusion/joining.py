@@ -12,6 +12,7 @@ import functools
 import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
@@ -27,7 +28,7 @@ from dpkernels.runtime.programs.steps import Step, StepKind
 from dpkernels.runtime.programs.virtual import Buffer, Role
 from dpkernels.transforms.fusion.accumulators import GROUP
 from dpkernels.transforms.fusion.addresses import address_writer
-from dpkernels.transforms.fusion.instances import Instance, Signature
+from dpkernels.transforms.fusion.instances import Instance, Signature, run_stages
 from dpkernels.transforms.fusion.launching import Fused
 from dpkernels.transforms.fusion.tiling import Tiling, is_short
 from dpkernels.transforms.fusion.work import Memories
@@ -122,16 +123,11 @@ class Joined(Pending):
 
     def launch(self) -> None:
         tilings = [Tiling(each.body, len(self.members)) for each in self.members]
-        is_staged, stages = any(each.is_staged for each in tilings), tilings[0].stages
+        is_staged = any(each.is_staged for each in tilings)
         instances = [
             Instance(x.body, tiling, is_staged) for x, tiling in zip(self.members, tilings)
         ]
-        for stage in range(stages):
-            if is_staged:
-                self._run(instances, stage)
-            for instance in instances:
-                instance.combine(stage)
-        self._run(instances, stages if is_staged else -1)
+        run_stages(instances, functools.partial(self._run, instances))
 
 
 def _spelled(number: object) -> Hashable:
@@ -150,7 +146,7 @@ def _outline(step: Step) -> Hashable:
 def _likeness(step: Fused) -> Hashable:
     body = step.body
     numbers = ((_spelled(x.value), *rest) for x, *rest in body.values.numbers)
-    return _outline(step), body.function, *(x.dtype for x in body.arrays), *numbers
+    return body.function, *(x.dtype for x in body.arrays), *numbers
 
 
 def _is_temporary(buffer: Buffer, schedule: Schedule) -> bool:
@@ -158,7 +154,7 @@ def _is_temporary(buffer: Buffer, schedule: Schedule) -> bool:
 
 
 def _batches(schedule: Schedule) -> list[list[Step]]:
-    """Each step joins the latest batch of its like, unless it depends on that or a later one."""
+    """Each step joins the latest batch of its outline, unless it depends on that or a later one."""
     counts, memories = collections.Counter(map(_outline, schedule.steps)), Memories(schedule.steps)
     batches: list[list[Step]] = []
     early: collections.Counter[int] = collections.Counter()
@@ -172,14 +168,14 @@ def _batches(schedule: Schedule) -> list[list[Step]]:
             after = [opaque, checked if has_effects(step) else -1]
             after += [last_written[x] for x in read + made] + [last_read[x] for x in made]
             own = sum(x.nbytes for x in targets(step) if _is_temporary(x.owner, schedule))
-            found = latest.get(key := _likeness(step), -1)
+            found = latest.get(outline, -1)
             if (
                 found > max(after)
                 and len(batches[found]) < _MOST
                 and early[found] + own <= _MOST_EARLY_BYTES
             ):
                 number = found
-            latest[key] = number
+            latest[outline] = number
             early[number] += own
         batches += [[]] * (number == len(batches))
         batches[number].append(step)
@@ -192,6 +188,13 @@ def _batches(schedule: Schedule) -> list[list[Step]]:
 
 def with_joined_launches(schedule: Schedule) -> Schedule:
     steps: list[Step] = []
-    for members in _batches(schedule):
-        steps += [Joined.of(members)] if len(members) >= _FEWEST else members  # type: ignore[arg-type]
+    for batch in _batches(schedule):
+        if len(batch) < _FEWEST:
+            steps += batch
+            continue
+        alike: dict[Hashable, list[Fused]] = collections.defaultdict(list)
+        for step in cast(list[Fused], batch):
+            alike[_likeness(step)].append(step)
+        for members in alike.values():
+            steps += [Joined.of(members)] if len(members) >= _FEWEST else members
     return schedule.with_steps(steps)
