@@ -1,6 +1,7 @@
 """Reuse of allocations: fresh pages cost more than most kernels do, and so does asking for any."""
 
 import collections
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Hashable
@@ -41,6 +42,12 @@ def size_class(nbytes: int) -> int:
     return -(-nbytes // step) * step
 
 
+@functools.lru_cache(maxsize=1024)
+def _fitting_classes(nbytes: int) -> tuple[int, int, int]:
+    larger = size_class((size := size_class(nbytes)) + 1)
+    return size, larger, size_class(larger + 1)
+
+
 def _idle(blocks: collections.deque[_Block], tries: int) -> _Block | None:
     """Busy blocks go to the back, so that many live arrays are not searched again and again."""
     for _ in range(min(tries, len(blocks))):
@@ -79,12 +86,12 @@ class Pool:
         self._lock = threading.RLock()
 
     def take(self, owner: Hashable, nbytes: int, allocate: Callable[[int], object]) -> object:
-        size = size_class(nbytes)
+        size, *_ = classes = _fitting_classes(nbytes)
         if size > self.cap:
             return allocate(nbytes)
         with self._lock:
             self._requests += 1
-            for fitting in (size, larger := size_class(size + 1), size_class(larger + 1)):
+            for fitting in classes:
                 blocks = self._blocks.get((owner, fitting))
                 if blocks and (block := _idle(blocks, len(blocks))):
                     block.last_used = self._requests

@@ -1,5 +1,6 @@
 """What a program that writes to outside memory must know of it before each run."""
 
+import collections
 import dataclasses
 from collections.abc import Sequence
 
@@ -9,6 +10,8 @@ from dpkernels.runtime.programs.virtual import Buffer, Role
 from dpkernels.runtime.readers import describe
 from dpkernels.runtime.regions import Clusters
 from dpkernels.runtime.strided import Strided
+
+_REMEMBERED = 4  # sets of addresses
 
 
 class Admission:
@@ -23,6 +26,7 @@ class Admission:
         self._written = [(places[a.owner], dataclasses.replace(a, owner=None)) for a in written]
         self._targets = {place for place, _ in self._written}
         self._pattern = self._overlaps([0] * len(ordered))
+        self._admitted = collections.deque([[0] * len(ordered)], _REMEMBERED)
 
     def _overlaps(self, shifts: list[int]) -> set[tuple[int, int, int]]:
         clusters: Clusters[int] = Clusters()
@@ -39,8 +43,12 @@ class Admission:
         shifts = [w.device.pointer_of(each) - w.pointer for w, each in zip(self._wholes, given)]
         shifts += [0] * (len(self._wholes) - len(given))
         writable = all(describe(given[n]).writable for n in self._targets if n < len(given))
-        if not writable or self._overlaps(shifts) != self._pattern:
+        if not writable:
             return False
+        if shifts not in tuple(self._admitted):
+            if self._overlaps(shifts) != self._pattern:
+                return False
+            self._admitted.appendleft(shifts)
         if writes.observers:
             for place, array in self._written:
                 writes.note(dataclasses.replace(array, pointer=array.pointer + shifts[place]))
