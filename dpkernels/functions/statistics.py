@@ -35,7 +35,7 @@ def prod(
     return reshape(catalogue.copy(along(running, -1, -1)), reduced_shape(x.shape, axes, keepdims))
 
 
-_square_root = fixed(lambda x: where(x == 0, 0, catalogue.sqrt(where(x == 0, 1, x))), "norm")
+square_root = fixed(lambda x: where(x == 0, 0, catalogue.sqrt(where(x == 0, 1, x))), "norm")
 _wide_square = fixed(lambda x: x.astype("f8") ** 2, "norm")
 _scaled_square = fixed(lambda x, scale: (x / scale) ** 2, "norm")
 as_scale = fixed(lambda top: where(catalogue.isfinite(top) & (top > 0), top, 1), "norm")
@@ -51,7 +51,7 @@ def length(
 
     def root(squares: Iterable[Array]) -> Array:
         sums = (reductions.sum(x, axes, keepdims) for x in squares)
-        return _square_root(catalogue.divide(functools.reduce(catalogue.add, sums), over))
+        return square_root(catalogue.divide(functools.reduce(catalogue.add, sums), over))
 
     if not parts[0].size:
         return astype(root(parts), dtype)

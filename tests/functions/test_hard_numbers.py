@@ -174,3 +174,12 @@ def test_a_factorisation_of_nan_is_a_linalg_error(name):
         with pytest.raises(np.linalg.LinAlgError, match="NaN or infinity"):
             getattr(dk.linalg, name)(dk.asarray([[1, 0], [bad, 1]], "f4"))
     assert_close(dk.linalg.eigvalsh(dk.asarray([[1, np.nan], [0, 2]], "f4")), [1, 2])
+
+
+@pytest.mark.parametrize("first", [1e4, 0, -1e9])
+def test_the_variance_of_all_elements_survives_an_offset_and_an_outlier(device, rng, first):
+    x = rng.standard_normal((301, 333), "f4") + np.float32(1e4)
+    x[0, 0] = first
+    assert_close(dk.var(dk.asarray(x), ddof=1), x.var(dtype="f8", ddof=1), 2e-7)
+    assert_close(dk.std(dk.asarray(x).T, keepdims=True), x.std(dtype="f8", keepdims=True), 2e-7)
+    assert float(dk.var(dk.full(1001, first, "f4"))) == 0
