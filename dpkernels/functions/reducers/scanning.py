@@ -67,7 +67,7 @@ def _helpers(
 def _posting_kernel(dtype: np.dtype) -> Kernel:
     """A group sums the totals of the earlier tiles in its band, and those of the earlier bands, so
     the order never depends on timing. It waits only for groups that have started."""
-    (neutral, scan_four, across), words = _helpers(plus, dtype), dtype.itemsize // 4
+    neutral, words = dtype.type(-0.0), dtype.itemsize // 4
     bits_type = np.uint32 if words == 1 else np.uint64
 
     def post(board: Memory, slot: int, value: Lanes) -> None:
@@ -87,6 +87,19 @@ def _posting_kernel(dtype: np.dtype) -> Kernel:
             bits |= (word & _WORD) << 32 * n
         return dl.bitcast(dl.cast(bits, bits_type), dtype)
 
+    def scan_run(item: Item, four: Lanes, earlier: Lanes) -> tuple:
+        """Of a sub-group's adjacent vectors: this member's running sums, and the total."""
+        own, width, lane = dl.sub_group_local_id(item), dl.sub_group_size(item), dl.lane_numbers(4)
+        sums = dl.where(lane > 0, four[0] + four[1], four[0])
+        sums = dl.where(lane > 1, sums + four[2], sums)
+        sums = dl.where(lane > 2, sums + four[3], sums)
+        total, distance = sums[3], 1
+        while distance < width:
+            other = dl.sub_group_shuffle(item, total, max(own - distance, 0))
+            total, distance = dl.where(own >= distance, other + total, total), 2 * distance
+        before = dl.where(own > 0, dl.sub_group_shuffle(item, total, max(own - 1, 0)), neutral)
+        return sums + before + earlier, earlier + dl.sub_group_shuffle(item, total, width - 1)
+
     def scan_tiles(
         item: Item, x: Memory, length: int, parts: int, board: Memory, out: Memory
     ) -> None:
@@ -95,12 +108,30 @@ def _posting_kernel(dtype: np.dtype) -> Kernel:
             ticket[0] = dl.atomic_add(board, 0, 1)
         dl.barrier(item)
         row, part = dl.divide_id(ticket[0], parts)
-        at, end = row * length + (part * _TEAM + member) * _SHARE, (row + 1) * length
-        a = scan_four(x, at, end, neutral)
-        b = scan_four(x, at + 4, end, a[3])
-        c = scan_four(x, at + 8, end, b[3])
-        d = scan_four(x, at + 12, end, c[3])
-        before, whole = across(item, _TEAM, d[3], dtype)
+        own, width = dl.sub_group_local_id(item), dl.sub_group_size(item)
+        first, end = row * length + part * _TEAM * _SHARE, (row + 1) * length
+        at, step = first + (member - own) * _SHARE + 4 * own, 4 * width
+        is_whole = (first % 4 == 0) & (first + _TEAM * _SHARE <= end)
+        is_whole &= dl.is_aligned(x) & dl.is_aligned(out)
+        if is_whole:
+            a, b = dl.load_clamped(x, at, 4, 1, True), dl.load_clamped(x, at + step, 4, 1, True)
+            c = dl.load_clamped(x, at + 2 * step, 4, 1, True)
+            d = dl.load_clamped(x, at + 3 * step, 4, 1, True)
+        else:
+            a = dl.load(x, at, 4, 1, end - at, neutral)
+            b = dl.load(x, at + step, 4, 1, end - at - step, neutral)
+            c = dl.load(x, at + 2 * step, 4, 1, end - at - 2 * step, neutral)
+            d = dl.load(x, at + 3 * step, 4, 1, end - at - 3 * step, neutral)
+        a, total = scan_run(item, a, neutral)
+        b, total = scan_run(item, b, total)
+        c, total = scan_run(item, c, total)
+        d, total = scan_run(item, d, total)
+        totals, before, whole = dl.local_array(_TEAM, dtype), neutral, neutral
+        totals[member] = total
+        dl.barrier(item)
+        for leader in range(0, _TEAM, width):
+            before = whole if leader == member - own else before
+            whole = dl.cast(whole + totals[leader], dtype)
         tiles, band, place = 1 + 2 * row * parts, part // _TEAM, part % _TEAM
         if member == 0:
             post(board, tiles + part, whole)
@@ -114,7 +145,8 @@ def _posting_kernel(dtype: np.dtype) -> Kernel:
         start, share = dl.group_sum(item, mine), (a, b, c, d)
         start = start if part else neutral  # which keeps a first -0.0
         for n in range(4):
-            dl.store(out, at + 4 * n, share[n] + before + start, 1, end - at - 4 * n)
+            place = at + n * step
+            dl.store_run(out, place, share[n] + before + start, end - place, is_whole)
 
     return serial_kernel(scan_tiles, "cumsum", sums=2 * _SHARE)
 
