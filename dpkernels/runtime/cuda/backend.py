@@ -59,7 +59,7 @@ class CudaDevice(Device):
             _STATIC_SHARED_BYTES,
             properties["multiProcessorCount"],
             True,
-            blas.SCRATCH_BYTES,
+            blas.scratch_bytes(properties["major"]),
             launcher.ARGUMENT_BYTES,
             _WARPS_IN_A_GROUP,
         )

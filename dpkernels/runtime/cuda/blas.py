@@ -14,8 +14,12 @@ from dpkernels.runtime.backend import Product, Run
 from dpkernels.runtime.cuda.nodes import building
 
 _PREFIXES = {"f": "S", "d": "D", "F": "C", "D": "Z"}
-# For a short sum the least that cuBLAS asks for: given more, it splits that too, which is slower.
-SCRATCH_BYTES = (16 << 10, 8 << 20)
+
+
+def scratch_bytes(capability: int) -> tuple[int, int]:
+    """For a short sum, and for a long one. From sm_90, cuBLAS's best kernels need 32 MB. Before it,
+    a short sum gets the least: given more, cuBLAS splits that too, which is slower."""
+    return (32 << 20, 32 << 20) if capability >= 9 else (16 << 10, 8 << 20)
 
 
 @functools.cache
