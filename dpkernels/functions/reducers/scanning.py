@@ -135,6 +135,9 @@ def _posting_kernel(dtype: np.dtype) -> Kernel:
         tiles, band, place = 1 + 2 * row * parts, part // _TEAM, part % _TEAM
         if member == 0:
             post(board, tiles + part, whole)
+            if place:  # one waits for the tile that is likely to be last, so that few poll
+                awaited(board, tiles + part - 1)
+        dl.barrier(item)
         mine = awaited(board, tiles + part - place + member) if member < place else neutral
         if place == _TEAM - 1:
             of_band = dl.group_sum(item, mine)
