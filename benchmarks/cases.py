@@ -200,6 +200,12 @@ def _training() -> list[Case]:
         _case("cross_entropy and gradient", "cross_entropy", {"size": 4096}, ("torch", 1)),
         _case("jit: Adam, 100 arrays", "adam", {"count": 100}, ("torch, fused", 1)),
         _case(
+            "jit: Adam in place, 100 arrays",
+            "adam_in_place",
+            {"count": 100},
+            ("torch, fused", 1, "peers", "adam"),
+        ),
+        _case(
             "jit: the transformer's step",
             "transformer_step",
             {"batch": 32},

@@ -438,6 +438,21 @@ def adam(count: int) -> Call:
     return step
 
 
+def adam_in_place(count: int) -> Call:
+    """As torch's is."""
+    params, optimizer = _normal(*workloads.optimizer_shapes(count)), dk.optim.adam(0.1)
+    gradients, state = [dk.cos(each) for each in params], optimizer.init(params)
+
+    @dk.jit
+    def update(gradients: list) -> None:
+        updates, following = optimizer.update(gradients, state)
+        for value, change in zip(params, updates):
+            value += change
+        dk.tree_map(lambda old, new: old.__setitem__(..., new), state, following)
+
+    return lambda: update(gradients) or params[0]
+
+
 def transformer_step(batch: int) -> Call:
     from examples.train_transformer import training_step
 

@@ -19,6 +19,7 @@ from dpkernels.transforms.jit.passes.checks import with_late_checks
 from dpkernels.transforms.jit.passes.constants import without_uploads
 from dpkernels.transforms.jit.passes.copies import with_late_copies, without_copies
 from dpkernels.transforms.jit.passes.dead import without_dead_steps
+from dpkernels.transforms.jit.passes.in_place import with_results_in_place
 from dpkernels.transforms.jit.passes.overwrites import without_overwrites
 from dpkernels.transforms.jit.passes.products import with_folded_products
 from dpkernels.transforms.jit.passes.repeated import without_repeated_steps
@@ -46,7 +47,7 @@ def simplified(recording: Recording, results: Sequence[Strided], *more: Pass) ->
 
 
 def improved(recording: Recording, results: Sequence[Strided]) -> Schedule:
-    return simplified(recording, results, with_folded_products)
+    return simplified(recording, results, with_folded_products, with_results_in_place)
 
 
 def fused(schedule: Schedule) -> Schedule:

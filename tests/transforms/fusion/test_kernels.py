@@ -189,3 +189,26 @@ def test_dividing_a_row_by_one_number_rounds_as_a_division_does(device, rng, dty
 
 def test_a_padded_array_takes_no_memory(normal):
     assert "t1" not in str(dk.jit(stencil).lower(normal(19, 37)))
+
+
+def test_several_results_are_written_where_they_are_assigned(normal):
+    both = dk.fuse(lambda x, y: (x + y, x * y - x))
+
+    def update(x, y):
+        x[...], y[...] = both(x, y)
+
+    def watched(x, y):
+        new = both(x, y)
+        total = dk.sum(x)
+        x[...], y[::-1] = new
+        return total
+
+    def shifted(x, y):
+        x[1:], y[1:] = both(x[:-1], y[1:])
+
+    assert len(events(update, normal(19, 37), normal(19, 37))) == 1
+    for function in (update, watched, shifted, lambda x, y: update(x, x)):
+        given = [normal(19, 37), normal(19, 37)]
+        copies = [x.copy() for x in given]
+        results = [[f(*x), *x] for f, x in ((dk.jit(function), given), (function, copies))]
+        dk.tree_map(lambda a, b: assert_close(a, dk.asnumpy(b)), *results)
