@@ -327,10 +327,10 @@ def network_step(batch: int) -> Call:
         return torch.nn.functional.mse_loss(hidden, y)
 
     @_compiled
-    def step() -> torch.Tensor:
-        return torch._foreach_add(params, torch.func.grad(loss)(params), alpha=-0.1)[-2]
+    def step() -> list:
+        return torch._foreach_add(params, torch.func.grad(loss)(params), alpha=-0.1)
 
-    return step
+    return lambda: step()[-2]
 
 
 def per_sample_gradients(batch: int, width: int) -> Call:
