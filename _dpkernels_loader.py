@@ -78,7 +78,9 @@ def _prepare_linux(folder: str) -> None:
     _add_driver(os.path.join(folder, "libintelocl.so"))
     _name_vector_unit()
     if os.path.exists(os.path.join(folder, _PINNED_RUNTIME)):
-        _load_as_one_group(folder, _PINNED_LIBRARIES)
+        # The compiler's environment has no oneMKL.
+        present = [x for x in _PINNED_LIBRARIES if os.path.exists(os.path.join(folder, x))]
+        _load_as_one_group(folder, present)
 
 
 def _restore_system_drivers() -> None:

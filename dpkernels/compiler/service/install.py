@@ -11,7 +11,7 @@ from dpkernels import settings
 from dpkernels.compiler import REQUIREMENTS
 
 INSTALL_COMMAND = "dpkernels compiler install"
-APPROXIMATE_SIZE = "2.9 GB"
+APPROXIMATE_SIZE = "1.3 GB"
 _SUPPORTED = ("3.11",) if sys.platform == "win32" else ("3.11", "3.10")
 
 
@@ -88,13 +88,10 @@ def install(python: str | None, report: Callable[[str], None]) -> None:
     private, uv = str(_python_in(environment)), tool("uv")
     report("[2/3] Installing numba-dpex and its runtime")
     pip = [uv, "pip", "install", "--python", private] if uv else [private, "-m", "pip", "install"]
-    subprocess.run([*pip, "-r", str(REQUIREMENTS)], check=True)
+    subprocess.run([*pip, "--no-deps", "-r", str(REQUIREMENTS)], check=True)
     report("[3/3] Compiling bytecode, so that the compiler starts quickly")
     packages = next(environment.glob("**/site-packages"))
-    heavy = [
-        str(packages / name)
-        for name in ("numba", "numba_dpex", "llvmlite", "dpctl", "dpnp", "numpy")
-    ]
+    heavy = [str(packages / name) for name in ("numba", "numba_dpex", "llvmlite", "dpctl", "numpy")]
     subprocess.run([private, "-m", "compileall", "-qq", "-x", "tests", *heavy], check=False)
     _receipt().write_text(REQUIREMENTS.read_text())
     size = sum(path.lstat().st_size for path in environment.rglob("*"))

@@ -7,7 +7,8 @@ import importlib.util
 import linecache
 import os
 import sys
-from collections.abc import Iterable
+import types
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 
@@ -16,6 +17,24 @@ def _load(name: str, path: Path) -> None:
     assert spec is not None and spec.loader is not None
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+
+
+class _AbsentDpnp(types.ModuleType):
+    """numba-dpex imports dpnp only to register its names, which no captured kernel holds. The real
+    one would need all of oneMKL."""
+
+    ndarray = type("ndarray", (), {})
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        if name.startswith("__"):
+            raise AttributeError(name)
+
+        def function() -> None:
+            raise NotImplementedError(f"the compiler's process has no dpnp.{name}")
+
+        function.__name__ = name
+        setattr(self, name, function)
+        return function
 
 
 def _remember_sources(sources: Iterable[tuple[str, tuple[str, int]]]) -> None:
@@ -32,6 +51,7 @@ def main() -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever a library prints must stay out of the replies
     _load("_dpkernels_loader", Path(sys.argv[1]))
+    sys.modules["dpnp"] = _AbsentDpnp("dpnp")
     _load("dpkernels", Path(__file__).parents[2] / "__init__.py")
     from dpkernels.compiler.request import Job
     from dpkernels.compiler.service.client import answer
