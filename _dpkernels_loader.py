@@ -10,10 +10,11 @@ import sys
 _PINNED_RUNTIME = "libsycl.so.7"
 _PINNED_LIBRARIES = [
     _PINNED_RUNTIME,
+    "libOpenCL.so.1",
     "libmkl_intel_ilp64.so.2",
     "libmkl_tbb_thread.so.2",
     "libmkl_core.so.2",
-    "libimf.so",
+    *("libimf.so", "libintlc.so.5", "libirng.so", "libsvml.so"),
     *(f"libmkl_sycl_{part}.so.4" for part in ("blas", "lapack", "dft", "rng", "stats", "vm")),
 ]
 _ADDED_DRIVER = "_DPKERNELS_ADDED_DRIVER"

@@ -11,7 +11,8 @@ from dpkernels import settings
 from dpkernels.compiler import REQUIREMENTS
 
 INSTALL_COMMAND = "dpkernels compiler install"
-APPROXIMATE_SIZE = "1.3 GB"
+APPROXIMATE_SIZE = "1.1 GB"
+_UNUSED = ("lib/icx-lto.so", "**/cuda_nvcc/bin/ptxas*", "**/cuda_nvcc/nvvm/lib64/*")
 _SUPPORTED = ("3.11",) if sys.platform == "win32" else ("3.11", "3.10")
 
 
@@ -65,6 +66,18 @@ def _creation_commands(environment: Path, python: str | None) -> list[list[str]]
     return commands
 
 
+def _prune(environment: Path) -> None:
+    """The wheels hold tools that we never call, and whole copies where Intel's layout has links."""
+    for name in _UNUSED:
+        for path in environment.glob(name):
+            path.unlink()
+    for versioned in environment.glob("lib/*.so.2024.*"):
+        (plain := versioned.with_name(versioned.name.partition(".2024.")[0])).unlink(
+            missing_ok=True
+        )
+        plain.symlink_to(versioned.name)
+
+
 def install(python: str | None, report: Callable[[str], None]) -> None:
     """Build the environment unless it is there. The tools show their own progress."""
     environment = settings.compiler_folder() / "environment"
@@ -89,6 +102,7 @@ def install(python: str | None, report: Callable[[str], None]) -> None:
     report("[2/3] Installing numba-dpex and its runtime")
     pip = [uv, "pip", "install", "--python", private] if uv else [private, "-m", "pip", "install"]
     subprocess.run([*pip, "--no-deps", "-r", str(REQUIREMENTS)], check=True)
+    _prune(environment)
     report("[3/3] Compiling bytecode, so that the compiler starts quickly")
     packages = next(environment.glob("**/site-packages"))
     heavy = [str(packages / name) for name in ("numba", "numba_dpex", "llvmlite", "dpctl", "numpy")]

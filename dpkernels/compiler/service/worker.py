@@ -23,7 +23,7 @@ class _AbsentDpnp(types.ModuleType):
     """numba-dpex imports dpnp only to register its names, which no captured kernel holds. The real
     one would need all of oneMKL."""
 
-    ndarray = type("ndarray", (), {})
+    ndarray = dpnp_array = type("ndarray", (), {})
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         if name.startswith("__"):
@@ -51,7 +51,7 @@ def main() -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever a library prints must stay out of the replies
     _load("_dpkernels_loader", Path(sys.argv[1]))
-    sys.modules["dpnp"] = _AbsentDpnp("dpnp")
+    sys.modules["dpnp"] = sys.modules["dpnp.dpnp_array"] = _AbsentDpnp("dpnp")
     _load("dpkernels", Path(__file__).parents[2] / "__init__.py")
     from dpkernels.compiler.request import Job
     from dpkernels.compiler.service.client import answer
