@@ -59,7 +59,7 @@ def _type_for(dtype: DTypeLike, *values: Operand) -> np.dtype:
     return kind if dtype is None else arrays.checked_dtype(dtype)
 
 
-def _place(device: DeviceLike, *values: object) -> Device:
+def place_for(device: DeviceLike, *values: object) -> Device:
     found = (arrays.place_of(innermost(value)) for value in values)
     return devices.device(next(filter(None, found), None) if device is None else device)
 
@@ -76,7 +76,7 @@ def asarray(
     With no `dtype`, a device that lacks float64 takes such values as float32.
     """
     if type(x) in (list, tuple) and _holds_device_arrays(x):
-        place = _place(device, *leaves(x))
+        place = place_for(device, *leaves(x))
         made = shapes.stack([asarray(each, dtype, place) for each in x])  # type: ignore[union-attr]
     else:
         made = arrays.asarray(x, dtype, device)
@@ -110,7 +110,7 @@ def full(
     shape: Axes, fill_value: Operand, dtype: DTypeLike = None, *, device: DeviceLike = None
 ) -> Array:
     """An array with one value throughout."""
-    shape, place = arrays.checked_shape(shape), _place(device, fill_value)
+    shape, place = arrays.checked_shape(shape), place_for(device, fill_value)
     dtype = place.narrowed(_type_for(None, fill_value)) if dtype is None else dtype
     if is_array(fill_value):
         return catalogue.copy(views.broadcast_to(asarray(fill_value, dtype, place), shape))
@@ -192,7 +192,7 @@ def linspace(
     """`num` evenly spaced numbers from `start` to `stop`."""
     if operator.index(num) < 0:
         raise ValueError(f"linspace: num must not be negative, got {num}")
-    place, axes = _place(device, start, stop), max(np.ndim(example(x)) for x in (start, stop))
+    place, axes = place_for(device, start, stop), max(np.ndim(example(x)) for x in (start, stop))
     kind = place.narrowed(_type_for(None, start, stop, 1.0))
     numbers = views.reshape(_counted(num, kind, place), (num, *[1] * axes))
     values = _between(numbers, start, stop, float(max(num - bool(endpoint), 1)))

@@ -1,5 +1,7 @@
 """The array API's questions about types and devices."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -29,6 +31,32 @@ Typed = Array | DTypeLike
 Kinds = DTypeLike | tuple[DTypeLike, ...]
 
 
+class FloatInfo(NamedTuple):
+    """NumPy's `finfo`, in Python's numbers."""
+
+    eps: float
+    epsneg: float
+    max: float
+    min: float
+    resolution: float
+    smallest_normal: float
+    smallest_subnormal: float
+    tiny: float
+    bits: int
+    dtype: np.dtype
+    iexp: int
+    machep: int
+    maxexp: int
+    minexp: int
+    negep: int
+    nexp: int
+    nmant: int
+    precision: int
+
+
+_FLOAT_FIELDS = FloatInfo._fields.index("bits")
+
+
 def _type_in(x: Typed) -> np.dtype:
     return np.dtype(x if isinstance(x, type) else getattr(x, "dtype", x))  # type: ignore[arg-type]
 
@@ -38,9 +66,13 @@ def can_cast(from_: Typed, to: DTypeLike, /) -> bool:
     return np.can_cast(_type_in(from_), np.dtype(to))
 
 
-def finfo(type: Typed, /) -> np.finfo:
+def finfo(type: Typed, /) -> FloatInfo:
     """The range and precision of a float type, or of an array's."""
-    return np.finfo(_type_in(type))
+    found = np.finfo(_type_in(type))
+    sizes = (float(getattr(found, name)) for name in FloatInfo._fields[:_FLOAT_FIELDS])
+    return FloatInfo._make(
+        [*sizes, *(getattr(found, x) for x in FloatInfo._fields[_FLOAT_FIELDS:])]
+    )
 
 
 def iinfo(type: Typed, /) -> np.iinfo:

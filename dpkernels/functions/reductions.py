@@ -11,6 +11,7 @@ from dpkernels.core.rules import declare_linear
 from dpkernels.core.tracer import as_constant
 from dpkernels.functions.elementwise.catalogue import (
     astype,
+    from_parts,
     imag,
     real,
     where,
@@ -98,9 +99,6 @@ def axis_samples(rng: np.random.Generator) -> list[tuple]:
     return [(x, None, False), (x, 1, True), (x, (0, 2), False)]
 
 
-_joined = fixed(lambda a, b: a + b * 1j, "complex")
-
-
 def batched_by_axis(op: Op) -> Op:
     op.register_batch(
         lambda size, _, x, axis, keepdims: op(x, past_batch(op.__name__, axis, x), keepdims)
@@ -113,7 +111,7 @@ def batched_by_axis(op: Op) -> Op:
 def sum(x: Array, axis: Axes | None = None, keepdims: bool = False) -> Array:
     """The sum over the axes. float16 is summed in float32, and integers in 64 bits."""
     if x.dtype.kind == "c":
-        return _joined(sum(real(x), axis, keepdims), sum(imag(x), axis, keepdims))
+        return from_parts(sum(real(x), axis, keepdims), sum(imag(x), axis, keepdims))
     total = _reduce("sum", x, axis, keepdims)
     return astype(total, x.dtype) if x.dtype.kind == "f" else total
 
@@ -175,7 +173,7 @@ _divided = fixed(lambda total, count: total / count, "mean")
 def mean(x: Array, axis: Axes | None = None, keepdims: bool = False) -> Array:
     """The mean over the axes; of integers, in the device's widest float."""
     if x.dtype.kind == "c":
-        return _joined(mean(real(x), axis, keepdims), mean(imag(x), axis, keepdims))
+        return from_parts(mean(real(x), axis, keepdims), mean(imag(x), axis, keepdims))
     x = astype(x, inexact_type(x))
     total = _reduce("sum", x, axis, keepdims)
     return _divided(total, _count(x, axis), arrays.empty_like(total, x.dtype))

@@ -15,7 +15,7 @@ from dpkernels.functions.elementwise.catalogue import astype, where
 from dpkernels.functions.elementwise.op import ElementwiseOp, fixed
 from dpkernels.functions.reducers.kernels import plus
 from dpkernels.functions.reducers.scanning import scanned, times
-from dpkernels.functions.shapes import concatenate
+from dpkernels.functions.shapes import concatenate, split
 from dpkernels.language import promotion
 from dpkernels.language.expression import Symbol, apply
 from dpkernels.runtime import arrays
@@ -25,6 +25,10 @@ from dpkernels.runtime.geometry import Array
 @custom_op("dk::_running_sums", prepared=True)
 def _running_sums(x: Array) -> Array:
     """Along the last axis."""
+    if x.dtype.kind == "c":
+        return catalogue.from_parts(
+            scanned(plus, catalogue.real(x)), scanned(plus, catalogue.imag(x))
+        )
     return scanned(plus, x)
 
 
@@ -60,6 +64,8 @@ def _rescalings(dtype: np.dtype) -> tuple[ElementwiseOp, ElementwiseOp]:
 @custom_op("dk::_running_products", prepared=True)
 def _running_products(x: Array) -> Array:
     """Later factors are multiplied apart from earlier ones, and as they are could overflow."""
+    if x.dtype.kind == "c":
+        return by_doubling(catalogue.multiply, x)
     if x.dtype.kind != "f":
         return scanned(times, x)
     sums, (lowered, restored) = _running_sums(_logarithms(x)), _rescalings(x.dtype)
@@ -80,6 +86,14 @@ def _shifted(x: Array, steps: int, fill: int, keep_all: bool = False) -> Array:
     steps = steps if keep_all else min(steps, x.shape[-1])
     front = creation.full((*x.shape[:-1], steps), fill, x.dtype, device=arrays.device_of(x))
     return concatenate([front, x if keep_all else along(x, -1, slice(x.shape[-1] - steps))], -1)
+
+
+def by_doubling(op: ElementwiseOp, x: Array) -> Array:
+    """The running results along the last axis, for any op that is associative."""
+    for level in range(max(x.shape[-1] - 1, 1).bit_length()):
+        first, later = split(x, [1 << level], -1)
+        x = concatenate([first, op(along(x, -1, slice(later.shape[-1])), later)], -1)
+    return x
 
 
 def _recurrence(factors: Array, terms: Array) -> Array:
@@ -109,12 +123,10 @@ keeps_leading_axes(_running_sums)
 keeps_leading_axes(_running_products)
 
 
-def accumulating(name: str, x: Array, dtype: DTypeLike) -> tuple[Array, np.dtype]:
+def _accumulating(x: Array, dtype: DTypeLike) -> tuple[Array, np.dtype]:
     """`x` in the type that is accumulated, and the type of the result."""
     widest = {"b": np.int64, "i": np.int64, "u": np.uint64}
     dtype = arrays.checked_dtype(widest.get(x.dtype.kind, x.dtype) if dtype is None else dtype)
-    if dtype.kind == "c":
-        raise TypeError(f"{name}: expected a real array, got {dtype}")
     return astype(astype(x, dtype), widest.get(dtype.kind, promotion.working(dtype))), dtype
 
 
@@ -122,7 +134,7 @@ def _cumulative(name: str, x: Array, axis: int | None, dtype: DTypeLike, initial
     if axis is None and x.ndim > 1 and name.startswith("cumulative"):
         raise ValueError(f"{name}: an array of shape {x.shape} needs an axis")
     (x, axis), products = flat_unless(name, x, axis), name.endswith("prod")
-    wide, dtype = accumulating(name, moveaxis(x, axis, -1), dtype)
+    wide, dtype = _accumulating(moveaxis(x, axis, -1), dtype)
     found = (_running_products if products else _running_sums)(wide)
     found = _shifted(found, 1, int(products), keep_all=True) if initial else found
     return moveaxis(astype(found, dtype), -1, axis)

@@ -2,6 +2,7 @@
 input."""
 
 import ast
+import cmath
 import enum
 import math
 import textwrap
@@ -15,7 +16,7 @@ from dpkernels.compiler.request import CapturedFunction, SourceLine
 from dpkernels.errors import CompileError, located_error
 from dpkernels.kernels.parameters import constant_names, defaults_of
 from dpkernels.kernels.text import source_of
-from dpkernels.language import Builtin, advice
+from dpkernels.language import Builtin, advice, stock
 from dpkernels.language.formula import Formula
 from dpkernels.language.source import definition, dotted_name
 from dpkernels.plumbing.watching.origins import is_users
@@ -23,7 +24,7 @@ from dpkernels.plumbing.watching.snapshot import MISSING, Snapshot
 
 _STACK_PACKAGES = ("numba", "numba_dpex", "dpnp", "numpy")
 _ARRAY_PACKAGES = ("dpkernels", "numpy", "dpnp", "cupy", "scipy", "torch", "jax")
-_STOCK_EQUIVALENTS = {"group_barrier": "barrier", "PrivateArray": "private_array"}
+_STOCK_EQUIVALENTS = {"group_barrier": "group_barrier", "PrivateArray": "private_array"}
 _PLAIN_DATA = (bool, int, float, complex, str, tuple, list, np.generic, np.ndarray, np.dtype)
 
 
@@ -36,6 +37,12 @@ def python_function(value: object) -> types.FunctionType | None:
 
 def _package_of(value: object) -> str:
     return (getattr(value, "__module__", None) or type(value).__module__).partition(".")[0]
+
+
+def _is_read_by_numba(value: object) -> bool:
+    """Whether the compiler looks up its attributes itself."""
+    is_enum = isinstance(value, enum.EnumMeta) and not issubclass(value, stock.Choice)
+    return is_enum or isinstance(value, np.ndarray)
 
 
 def is_own(function: types.FunctionType) -> bool:
@@ -114,7 +121,7 @@ class Capture:
         else:
             return
         used = 1
-        while used < len(parts) and not isinstance(value, (np.ndarray, enum.EnumMeta)):
+        while used < len(parts) and not _is_read_by_numba(value):
             following = getattr(value, parts[used], MISSING)
             if following is MISSING and isinstance(value, types.ModuleType):
                 guess = advice.spelling(parts[used], getattr(value, "__all__", dir(value)))
@@ -150,6 +157,10 @@ class Capture:
             return ["numpy", stored.dtype.name, stored.shape, stored.tobytes().hex()]
         if isinstance(value, enum.Enum) and _package_of(value) in _STACK_PACKAGES:
             return ["import", value.__module__, type(value).__name__, value.name]
+        if isinstance(value, stock.Choice):
+            return ["literal", int(value)]
+        if isinstance(value, stock.Name):
+            return ["import", stock.MODULE, value.name]
         if value is None or isinstance(value, (int, str)):
             return ["literal", value]
         if isinstance(value, float):
@@ -174,6 +185,8 @@ class Capture:
             raise LookupError("it is a module; use one of its names")
         if isinstance(value, np.ufunc) or getattr(math, name, None) is value:
             return ["builtin", name]
+        if getattr(cmath, name, None) is value:
+            return ["builtin", f"cmath.{name}"]
         function = python_function(value)
         theirs = package in _ARRAY_PACKAGES and not is_own(self._open[-1])
         if function is not None and not theirs and _package_of(function) not in _STACK_PACKAGES:

@@ -20,8 +20,9 @@ from dpkernels import settings
 from dpkernels.kernels.kernel import Kernel, Options
 from dpkernels.kernels.store import cache
 from dpkernels.language.formula import Formula
+from dpkernels.language.primitives import HELPERS
 
-_TAKEN = ("dl", "np", "math", "item", "range", "min", "max", "abs", "integer_power")
+_TAKEN = ("dl", "np", "math", "item", "range", "min", "max", "abs", "complex", *HELPERS)
 _serial_numbers = itertools.count()
 
 

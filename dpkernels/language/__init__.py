@@ -28,7 +28,7 @@ class Builtin:
     summary: str = field(compare=False)
 
     def __call__(self, *arguments: object, **keywords: object) -> Any:
-        raise RuntimeError(f"dl.{self.name} works only inside a kernel that dk.launch runs")
+        raise RuntimeError(f"{self.name} works only inside a kernel that dk.launch runs")
 
 
 def _builtin(usage: str, summary: str) -> Builtin:
@@ -110,6 +110,7 @@ lane_numbers = _builtin("lane_numbers(lanes)", "0, 1, 2, ... as a vector of int3
 divide_id = _builtin("divide_id(number, by)", "`divmod` of positive integers below 2**32")
 array_at = _builtin("array_at(like, address, size)", "a vector of another's type, at an address")
 part_of = _builtin("part_of(array, start, size)", "a slice of a vector, unchecked")
+direction = _builtin("direction(z)", "a complex number over its length, or 0")
 poll = _builtin("poll(array, index)", "read an integer that another work-group may be writing")
 
 __all__ = [

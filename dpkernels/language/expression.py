@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from dpkernels.errors import UntraceableError
+from dpkernels.language import complex_rules
 from dpkernels.language.primitives import (
     BINARY_OPERATORS,
     PRIMITIVES,
@@ -218,6 +219,16 @@ class Expression(NamedTuple):
                 live.update(operands_of(self.steps[index]))
         return sorted(live)
 
+    @property
+    def makes_complex(self) -> bool:
+        """Whether real inputs give it complex values."""
+        return any(
+            step[0] == "_complex"
+            or (step[0] == "cast" and step[2].kind == "c")
+            or (step[0] == "constant" and isinstance(step[1].value, (complex, np.complexfloating)))
+            for step in self.steps
+        )
+
     def part(self, given: Sequence[int], results: Sequence[int]) -> Expression:
         """From the inputs, and then the values of the steps `given`, to `results`."""
         places = {index: place for place, index in enumerate([*range(self.inputs), *given])}
@@ -284,10 +295,15 @@ class Expression(NamedTuple):
         return self.part([], passed)._replace(returns_tuple=True), self.part(passed, self.results)
 
     def pullback(
-        self, results: Sequence[int], wanted: Sequence[int], symbol: type[Symbol] = Symbol
+        self,
+        results: Sequence[int],
+        wanted: Sequence[int],
+        symbol: type[Symbol] = Symbol,
+        is_complex: bool = False,
     ) -> Expression:
         """From (*inputs, a cotangent for each of `results`) to the gradients of the wanted
         inputs."""
+        rules = complex_rules.GRADIENTS if is_complex else {}
 
         def gradients(*symbols: Any) -> list[Any]:
             values = self.values(symbols)
@@ -303,8 +319,8 @@ class Expression(NamedTuple):
                 if index not in adjoints or step[0] in ("input", "constant"):
                     continue
                 if step[0] == "cast":
-                    add(step[1], adjoints[index] if step[2].kind == "f" else 0)
-                elif derivative := PRIMITIVES[step[0]].derivative:
+                    add(step[1], adjoints[index] if step[2].kind in "fc" else 0)
+                elif derivative := rules.get(step[0], PRIMITIVES[step[0]].derivative):
                     operands = [values[operand] for operand in step[1:]]
                     for pair in zip(
                         step[1:], derivative(apply, adjoints[index], values[index], *operands)
@@ -314,11 +330,14 @@ class Expression(NamedTuple):
 
         return Expression.trace(gradients, self.inputs + len(results), symbol=symbol)
 
-    def pushforward(self, moving: Sequence[int], symbol: type[Symbol] = Symbol) -> Expression:
+    def pushforward(
+        self, moving: Sequence[int], symbol: type[Symbol] = Symbol, is_complex: bool = False
+    ) -> Expression:
         """From (*inputs, a tangent for each `moving` input) to the results' tangents.
 
         A primitive's Jacobian is diagonal, so its gradient rule serves for tangents too.
         """
+        rules = complex_rules.TANGENTS if is_complex else {}
 
         def tangents(*symbols: Any) -> list[Any]:
             values = self.values(symbols)
@@ -328,8 +347,8 @@ class Expression(NamedTuple):
                 moved = [(n, found[at]) for n, at in enumerate(operands_of(step)) if at in found]
                 terms = []
                 if moved and name == "cast":
-                    terms = [moved[0][1].astype(details[1])] if details[1].kind == "f" else []
-                elif moved and (derivative := PRIMITIVES[name].derivative):
+                    terms = [moved[0][1].astype(details[1])] if details[1].kind in "fc" else []
+                elif moved and (derivative := rules.get(name, PRIMITIVES[name].derivative)):
                     operands = [values[at] for at in details]
                     terms = [derivative(apply, t, values[index], *operands)[n] for n, t in moved]
                 if terms := [term for term in terms if isinstance(term, Symbol)]:

@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dpkernels.language import special
 from dpkernels.language.types import Lanes
 
 PYTHON_NUMBERS = (bool, int, float, complex)
+_ALL = "biufc"
 
 
 class Rule(enum.Enum):
@@ -22,6 +24,7 @@ class Rule(enum.Enum):
     COMPARE = "compares in the promoted type"
     TEST = "asks a question of a float"
     LOGICAL = "computes on truth values"
+    JOIN = "makes a complex number of two real ones"
     SELECT = "promotes all but its condition"
 
 
@@ -40,6 +43,17 @@ def _inexact(x: Lanes) -> np.ndarray:
 
 def _from_math(name: str) -> Callable[..., Lanes]:
     return lambda x: np.vectorize(getattr(math, name), otypes=[_inexact(x).dtype])(x)
+
+
+def _sign(x: Lanes) -> Lanes:
+    """NumPy 1 has another for complex numbers."""
+    return x / np.where(x == 0, 1, np.abs(x)) if np.iscomplexobj(x) else np.sign(x)
+
+
+def _joined(real: Lanes, imaginary: Lanes) -> np.ndarray:
+    found = np.empty(np.broadcast(real, imaginary).shape, np.result_type(real, imaginary, "c8"))
+    found.real, found.imag = real, imaginary
+    return found
 
 
 def _extreme_derivative(f: Lanes, g: Lanes, y: Lanes, a: Lanes, b: Lanes) -> tuple:
@@ -88,6 +102,7 @@ def _math(name: str, derivative: Callable[..., Lanes], kernel_name: str = "") ->
         f"math.{kernel_name or name}({{0}})",
         function,
         lambda f, g, y, x: (g * derivative(f, y, x),),
+        "biuf" if name.startswith("erf") else _ALL,
     )
 
 
@@ -95,7 +110,6 @@ def _compare(name: str, symbol: str, kinds: str = "biuf") -> Primitive:
     return Primitive(Rule.COMPARE, f"{{0}} {symbol} {{1}}", getattr(np, name), None, kinds)
 
 
-_ALL = "biufc"
 _SIGN = "dl.where({0} == {0}, dl.cast({0} > 0, {dtype}) - dl.cast({0} < 0, {dtype}), {0})"
 
 PRIMITIVES: dict[str, Primitive] = {
@@ -113,7 +127,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "remainder": Primitive(
         Rule.SAME, "{0} % {1}", np.remainder, lambda f, g, y, a, b: (g, -g * (a // b)), "iuf"
     ),
-    "power": Primitive(Rule.SAME, "{0} ** {1}", np.power, _power_derivative, "iuf"),
+    "power": Primitive(Rule.SAME, "{0} ** {1}", np.power, _power_derivative, "iufc"),
     "negative": Primitive(Rule.SAME, "-{0}", np.negative, lambda f, g, y, x: (-g,), "iufc"),
     "positive": Primitive(Rule.SAME, "{0}", np.copy, lambda f, g, y, x: (g,), _ALL),
     "absolute": Primitive(
@@ -135,14 +149,14 @@ PRIMITIVES: dict[str, Primitive] = {
     "nextafter": Primitive(
         Rule.INEXACT, "math.nextafter({0}, {1})", np.nextafter, lambda f, g, y, a, b: (g, 0)
     ),
-    "sign": Primitive(Rule.SAME, _SIGN, np.sign, None, "iuf"),
+    "sign": Primitive(Rule.SAME, _SIGN, _sign, None, "iufc"),
     "maximum": Primitive(Rule.SAME, "max({0}, {1})", np.maximum, _extreme_derivative),
     "minimum": Primitive(Rule.SAME, "min({0}, {1})", np.minimum, _extreme_derivative),
     "floor": Primitive(Rule.SAME, "math.floor({0})", np.floor),
     "ceil": Primitive(Rule.SAME, "math.ceil({0})", np.ceil),
     "trunc": Primitive(Rule.SAME, "math.trunc({0})", np.trunc),
-    "rint": Primitive(Rule.INEXACT, "np.rint({0})", np.rint),
-    "round": Primitive(Rule.SAME, "np.rint({0})", np.round, None, "iuf"),
+    "rint": Primitive(Rule.INEXACT, "np.rint({0})", np.rint, None, _ALL),
+    "round": Primitive(Rule.SAME, "np.rint({0})", np.round, None, "iufc"),
     "exp": _math("exp", lambda f, y, x: y),
     "exp2": _math("exp2", lambda f, y, x: y * math.log(2))._replace(expression="np.exp2({0})"),
     "expm1": _math("expm1", lambda f, y, x: f("exp", x)),
@@ -170,7 +184,20 @@ PRIMITIVES: dict[str, Primitive] = {
         _logaddexp_derivative,
     ),
     "erf": _math("erf", lambda f, y, x: 2 / math.sqrt(math.pi) * f("exp", -x * x)),
-    "_erfc": _math("erfc", lambda f, y, x: -2 / math.sqrt(math.pi) * f("exp", -x * x)),
+    "erfc": _math("erfc", lambda f, y, x: -2 / math.sqrt(math.pi) * f("exp", -x * x)),
+    "erfinv": Primitive(
+        Rule.INEXACT,
+        "inverse_erf({0})",
+        lambda x: np.vectorize(special.inverse_erf_on_host, otypes=[_inexact(x).dtype])(x),
+        lambda f, g, y, x: (g * (math.sqrt(math.pi) / 2) * f("exp", y * y),),
+    ),
+    "gammaln": Primitive(
+        Rule.INEXACT,
+        "math.lgamma({0})",
+        lambda x: np.vectorize(special.log_gamma_on_host, otypes=[_inexact(x).dtype])(x),
+        lambda f, g, y, x: (g * special.digamma(f, x),),
+    ),
+    "_complex": Primitive(Rule.JOIN, "complex({0}, {1})", _joined),
     # The plain formula's derivative is inf / inf for large negative x.
     "sigmoid": Primitive(
         Rule.INEXACT,
@@ -199,9 +226,9 @@ PRIMITIVES: dict[str, Primitive] = {
     "greater_equal": _compare("greater_equal", ">="),
     "equal": _compare("equal", "==", _ALL),
     "not_equal": _compare("not_equal", "!=", _ALL),
-    "isnan": Primitive(Rule.TEST, "math.isnan({0})", np.isnan),
-    "isinf": Primitive(Rule.TEST, "math.isinf({0})", np.isinf),
-    "isfinite": Primitive(Rule.TEST, "math.isfinite({0})", np.isfinite),
+    "isnan": Primitive(Rule.TEST, "math.isnan({0})", np.isnan, None, _ALL),
+    "isinf": Primitive(Rule.TEST, "math.isinf({0})", np.isinf, None, _ALL),
+    "isfinite": Primitive(Rule.TEST, "math.isfinite({0})", np.isfinite, None, _ALL),
     "logical_and": Primitive(Rule.LOGICAL, "{0} & {1}", np.logical_and),
     "logical_or": Primitive(Rule.LOGICAL, "{0} | {1}", np.logical_or),
     "logical_xor": Primitive(Rule.LOGICAL, "{0} ^ {1}", np.logical_xor),
@@ -234,7 +261,9 @@ EXACT_EXPRESSIONS = {
     ("real", "c"): "{0}.real",
     ("imag", "c"): "{0}.imag",
     ("conjugate", "c"): "{0}.conjugate()",
+    ("sign", "c"): "dl.direction({0})",
 }
+HELPERS = {"integer_power": special.integer_power, "inverse_erf": special.inverse_erf}
 
 BINARY_OPERATORS = {
     "add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide",

@@ -50,6 +50,9 @@ def signature(name: str, kinds: Sequence[ScalarType]) -> tuple[list[np.dtype], n
         raise TypeError(f"{name} does not take {common} operands")
     if primitive.rule is Rule.SELECT:
         return [BOOL, common, common], common
+    if primitive.rule is Rule.JOIN:
+        joined = np.result_type(common, np.complex64)
+        return [np.finfo(joined).dtype] * 2, joined
     if primitive.rule in (Rule.INEXACT, Rule.TEST):
         common = np.result_type(common, np.float16)
         if name == "nextafter" and common == np.float16:  # which is only a storage type

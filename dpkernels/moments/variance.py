@@ -36,6 +36,12 @@ def _squares_in_one_pass(x: Array) -> Array:
 @functools.partial(Compiled, static_argnums=(2, 3, 4), is_users=False, inlines=True)
 def _spread(x: Array, freedom: float, axes: Shape, keepdims: bool, root: bool) -> Array:
     """Compiled, so that the squares are summed as they are made."""
+    if x.dtype.kind == "c":
+        parts = [
+            _spread(part(x), freedom, axes, keepdims, root)
+            for part in (catalogue.real, catalogue.imag)
+        ]
+        return (catalogue.hypot if root else catalogue.add)(*parts)
     wide = astype(x, promotion.working(dtype := inexact_type(x)))
     is_whole = len(axes) == x.ndim and x.size
     if is_whole and wide.dtype == np.float32 and arrays.device_of(x).limits.float64:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from numba import types
 from numba.core.errors import TypingError
 from numba.core.utils import OPERATORS_TO_BUILTINS
+from numba_dpex.kernel_api import AtomicRef
 
 from dpkernels.compiler.lowering import cooperation
 from dpkernels.compiler.lowering.kernel_types import WHOLE_NUMBERS, Item, Method, Vector
@@ -29,6 +30,11 @@ def expect_whole_bounds(kinds: Sequence[types.Type]) -> None:
 def attribute(owner: types.Type, name: str) -> str:
     if isinstance(owner, Item):
         return f"a work-item has no {name}{advice.spelling(name, cooperation.METHODS)}"
+    if str(owner).startswith("AtomicRef") and hasattr(AtomicRef, name):
+        integers = ", which must be an integer" * name.endswith(("and", "or"))
+        return (
+            f"{name} needs operands of its array's type{integers}; convert with x.dtype.type(value)"
+        )
     if isinstance(owner, types.Array):
         cure = advice.instead_of({"T": "reshape", "copy": "empty"}.get(name, name))
         return f"an array in a kernel has {', '.join(_OF_AN_ARRAY)}, and no {name}; {cure}"
@@ -88,6 +94,8 @@ def call(function: object, kinds: Sequence[types.Type]) -> str | None:
     if isinstance(function, types.Dispatcher):  # a helper's own failure has its line
         return None
     key = function.typing_key if isinstance(function, types.Function) else function
+    if key is AtomicRef:
+        return "AtomicRef takes an array of 32 or 64 bits, an index, and that array's address space"
     if key is operator.getitem:
         return reading(*kinds)
     if key == "getiter":

@@ -24,40 +24,12 @@ from dpkernels.compiler.lowering.kernel_types import I32, WHOLE_NUMBERS, Exact, 
 
 MAX_LANES = 1024
 OPENCL_MATH = {
-    *[
-        "sin",
-        "cos",
-        "tan",
-        "asin",
-        "acos",
-        "atan",
-        "atan2",
-        "sinh",
-        "cosh",
-        "tanh",
-        "asinh",
-        "acosh",
-        "atanh",
-    ],
-    *[
-        "exp",
-        "exp2",
-        "expm1",
-        "log",
-        "log2",
-        "log10",
-        "log1p",
-        "sqrt",
-        "cbrt",
-        "pow",
-        "hypot",
-        "erf",
-        "erfc",
-        "tgamma",
-        "lgamma",
-    ],
-    *["floor", "ceil", "trunc", "rint", "fabs", "copysign", "fmod", "nextafter"],
-}
+    "sin", "cos", "tan", "asin", "acos", "atan", "atan2",
+    "sinh", "cosh", "tanh", "asinh", "acosh", "atanh",
+    "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "cbrt", "pow", "hypot",
+    "erf", "erfc", "tgamma", "lgamma",
+    "floor", "ceil", "trunc", "rint", "fabs", "copysign", "fmod", "nextafter",
+}  # fmt: skip
 _INSTRUCTIONS = {  # for floats, for signed integers, for unsigned integers and booleans
     "add": ("fadd", "add", "add"),
     "sub": ("fsub", "sub", "sub"),
@@ -226,34 +198,6 @@ def floordiv(e: Emitter, a: Value, b: Value) -> Value:
     whole = binary("add", e, below, e.cast(rounds_up, rest.dtype))
     whole = where(e, compare("==", e, near, zero), math_function("copysign", e, zero, plain), whole)
     return where(e, compare("==", e, b, zero), plain, whole)
-
-
-def divide_complex(e: Emitter, a: Value, b: Value) -> Value:
-    """Smith's method, as in NumPy. numba's own ends the work-item on a zero divisor."""
-    wide = any(each.dtype in (types.float64, types.complex128) for each in (a, b))
-    dtype = types.complex128 if wide else types.complex64
-    builder, real = e.builder, dtype.underlying_float
-    top, bottom = (e.context.make_complex(builder, dtype, e.cast(x, dtype).ir) for x in (a, b))
-    sizes = [abs_(e, Value(real, part)).ir for part in (bottom.real, bottom.imag)]
-    flat = builder.fcmp_ordered(">=", *sizes)
-
-    def ordered(first: ir.Value, second: ir.Value) -> tuple[ir.Value, ir.Value]:
-        return builder.select(flat, first, second), builder.select(flat, second, first)
-
-    (large, small), (p, q) = ordered(bottom.real, bottom.imag), ordered(top.real, top.imag)
-    ratio = builder.fdiv(small, large)
-    scale = builder.fdiv(large.type(1), builder.fadd(large, builder.fmul(small, ratio)))
-    parts = (
-        builder.fadd(p, builder.fmul(q, ratio)),
-        builder.fsub(*ordered(q, builder.fmul(p, ratio))),
-    )
-    by_zero = builder.and_(flat, builder.fcmp_ordered("==", large, large.type(0)))
-    result = e.context.make_complex(builder, dtype)
-    result.real, result.imag = (
-        builder.select(by_zero, builder.fdiv(given, sizes[0]), builder.fmul(part, scale))
-        for given, part in zip((top.real, top.imag), parts)
-    )
-    return Value(dtype, result._getvalue())
 
 
 @rule

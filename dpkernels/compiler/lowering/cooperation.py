@@ -1,6 +1,7 @@
 """What work-items know of each other: ids, barriers, group and sub-group operations, atomics."""
 
 import functools
+import math
 
 from llvmlite import ir
 from numba import types
@@ -14,6 +15,7 @@ from dpkernels.compiler.lowering.kernel_types import I32, I64, ITEM_FIELDS, LOCA
 DEVICE, WORK_GROUP, SUB_GROUP = 1, 2, 3  # SPIR-V's scopes
 _ORDER_ALL_MEMORY = 0x10 | 0x100 | 0x200
 _RELAXED = 0
+_GROUP_FENCE = 2  # numba-dpex's MemoryScope.WORK_GROUP
 ASKS_FOR_ITS_GROUP = "dpk.grouped"  # marks a module
 
 _ITEM_METHODS = {
@@ -65,8 +67,14 @@ def _expect_item(item: Value) -> None:
 @rule
 def barrier(e: Emitter, item: Value, fence_scope: Value | None = None) -> None:
     _expect_item(item)
-    scopes = [I32(WORK_GROUP), I32(DEVICE if fence_scope else WORK_GROUP), I32(_ORDER_ALL_MEMORY)]
+    is_wide = fence_scope and getattr(fence_scope.type, "literal_value", math.inf) > _GROUP_FENCE
+    scopes = [I32(WORK_GROUP), I32(DEVICE if is_wide else WORK_GROUP), I32(_ORDER_ALL_MEMORY)]
     e.call_builtin("__spirv_ControlBarrier", ir.VoidType(), scopes, "convergent")
+
+
+@rule
+def group_barrier(e: Emitter, group: Value, fence_scope: Value | None = None) -> None:
+    barrier(e, group, fence_scope)
 
 
 def _sub_group_fact(name: str, e: Emitter, item: Value) -> Value:

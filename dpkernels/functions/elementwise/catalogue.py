@@ -16,7 +16,7 @@ from dpkernels.core.tracer import Tracer
 from dpkernels.functions.elementwise import evaluation
 from dpkernels.functions.elementwise.op import ElementwiseOp, builtin, fixed
 from dpkernels.functions.elementwise.tasks import Named
-from dpkernels.language import promotion
+from dpkernels.language import promotion, special
 from dpkernels.language.expression import Expression, Symbol, apply
 from dpkernels.language.primitives import PRIMITIVES
 from dpkernels.runtime import arrays, devices
@@ -29,8 +29,8 @@ Operand = Array | complex | np.generic
 _POSITIVE, _UNIT = (0.5, 2), (-0.9, 0.9)
 _DOMAINS: dict[str, Any] = {
     **dict.fromkeys(("log", "log2", "log10", "log1p", "sqrt", "power", "divide"), _POSITIVE),
-    **dict.fromkeys(("floor_divide", "remainder"), _POSITIVE),
-    **dict.fromkeys(("arcsin", "arccos", "arctanh", "tan"), _UNIT),
+    **dict.fromkeys(("floor_divide", "remainder", "gammaln"), _POSITIVE),
+    **dict.fromkeys(("arcsin", "arccos", "arctanh", "tan", "erfinv"), _UNIT),
     **dict.fromkeys(("left_shift", "right_shift"), np.int32),
     "arccosh": (1.2, 3),
     **dict.fromkeys(("bitwise_and", "bitwise_or", "bitwise_xor", "invert"), bool),
@@ -44,7 +44,8 @@ def _primitive_op(name: str) -> ElementwiseOp:
         function = lambda condition, x, y: apply(name, condition, x, y)  # noqa: E731
     elif "{1}" in template or name == "_promoted":
         function = lambda x, y: apply(name, x, y)  # noqa: E731
-    function.__doc__ = f"The elementwise {name}, as in NumPy."
+    library = "SciPy" if name.startswith(("erf", "gamma")) else "NumPy"
+    function.__doc__ = f"The elementwise {name}, as in {library}."
     return builtin(function, name, _DOMAINS.get(name, (-2, 2)))
 
 
@@ -62,6 +63,8 @@ arcsin, arccos = BY_NAME["arcsin"], BY_NAME["arccos"]
 arctan, arctan2 = BY_NAME["arctan"], BY_NAME["arctan2"]
 sinh, cosh, tanh = BY_NAME["sinh"], BY_NAME["cosh"], BY_NAME["tanh"]
 erf, sigmoid = BY_NAME["erf"], BY_NAME["sigmoid"]
+erfc, erfinv, gammaln = BY_NAME["erfc"], BY_NAME["erfinv"], BY_NAME["gammaln"]
+exp2, rint, from_parts = BY_NAME["exp2"], BY_NAME["rint"], BY_NAME["_complex"]
 isnan, isinf, isfinite = BY_NAME["isnan"], BY_NAME["isinf"], BY_NAME["isfinite"]
 arcsinh, arccosh, arctanh = BY_NAME["arcsinh"], BY_NAME["arccosh"], BY_NAME["arctanh"]
 floor_divide, remainder, trunc = BY_NAME["floor_divide"], BY_NAME["remainder"], BY_NAME["trunc"]
@@ -104,7 +107,9 @@ def round(x: Array, /, decimals: int = 0) -> Array:
     """To the nearest multiple of 10**-decimals, and of two such the even one."""
     if not decimals:
         return BY_NAME["round"](x)
-    if (dtype := promotion.strong(promotion.type_of(x))).kind != "f" and decimals > 0:
+    if (dtype := promotion.strong(promotion.type_of(x))).kind == "c":
+        return from_parts(round(real(x), decimals), round(imag(x), decimals))
+    if dtype.kind != "f" and decimals > 0:
         return BY_NAME["round"](x)
     if dtype.kind == "f":
         wide = astype(x, np.float32) if dtype == np.float16 else x
@@ -121,6 +126,12 @@ def round(x: Array, /, decimals: int = 0) -> Array:
 def reciprocal(x: Symbol) -> Symbol:
     """1 / x, which is a float for integers too."""
     return 1 / x
+
+
+@functools.partial(builtin, domain=_POSITIVE)
+def digamma(x: Symbol) -> Symbol:
+    """The derivative of gammaln."""
+    return special.digamma(apply, x)
 
 
 @builtin
@@ -184,7 +195,7 @@ def silu(x: Symbol) -> Symbol:
 @builtin
 def gelu(x: Symbol) -> Symbol:
     """x times the normal distribution function of x, without approximation."""
-    return 0.5 * x * apply("_erfc", x * -math.sqrt(0.5))
+    return 0.5 * x * apply("erfc", x * -math.sqrt(0.5))
 
 
 @builtin
@@ -202,13 +213,13 @@ def _cast_to(dtype: np.dtype) -> Named:
 @custom_op("dk::astype", prepared=True)
 def _astype(x: Array, dtype: DTypeLike) -> Array:
     dtype = arrays.checked_dtype(dtype)
-    if x.dtype.kind == "c" and dtype.kind != "c":
+    if x.dtype.kind == "c" and dtype.kind not in "bc":
         raise TypeError(f"astype: {dtype} would drop the imaginary part of {x.dtype}")
     return evaluation.evaluate(_cast_to(dtype), [x], [None])[0]
 
 
 _astype.register_reference(
-    lambda x, dtype: x.astype(np.result_type(x, dtype) if np.dtype(dtype).kind == "f" else dtype)
+    lambda x, dtype: x.astype(np.result_type(x, dtype) if np.dtype(dtype).kind in "fc" else dtype)
 )
 _astype.register_vjp(lambda grad, out, x, dtype: (grad, None))
 declare_linear(_astype)
@@ -220,7 +231,10 @@ _astype.register_samples(
 
 @custom_op("dk::_full", prepared=True)
 def full(
-    shape: tuple, value: int | float | np.generic | Number, dtype: DTypeLike, device: Device
+    shape: tuple,
+    value: int | float | complex | np.generic | Number,
+    dtype: DTypeLike,
+    device: Device,
 ) -> Array:
     dtype = arrays.checked_dtype(dtype)
     out = arrays.allocate(shape, dtype, device)

@@ -12,7 +12,7 @@ from dpkernels.core.op import Op
 from dpkernels.core.registry import register
 from dpkernels.core.rules import Terms, declare_reads, example_shapes
 from dpkernels.core.schema import Parameter, Takes
-from dpkernels.core.tracer import is_real_array, members_of
+from dpkernels.core.tracer import is_inexact_array, members_of
 from dpkernels.functions.elementwise import evaluation
 from dpkernels.functions.elementwise.tasks import Named
 from dpkernels.functions.views import aligned, reshape, stacked
@@ -24,6 +24,7 @@ from dpkernels.runtime.arrays import on_host
 from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.numbers import derive, example
 from dpkernels.runtime.programs.virtual import Virtual
+from dpkernels.runtime.traced import Unshaped
 
 _PYTHON_TYPES = {"i": int, "f": float, "c": complex}
 # The ops for which an integer that is cut to fewer bits gives the result that is cut likewise.
@@ -87,6 +88,9 @@ class ElementwiseOp(Op):
                 if out is not None:
                     raise TypeError(f"{self.name}: out= is not available inside a fused function")
                 return self.expression(*operands)
+            if issubclass(type(operand), Unshaped):
+                *operands, out = self.schema.bind(given, keywords)
+                return operand.computed(self, tuple(operands)) if out is None else operand.refuse()  # type: ignore[attr-defined]
             if type(operand) in (list, tuple) and operand is not keywords.get("out"):
                 listed = [on_host(x) if type(x) in (list, tuple) else x for x in given[:count]]
                 return super().call_slowly((*listed, *given[count:]), keywords)
@@ -134,7 +138,9 @@ class ElementwiseOp(Op):
         # Results of different shapes must not be broadcast into each other's gradients.
         for members in groups.values():
             results = tuple(self.expression.results[number] for number in members)
-            backward, computed, passed = _backward(self, results, tuple(needs))
+            backward, computed, passed = _backward(
+                self, results, tuple(needs), _is_complex(self, values)
+            )
             given = [*values[:-1], *(cotangents[number] for number in members)]
             found = {number: given[source] for number, source in passed}
             found.update(zip(computed, backward(*given) if backward else ()))
@@ -144,8 +150,8 @@ class ElementwiseOp(Op):
 
     def _tangents(self, tangents: tuple, result: object, *values: object, needs: tuple) -> list:
         moving = tuple(number for number, needed in enumerate(needs) if needed)
-        reals = tuple(n for n, each in enumerate(members_of(result)) if is_real_array(each))
-        forward, computed, passed = _forward(self, moving, reals)
+        reals = tuple(n for n, each in enumerate(members_of(result)) if is_inexact_array(each))
+        forward, computed, passed = _forward(self, moving, reals, _is_complex(self, values))
         given = [*values[:-1], *(tangents[number] for number in moving)]
         found = {number: given[source] for number, source in passed}
         found.update(zip(computed, forward(*given) if forward else ()))
@@ -182,6 +188,17 @@ class ElementwiseOp(Op):
         return found if self.expression.returns_tuple else found[0]
 
 
+@functools.lru_cache(maxsize=4096)
+def _makes_complex(op: ElementwiseOp) -> bool:
+    return op.expression.makes_complex
+
+
+def _is_complex(op: ElementwiseOp, values: Sequence[object]) -> bool:
+    """The last of the values is `out`."""
+    kinds = (promotion.strong(promotion.type_of(each)).kind for each in values[:-1])
+    return _makes_complex(op) or "c" in kinds
+
+
 class _Derivatives(NamedTuple):
     """By their numbers: those that `op` computes, and those that are one of its inputs."""
 
@@ -206,21 +223,26 @@ def _derivatives(op: ElementwiseOp, kind: str, all_of: Expression, found: dict) 
 
 
 @functools.lru_cache(maxsize=4096)
-def _backward(op: ElementwiseOp, results: tuple[int, ...], needs: tuple) -> _Derivatives:
+def _backward(
+    op: ElementwiseOp, results: tuple[int, ...], needs: tuple, is_complex: bool
+) -> _Derivatives:
     wanted = [number for number, needed in enumerate(needs) if needed]
-    gradients = op.expression.pullback(results, wanted)
+    gradients = op.expression.pullback(results, wanted, is_complex=is_complex)
     return _derivatives(op, "gradient", gradients, dict(zip(wanted, gradients.results)))
 
 
 @functools.lru_cache(maxsize=4096)
 def _read_backward(op: ElementwiseOp, moving: frozenset[int]) -> frozenset[int]:
-    gradients = op.expression.pullback(op.expression.results, sorted(moving))
-    return frozenset(n for n in gradients.ancestors(gradients.results) if n < op.expression.inputs)
+    pullback = functools.partial(op.expression.pullback, op.expression.results, sorted(moving))
+    read = (n for x in (pullback(), pullback(is_complex=True)) for n in x.ancestors(x.results))
+    return frozenset(n for n in read if n < op.expression.inputs)
 
 
 @functools.lru_cache(maxsize=4096)
-def _forward(op: ElementwiseOp, moving: tuple[int, ...], wanted: tuple[int, ...]) -> _Derivatives:
-    tangents = op.expression.pushforward(moving)
+def _forward(
+    op: ElementwiseOp, moving: tuple[int, ...], wanted: tuple[int, ...], is_complex: bool
+) -> _Derivatives:
+    tangents = op.expression.pushforward(moving, is_complex=is_complex)
     return _derivatives(op, "tangent", tangents, {n: tangents.results[n] for n in wanted})
 
 

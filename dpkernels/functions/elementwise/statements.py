@@ -7,12 +7,10 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from dpkernels import language as dl
 from dpkernels.kernels.source import Source
 from dpkernels.language import promotion
 from dpkernels.language.expression import Expression, operands_of
-from dpkernels.language.primitives import EXACT_EXPRESSIONS, PRIMITIVES, Rule
-from dpkernels.language.types import Lanes
+from dpkernels.language.primitives import EXACT_EXPRESSIONS, HELPERS, PRIMITIVES, Rule
 from dpkernels.runtime.backend import single
 
 _SCALAR_ONLY = ("floor_divide", "remainder", "power")  # on integers
@@ -51,16 +49,6 @@ def infer(expression: Expression, operands: tuple[InputType, ...], float64: bool
             casts[index] = cast if float64 else list(map(single, cast))
             kinds[index] = kind if float64 else single(kind)
     return Typed(kinds, casts)
-
-
-def integer_power(base: int, exponent: int) -> Lanes:
-    result, factor, left = dl.int64(1), dl.int64(base), dl.uint64(exponent)
-    while left:
-        if left & dl.uint64(1):
-            result *= factor
-        factor *= factor
-        left >>= dl.uint64(1)
-    return result
 
 
 def dtype_name(dtype: np.dtype) -> str:
@@ -181,9 +169,9 @@ class Statements:
         if name == "cast":
             return as_half(texts[0]) if dtypes[0] == np.float16 else texts[0]
         kind, result = dtypes[-1].kind, self._typed.kinds[index]
-        if name == "power" and kind in "iu":
-            self._source.define("integer_power", integer_power)
         template = EXACT_EXPRESSIONS.get((name, kind), PRIMITIVES[name].expression)
+        if (helper := template.partition("(")[0]) in HELPERS:
+            self._source.define(helper, HELPERS[helper])
         text = template.format(*texts, dtype=dtype_name(result))
         # numba widens scalar integers, where NumPy wraps them.
         return f"dl.cast({text}, {dtype_name(result)})" if result.kind in "iu" else text

@@ -21,7 +21,7 @@ from dpkernels.functions.indexing.segments import take
 from dpkernels.functions.ordering.keys import compared, flat, keyer, with_ties
 from dpkernels.functions.ordering.sort import argsort, sort
 from dpkernels.functions.scans import cumsum
-from dpkernels.functions.shapes import concatenate
+from dpkernels.functions.shapes import concatenate, split
 from dpkernels.functions.views import broadcast_to, reshape, stacked
 from dpkernels.kernels.kernel import serial_kernel
 from dpkernels.kernels.launch import launch
@@ -80,7 +80,7 @@ def _as_arrays(first: Operand, second: Operand) -> list[Array]:
     """Numbers stay weak, unless an integer type could not hold them."""
     model = first if hasattr(first, "shape") else second
     device = arrays.device_of(model)  # type: ignore[arg-type]
-    dtype = result_type(first, second) if model.dtype.kind == "f" else None  # type: ignore[union-attr]
+    dtype = result_type(first, second) if model.dtype.kind in "fc" else None  # type: ignore[union-attr]
     return [arrays.asarray(x, None if is_array(x) else dtype, device) for x in (first, second)]
 
 
@@ -112,6 +112,12 @@ def isin(x1: Operand, x2: Operand, /, *, invert: bool = False) -> Array:
     values, members = _as_arrays(x1, x2)
     if not members.size:
         return creation.full_like(values, invert, bool)
+    if "c" in (values.dtype.kind, members.dtype.kind):
+        numbers = unique_all(
+            as_constant(concatenate([ravel(values), ravel(members)]))
+        ).inverse_indices
+        own, members = split(numbers, [values.size])
+        return isin(reshape(own, values.shape), members, invert=invert)
     members = sort(as_constant(members), None)
     places = ravel(catalogue.minimum(searchsorted(members, values), members.size - 1))
     nearest = reshape(picked(members, places), values.shape)
@@ -171,10 +177,18 @@ class UniqueInverse(NamedTuple):
     inverse_indices: Array
 
 
+def lexical_order(x: Array) -> Array:
+    """`argsort`, with complex numbers by their real parts, and then by their imaginary ones."""
+    if x.dtype.kind != "c":
+        return argsort(x)
+    order = argsort(catalogue.imag(x))
+    return picked(order, argsort(picked(catalogue.real(x), order)))
+
+
 @placed("x")
 def unique_all(x: Array, /) -> UniqueAll:
     """The values come sorted, and each NaN is a value of its own."""
-    order = argsort(x, None)
+    order = lexical_order(ravel(x))
     ordered = picked(ravel(x), order)
     changes = not_equal(along(ordered, 0, slice(1, None)), along(ordered, 0, slice(-1)))
     is_first = concatenate([creation.ones_like(along(order, 0, slice(1)), bool), changes])
