@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dpkernels.core.definition import Definition
-from dpkernels.core.placement import Placement
+from dpkernels.core.placement import Placement, as_array_if_listed
 from dpkernels.core.prepared import UNPREPARED
 from dpkernels.core.tracer import Level, Tracer, is_differentiated, open_levels
 from dpkernels.errors import UntraceableError
@@ -30,6 +30,8 @@ class PlacedCall:
         level = _batch_in_statics(op, values) if schema.static_positions else None
         places, self.named = [], {}
         for place, name, value in schema.arrays_among(values):
+            if op.built_in and place[0] not in schema.mutated:
+                value = as_array_if_listed(value)
             if isinstance(value, Tracer):
                 level = value.level if level is None or value.level.depth > level.depth else level
             elif not arrays.is_array(value) and not isinstance(example(value), np.generic):

@@ -56,6 +56,11 @@ def as_kind_of(model: object, value: Any) -> Any:
     return arrays.asnumpy(value)
 
 
+def as_array_if_listed(value: T) -> T | Array:
+    """A list or a range of numbers, as NumPy's functions take one."""
+    return arrays.on_host(value) if type(value) in (list, tuple, range) else value  # type: ignore[arg-type]
+
+
 def put(value: Any, device: Device | None) -> Any:
     """As the array library's own kind, on the device's queue. Traced arrays and None stay."""
     if (value := on_device(value)) is None or isinstance(value, Tracer):

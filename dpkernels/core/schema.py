@@ -16,6 +16,7 @@ from dpkernels.language.expression import NUMBERS
 from dpkernels.plumbing.trees import leaves
 from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.numbers import derive, example
+from dpkernels.runtime.traced import Unshaped
 
 Place = tuple[int, int | None]  # an argument, and a member if it is a list
 
@@ -51,6 +52,8 @@ class Parameter:
         raise self.refusal(op, value)
 
     def refusal(self, op: str, value: object) -> TypeError:
+        if isinstance(value, Unshaped):
+            value.refuse()
         expected = " or ".join(wanted.__name__ for wanted in self.classes) or self.kind.value
         got = type(example(value)).__name__
         return TypeError(f"{op}: {self.name} must be {expected}, got {got}")
@@ -97,6 +100,9 @@ def read_schema(op: str, function: Callable[..., object]) -> list[Parameter]:
     return parameters
 
 
+_OUR_WORDS = {"dim": "axis", "dims": "axes", "keepdim": "keepdims"}  # for torch's
+
+
 class Schema:
     """An op's parameters, and how a call's arguments meet them."""
 
@@ -134,7 +140,10 @@ class Schema:
             try:
                 bound = self._signature.bind(*given, **keywords)
             except TypeError as error:
-                raise TypeError(f"{self.op}: {error}; the op is {self}") from None
+                cures = "".join(
+                    f"; write {_OUR_WORDS[x]}= for {x}=" for x in keywords if x in _OUR_WORDS
+                )
+                raise TypeError(f"{self.op}: {error}{cures}; the op is {self}") from None
             bound.apply_defaults()
             values = list(bound.arguments.values())
         for position, parameter in self._typed_statics:

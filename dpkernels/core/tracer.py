@@ -99,7 +99,7 @@ class Level(ABC):
         for result in members:
             if isinstance(result, Tracer) and result.level.depth >= self.depth:
                 raise TypeError(*ForeignTracerError(name).args)
-            if not hasattr(result, "dtype") and any(map(is_real_array, leaves(result))):
+            if not hasattr(result, "dtype") and any(map(is_inexact_array, leaves(result))):
                 raise TypeError(
                     f"{name}: a differentiable op returns an array or a flat tuple of them, "
                     f"got arrays inside a {type(result).__name__}"
@@ -168,8 +168,8 @@ def is_array(value: object) -> bool:
     return isinstance(value, Tracer) or arrays.is_array(value)
 
 
-def is_real_array(value: object) -> bool:
-    return is_array(value) and value.dtype.kind == "f"  # type: ignore[attr-defined]
+def is_inexact_array(value: object) -> bool:
+    return is_array(value) and value.dtype.kind in "fc"  # type: ignore[attr-defined]
 
 
 def members_of(result: Any) -> Sequence[Any]:

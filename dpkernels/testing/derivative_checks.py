@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dpkernels.runtime import arrays
-from dpkernels.testing.trial import Place, Results, Trial, named_results, tolerance
+from dpkernels.testing.trial import Place, Results, Trial, named_results, tolerance, widened
 from dpkernels.transforms.reverse import vjp
 
 Direction = dict[Place, np.ndarray]
@@ -25,14 +25,16 @@ def _pullback(trial: Trial) -> tuple[Callable[..., Any], list[Any]]:
 
     def forward(*reals: Any) -> dict[str, Any]:
         result = trial.op.schema.invoke(
-            trial.op, trial.replaced(values, dict(zip(trial.real_places, reals)))
+            trial.op, trial.replaced(values, dict(zip(trial.inexact_places, reals)))
         )
-        return {name: x for name, x in named_results(result).items() if name in trial.real_results}
+        return {
+            name: x for name, x in named_results(result).items() if name in trial.inexact_results
+        }
 
     def backward(reals: list[Any], cotangents: dict[str, Any]) -> tuple:
         return vjp(forward, *reals)[1](cotangents)
 
-    return backward, [trial.get(values, place) for place in trial.real_places]
+    return backward, [trial.get(values, place) for place in trial.inexact_places]
 
 
 def _uploaded(trial: Trial, hosts: Results) -> dict[str, Any]:
@@ -52,10 +54,10 @@ def _difference(
     totals: dict[str, Any] = dict.fromkeys(cotangents, 0.0)
     noise = 0.0
     for signs in itertools.product((1, -1), repeat=len(directions)):
-        moved = {p: trial.get(trial.values, p).astype(np.float64) for p in trial.real_places}
+        moved = {p: widened(trial.get(trial.values, p)) for p in trial.inexact_places}
         for sign, direction in zip(signs, directions):
             for place, along in direction.items():
-                moved[place] += sign * step * along.astype(np.float64)
+                moved[place] += sign * step * widened(along)
         if trial.op.reference is not None:
             results = trial.run_reference(trial.replaced(trial.values, moved))
         else:
@@ -64,16 +66,16 @@ def _difference(
             }
             results = trial.call(trial.on_device(values=trial.replaced(trial.values, narrowed)))
         for name in totals:
-            finite = np.where(np.isfinite(trial.real_results[name]), results[name], 0)
-            totals[name] = totals[name] + math.prod(signs) * finite.astype(np.float64)
-            if finite.dtype.kind == "f":
+            finite = np.where(np.isfinite(trial.inexact_results[name]), results[name], 0)
+            totals[name] = totals[name] + math.prod(signs) * widened(finite)
+            if finite.dtype.kind in "fc":
                 noise += float(np.finfo(finite.dtype).eps) * _size(finite)
-    weighted = sum(float(np.sum(totals[name] * cotangents[name])) for name in totals)
+    weighted = sum(float(np.sum(totals[name] * cotangents[name]).real) for name in totals)
     return weighted / (2 * step) ** len(directions), noise / (2 * step) ** len(directions)
 
 
 def _size(values: np.ndarray) -> float:
-    return float(np.linalg.norm(np.nan_to_num(values, posinf=0, neginf=0).astype(float).ravel()))
+    return float(np.linalg.norm(np.nan_to_num(widened(values), posinf=0, neginf=0).ravel()))
 
 
 def compare(
@@ -86,11 +88,11 @@ def compare(
     slopes: float = 0.0,
 ) -> None:
     """`slopes` is the size of the terms that make up the results, which may cancel in them."""
-    terms = arrays.asnumpy(got).astype(np.float64) * along
-    involved = [*cotangents.values(), *(trial.get(trial.values, p) for p in trial.real_places)]
+    terms = (widened(got) * along).real
+    involved = [*cotangents.values(), *(trial.get(trial.values, p) for p in trial.inexact_places)]
     rounding = max(tolerance(host.dtype) for host in involved)
     relative = max(10 * rounding, 1e-4) * (1 if trial.op.reference else 10)
-    size = math.hypot(*map(_size, trial.real_results.values()))
+    size = math.hypot(*map(_size, trial.inexact_results.values()))
     allowed = relative * (_size(terms) + 1e-3 * (size + slopes))
     coarsest = 0.0 if trial.op.reference else max(np.finfo(host.dtype).eps for host in involved)
     estimates = []
@@ -108,18 +110,20 @@ def compare(
 
 
 def _directions(trial: Trial) -> Direction:
-    return trial.random_like({place: trial.get(trial.values, place) for place in trial.real_places})
+    return trial.random_like(
+        {place: trial.get(trial.values, place) for place in trial.inexact_places}
+    )
 
 
 def _slopes(trial: Trial, found: Sequence[Any]) -> float:
-    moved = (np.abs(trial.get(trial.values, place)) + max(_STEPS) for place in trial.real_places)
-    return math.hypot(*(_size(arrays.asnumpy(each, "f8") * x) for each, x in zip(found, moved)))
+    moved = (np.abs(trial.get(trial.values, place)) + max(_STEPS) for place in trial.inexact_places)
+    return math.hypot(*(_size(widened(each) * x) for each, x in zip(found, moved)))
 
 
 def first_derivative(trial: Trial) -> None:
     if not trial.differentiable:
         return
-    cotangents = trial.random_like(trial.real_results)
+    cotangents = trial.random_like(trial.inexact_results)
     found = gradients(trial, cotangents)
     for (place, along), gradient in zip(_directions(trial).items(), found):
         what = f"the derivative with respect to {trial.name_of(place)}"
@@ -129,7 +133,7 @@ def first_derivative(trial: Trial) -> None:
 def second_derivative(trial: Trial) -> None:
     if not trial.differentiable:
         return
-    cotangents, first = trial.random_like(trial.real_results), _directions(trial)
+    cotangents, first = trial.random_like(trial.inexact_results), _directions(trial)
     backward, reals = _pullback(trial)
     found, pullback = vjp(backward, reals, _uploaded(trial, cotangents))
     (by_argument, by_cotangent), slopes = pullback(tuple(first.values())), _slopes(trial, found)

@@ -20,7 +20,7 @@ def _bounds(trial: Trial) -> None:
         trial.run()
         if trial.differentiable:
             try:
-                derivative_checks.gradients(trial, trial.random_like(trial.real_results))
+                derivative_checks.gradients(trial, trial.random_like(trial.inexact_results))
             except OutOfBoundsError:
                 raise
             except (TypeError, ValueError, RuntimeError):
@@ -116,7 +116,7 @@ def _compiled(trial: Trial) -> None:
 
     halved = {
         place: np.array(trial.get(trial.values, place) / 2, trial.get(trial.values, place).dtype)
-        for place in trial.real_places
+        for place in trial.inexact_places
     }
     with contextlib.suppress(ValueError, IndexError):
         other = trial.on_device(values=trial.replaced(trial.values, halved))

@@ -6,7 +6,15 @@ import numpy as np
 
 from dpkernels.runtime import arrays
 from dpkernels.testing import derivative_checks
-from dpkernels.testing.trial import Place, Results, Trial, expect_close, named_results, tolerance
+from dpkernels.testing.trial import (
+    Place,
+    Results,
+    Trial,
+    expect_close,
+    named_results,
+    tolerance,
+    widened,
+)
 from dpkernels.transforms.batching import vmap
 from dpkernels.transforms.forward import jvp
 
@@ -23,31 +31,29 @@ def _tangents(trial: Trial, along: dict[Place, np.ndarray]) -> Results:
     def call(*moving: object) -> dict[str, object]:
         result = trial.op.schema.invoke(trial.op, trial.replaced(values, dict(zip(along, moving))))
         named = named_results(result)
-        return {name: named[name] for name in trial.real_results}
+        return {name: named[name] for name in trial.inexact_results}
 
     directions = [arrays.upload(each, trial.device) for each in along.values()]
     found = jvp(call, [trial.get(values, place) for place in along], directions)[1]
-    return {name: arrays.asnumpy(each, np.float64) for name, each in found.items()}
+    return {name: widened(each) for name, each in found.items()}
 
 
 def forward_rule(trial: Trial) -> None:
     """u . (J t) = (J^T u) . t; or finite differences, if there is no gradient rule."""
     if not trial.has_rule("jvp") or not trial.has_derivatives:
         return
-    cotangents = trial.random_like(trial.real_results)
+    cotangents = trial.random_like(trial.inexact_results)
     pulled = derivative_checks.gradients(trial, cotangents) if trial.differentiable else ()
-    gradients = dict(zip(trial.real_places, pulled))
-    for places in _alone_and_together(trial.real_places):
+    gradients = dict(zip(trial.inexact_places, pulled))
+    for places in _alone_and_together(trial.inexact_places):
         along = trial.random_like({place: trial.get(trial.values, place) for place in places})
         what = f"the tangent from {' and '.join(map(trial.name_of, places))}"
         tangents = _tangents(trial, along)
-        ahead = np.concatenate([(tangents[n] * u).ravel() for n, u in cotangents.items()])
+        ahead = np.concatenate([(tangents[n] * u).real.ravel() for n, u in cotangents.items()])
         if not gradients:
             derivative_checks.compare(trial, what, ahead, np.ones(()), cotangents, [along])
             continue
-        back = np.concatenate(
-            [(arrays.asnumpy(gradients[p], "f8") * along[p]).ravel() for p in along]
-        )
+        back = np.concatenate([(widened(gradients[p]) * along[p]).real.ravel() for p in along])
         rounding = max(tolerance(each.dtype) for each in (*along.values(), *cotangents.values()))
         scale = sum(float(np.linalg.norm(each)) for each in (ahead, back, *cotangents.values()))
         if abs(ahead.sum() - back.sum()) > rounding * scale:
@@ -60,7 +66,7 @@ def forward_rule(trial: Trial) -> None:
 def _examples(trial: Trial, place: Place) -> np.ndarray:
     """Real values are shuffled, which keeps them in their domain. Indices must stay as they are."""
     host = trial.get(trial.values, place)
-    if host.dtype.kind != "f":
+    if host.dtype.kind not in "fc":
         return np.stack([host] * _EXAMPLES)
     shuffled = (
         trial.rng.permutation(host.ravel()).reshape(host.shape) for _ in range(1, _EXAMPLES)

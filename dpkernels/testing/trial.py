@@ -20,6 +20,12 @@ def tolerance(dtype: np.dtype) -> float:
     return TOLERANCES[np.finfo(dtype).dtype.itemsize] if dtype.kind in "fc" else 0.0
 
 
+def widened(x: Array) -> np.ndarray:
+    """On the host, in double precision."""
+    host = arrays.asnumpy(x)
+    return host.astype(np.result_type(host.dtype, np.float64))
+
+
 def named_results(result: object) -> dict[str, Array]:
     return {f"result {n}": each for n, each in enumerate(leaves(result)) if each is not None}
 
@@ -41,7 +47,7 @@ class Trial:
             for place, array in given.items()
         }
         self.values = self.replaced(values, copies)
-        self.real_places = [place for place, host in copies.items() if host.dtype.kind == "f"]
+        self.inexact_places = [place for place, host in copies.items() if host.dtype.kind in "fc"]
 
     @staticmethod
     def get(values: list[Any], place: Place) -> Any:
@@ -86,13 +92,13 @@ class Trial:
             return self.collect(self.op.schema.invoke(self.op.reference, values), values)
 
     @functools.cached_property
-    def real_results(self) -> Results:
-        return {name: host for name, host in self.run().items() if host.dtype.kind == "f"}
+    def inexact_results(self) -> Results:
+        return {name: host for name, host in self.run().items() if host.dtype.kind in "fc"}
 
     @property
     def has_derivatives(self) -> bool:
         mutates = any(place[0] in self.op.schema.mutated for place in self.places)
-        return bool(self.real_places and not mutates and self.real_results)
+        return bool(self.inexact_places and not mutates and self.inexact_results)
 
     def has_rule(self, name: str) -> bool:
         return getattr(self.op.rules, name) is not None or isinstance(self.op, CompositeOp)
@@ -102,10 +108,13 @@ class Trial:
         return self.has_rule("vjp") and self.has_derivatives
 
     def random_like(self, models: dict[Any, np.ndarray]) -> dict[Any, np.ndarray]:
-        return {
-            key: np.asarray(self.rng.standard_normal(model.shape), model.dtype)
-            for key, model in models.items()
-        }
+        def drawn(model: np.ndarray) -> np.ndarray:
+            values = self.rng.standard_normal(model.shape)
+            if model.dtype.kind == "c":
+                return np.asarray(values + 1j * self.rng.standard_normal(model.shape), model.dtype)
+            return np.asarray(values, model.dtype)
+
+        return {key: drawn(model) for key, model in models.items()}
 
 
 def _first(mask: np.ndarray) -> tuple[int, ...]:

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import cast
 
+import numpy as np
+
 from dpkernels.core.definition import Definition
 from dpkernels.core.placement import put
 from dpkernels.core.rules import Part, Terms
 from dpkernels.core.tracer import Tracer, members_of
 from dpkernels.errors import NoRuleError
-from dpkernels.functions.elementwise.catalogue import add, astype, total
+from dpkernels.functions.elementwise.catalogue import add, astype, real, total
 from dpkernels.functions.reductions import sum_to_shape
 from dpkernels.plumbing.branches import rebuilt
 from dpkernels.plumbing.trees import Tree
@@ -58,6 +60,12 @@ class Pending:
             other.add(new_slot, gradient)
 
 
+def projected(change: Array, dtype: np.dtype) -> Array:
+    """Only the real part of a real array's derivative counts."""
+    drops = change.dtype.kind == "c" and dtype.kind != "c"
+    return astype(real(change) if drops else change, dtype)
+
+
 def fitted(gradient: Array, target: Array, what: str) -> Array:
     """Sum a gradient over the axes along which its argument was broadcast, in the right type."""
     if not hasattr(gradient, "shape"):
@@ -70,7 +78,7 @@ def fitted(gradient: Array, target: Array, what: str) -> Array:
         if extra < 0 or any(size not in (1, got) for size, got in zip(wanted, shape[extra:])):
             raise ValueError(f"{what} has shape {shape}, expected {wanted}")
         gradient = sum_to_shape(gradient, wanted)
-    return gradient if gradient.dtype == target.dtype else astype(gradient, target.dtype)
+    return gradient if gradient.dtype == target.dtype else projected(gradient, target.dtype)
 
 
 def pulled_back(

@@ -86,13 +86,13 @@ class Boundary:
             return self.hosts.copy_of(leaf, self.device)
         return put(leaf, None if arrays.is_device_array(leaf) else self.device)
 
-    def real(self, leaf: Tree, for_the_user: bool = False) -> Array:
+    def inexact(self, leaf: Tree, for_the_user: bool = False) -> Array:
         kind = getattr(getattr(leaf, "dtype", None), "kind", None)
-        if isinstance(example(leaf), (float, np.floating)) or kind == "f":
+        if isinstance(example(leaf), (float, complex, np.inexact)) or kind in ("f", "c"):
             return self.placed(leaf, for_the_user)
         got = getattr(example(leaf), "dtype", type(example(leaf)).__name__)
         raise TypeError(
-            f"gradients are taken with respect to real floating-point arrays, got {got}"
+            f"gradients are taken with respect to floating-point or complex arrays, got {got}"
         )
 
     def returned(self, value: object) -> Tree:

@@ -1,12 +1,22 @@
-"""Rules for an op that is only a faster form of a function made of other ops."""
+"""Rules that follow from a function made of other ops, or from an op's other rule."""
 
 from collections.abc import Callable, Sequence
 
 from dpkernels.core.op import Op
+from dpkernels.plumbing.trees import Tree
 from dpkernels.runtime.geometry import Array
 from dpkernels.transforms.batching import vmap
+from dpkernels.transforms.boundary import zeros_like
 from dpkernels.transforms.forward import jvp
 from dpkernels.transforms.reverse import vjp
+
+
+def transposed_tangent(op: Op, grad: Tree, out: Tree, x: Array, *others: object) -> tuple:
+    """The gradient for an op's first argument, from its jvp rule, which is linear."""
+    rule, rest = op.rules.jvp, (None,) * len(others)
+    assert rule is not None
+    _, pullback = vjp(lambda t: rule((t, *rest), out, x, *others), zeros_like(x))
+    return *pullback(tuple(grad) if isinstance(grad, tuple) else grad), *rest
 
 
 def takes_rules_from(op: Op, function: Callable[..., object]) -> None:

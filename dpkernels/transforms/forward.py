@@ -12,7 +12,14 @@ from dpkernels.core.definition import Definition
 from dpkernels.core.placement import put, shares_memory
 from dpkernels.core.rules import Part, Terms
 from dpkernels.core.schema import Place
-from dpkernels.core.tracer import Level, Tracer, device_arrays, is_array, is_real_array, members_of
+from dpkernels.core.tracer import (
+    Level,
+    Tracer,
+    device_arrays,
+    is_array,
+    is_inexact_array,
+    members_of,
+)
 from dpkernels.errors import NoRuleError, UntraceableError
 from dpkernels.functions.elementwise.catalogue import add, astype, copy, full, total
 from dpkernels.functions.products.matmul import matmul
@@ -26,7 +33,7 @@ from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.numbers import example
 from dpkernels.runtime.regions import Regions
 from dpkernels.runtime.strided import Strided
-from dpkernels.transforms.backward import pulled_back
+from dpkernels.transforms.backward import projected, pulled_back
 from dpkernels.transforms.batching import by_rule, over_first_axis
 from dpkernels.transforms.boundary import (
     Boundary,
@@ -88,11 +95,11 @@ def _from_gradient(
 ) -> list[Array | None]:
     """A gradient rule is linear in its cotangent: u -> J^T u, whose own gradient applies J."""
     members, along = members_of(result), list(tangents.values())
-    reals = [each for each in members if is_real_array(each)]
+    reals = [each for each in members if is_inexact_array(each)]
 
     def spread(found: Sequence[Array]) -> list[Array | None]:
         remaining = iter(found)
-        return [next(remaining) if is_real_array(each) else None for each in members]
+        return [next(remaining) if is_inexact_array(each) else None for each in members]
 
     def pull(*cotangents: Array) -> list[Array | None]:
         found = pulled_back(op, arguments, result, spread(cotangents), list(tangents))
@@ -102,6 +109,10 @@ def _from_gradient(
         return spread(vjp(pull, *map(zeros_like, reals))[1](along))
     except UntraceableError as error:
         rows = sum(each.size for each in reals)
+        if any(each.dtype.kind == "c" for each in (*reals, *along)):
+            raise NoRuleError(
+                f"{op.name} of complex arrays needs a rule from register_jvp"
+            ) from error
         if rows > _MOST_ROWS or rows * sum(each.size for each in along) > _MOST_ENTRIES:
             raise NoRuleError(
                 f"{op.name} has no jvp rule, its gradient rule cannot be differentiated ({error}), "
@@ -143,7 +154,7 @@ def _fitted(name: str, tangent: Array, result: Array) -> Array:
     tangent, extra = put(tangent, arrays.device_of(result)), result.ndim - len(tangent.shape)
     if extra < 0 or any(n not in (1, m) for n, m in zip(tangent.shape, result.shape[extra:])):
         raise ValueError(f"{what} the shape {tangent.shape}, expected {result.shape}")
-    tangent = astype(tangent, result.dtype)
+    tangent = projected(tangent, result.dtype)
     return tangent if tangent.shape == result.shape else broadcast_to(tangent, result.shape)
 
 
@@ -185,12 +196,12 @@ class Forward(Level):
         result = op.schema.invoke(op, arguments)
         self.expect_traceable(op.name, members := members_of(result))
         kinds = {each.dtype.kind for each in members if is_array(each)}
-        if "c" in kinds or (op.rules.returns_bfloat16 and "u" in kinds):
-            raise TypeError(f"{op.name}: dk.jvp does not support complex or bfloat16 results")
-        found = self._tangents(op, arguments, result, tangents if "f" in kinds else {})
+        if op.rules.returns_bfloat16 and "u" in kinds:
+            raise TypeError(f"{op.name}: dk.jvp does not support bfloat16 results")
+        found = self._tangents(op, arguments, result, tangents if kinds & {"f", "c"} else {})
         duals = [
             Dual(each, self, None if tangent is None else _fitted(op.name, tangent, each))
-            if is_real_array(each)
+            if is_inexact_array(each)
             else each
             for each, tangent in zip(members, found)
         ]
@@ -220,16 +231,18 @@ class Forward(Level):
 def _entered(
     level: Forward, boundary: Boundary, primals: object, leaf: object, tangent: Tree
 ) -> object:
-    if tangent is None and not is_real_array(leaf):
+    if tangent is None and not is_inexact_array(leaf):
         return leaf
-    primal = boundary.real(leaf, for_the_user=True)
-    if isinstance(example(tangent), (int, float)) and not isinstance(tangent, np.generic):
+    primal = boundary.inexact(leaf, for_the_user=True)
+    if isinstance(example(tangent), (int, float, complex)) and not isinstance(tangent, np.generic):
         tangent = full((), tangent, primal.dtype, arrays.device_of(primal))
     elif tangent is not None:
         if not hasattr(example(tangent), "dtype"):
             raise TypeError(f"jvp: a tangent must be an array, got {type(tangent).__name__}")
         tangent = boundary.placed(tangent)
-        if tangent.dtype != primal.dtype and not (is_number(leaf) and tangent.dtype.kind == "f"):
+        if tangent.dtype != primal.dtype and not (
+            is_number(leaf) and tangent.dtype.kind == primal.dtype.kind
+        ):
             raise TypeError(f"jvp: a tangent is {tangent.dtype}, and its primal {primal.dtype}")
         tangent = astype(tangent, primal.dtype)
         tangent = copy(tangent) if shares_memory(tangent, primals) else tangent

@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 
-from dpkernels.core.tracer import is_real_array
+from dpkernels.core.tracer import is_inexact_array
 from dpkernels.functions.shapes import basic_index
 from dpkernels.functions.views import reshape
 from dpkernels.plumbing import trees
@@ -27,18 +27,25 @@ def _along_each(function: Callable[..., object], models: list[Array]) -> list[li
     return [[basic_index(each, piece) for piece in pieces] for each in trees.leaves(found)]
 
 
-def _real_results(boundary: Boundary, output: object) -> list[Array]:
+def _results(boundary: Boundary, output: object) -> list[Array]:
     found = [x if hasattr(x, "shape") else boundary.placed(x) for x in trees.leaves(output)]
-    if wrong := [each.dtype for each in found if each.dtype.kind != "f"]:
+    if wrong := [each.dtype for each in found if each.dtype.kind not in "fc"]:
         raise TypeError(
-            f"a Jacobian needs real floating-point results, got {wrong[0]}; "
+            f"a Jacobian needs floating-point results, got {wrong[0]}; "
             "return others with has_aux=True"
         )
-    return [each if is_real_array(each) else boundary.placed(each) for each in found]
+    return [each if is_inexact_array(each) else boundary.placed(each) for each in found]
+
+
+def _expect_real(name: str, role: str, found: Sequence[Array]) -> None:
+    """A complex number has two directions, and a Jacobian one place for it."""
+    if any(each.dtype.kind == "c" for each in found):
+        raise TypeError(f"{name} needs real {role}; split complex ones into their two parts")
 
 
 def _by_columns(function: Callable[..., tuple], primals: tuple, boundary: Boundary) -> tuple:
-    inputs = [boundary.real(leaf) for leaf in trees.leaves(primals)]
+    inputs = [boundary.inexact(leaf) for leaf in trees.leaves(primals)]
+    _expect_real("jacfwd", "arguments", inputs)
     kept: list[object] = []
 
     def push(*tangents: Array) -> Tree:
@@ -49,14 +56,14 @@ def _by_columns(function: Callable[..., tuple], primals: tuple, boundary: Bounda
     columns, (output, aux) = _along_each(push, inputs), kept
     blocks = [
         [reshape(moved(x, 0, y.ndim), y.shape + model.shape) for x, model in zip(row, inputs)]
-        for row, y in zip(columns, _real_results(boundary, output))
+        for row, y in zip(columns, _results(boundary, output))
     ]
     return output, blocks, aux
 
 
 def _by_rows(function: Callable[..., tuple], primals: tuple, boundary: Boundary) -> tuple:
     run = Pullback(function, primals, boundary, has_aux=True)
-    results = _real_results(boundary, run.output)
+    _expect_real("jacrev", "results", results := _results(boundary, run.output))
     rows = _along_each(lambda *x: run.pull(trees.with_leaves(run.output, x), True), results)
     blocks = [
         [reshape(column[n], y.shape + column[n].shape[1:]) for column in rows]

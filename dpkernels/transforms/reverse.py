@@ -43,11 +43,11 @@ class Pullback:
         self.output, self._aux = split_aux(result, has_aux)
 
     def _enter(self, leaf: object) -> Taped:
-        return standing_for(leaf, self._tape.input(self._boundary.real(leaf, for_the_user=True)))
+        return standing_for(leaf, self._tape.input(self._boundary.inexact(leaf, for_the_user=True)))
 
     def _apart(self, leaf: Tree) -> Tree:
         """A result that the caller may change while the tape is still of use."""
-        if self._tape.owns(leaf) and is_real(innermost(leaf)) and leaf.dtype.kind == "f":
+        if self._tape.owns(leaf) and is_real(innermost(leaf)) and leaf.dtype.kind in "fc":
             return self._boundary.returned(copy(leaf.primal))
         return self._leave(leaf)
 
@@ -70,7 +70,7 @@ class Pullback:
         def seed(output: Tree, given: Tree) -> None:
             if not tape.owns(output) or given is None:
                 return
-            if isinstance(example(given), (int, float)) and output.dtype.kind == "f":
+            if isinstance(example(given), (int, float, complex)) and output.dtype.kind in "fc":
                 given = full((), given, output.dtype, arrays.device_of(output))
             if np.shape(given) != output.shape:
                 raise ValueError(
@@ -136,7 +136,10 @@ def _expect_scalar(output: Tree) -> None:
     if not real or np.shape(output) != ():
         described = hasattr(output, "dtype")
         got = f"{output.dtype} of shape {output.shape}" if described else type(output).__name__
-        raise TypeError(f"grad needs a function with a real scalar result, got {got}; see dk.vjp")
+        cure = "return its real part or its abs, or see" if "complex" in got else "see"
+        raise TypeError(
+            f"grad needs a function with a real scalar result, got {got}; {cure} dk.vjp"
+        )
 
 
 def value_and_grad(

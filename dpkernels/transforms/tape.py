@@ -10,7 +10,14 @@ from typing import Protocol
 
 from dpkernels.core import statics
 from dpkernels.core.definition import Definition
-from dpkernels.core.tracer import Level, Tracer, device_arrays, innermost, is_real_array, members_of
+from dpkernels.core.tracer import (
+    Level,
+    Tracer,
+    device_arrays,
+    innermost,
+    is_inexact_array,
+    members_of,
+)
 from dpkernels.functions.elementwise.catalogue import copy
 from dpkernels.plumbing.branches import rebuilt
 from dpkernels.plumbing.trees import Tree, leaves, substituted
@@ -98,14 +105,12 @@ class Tape(Level):
             writes.observe(self)
 
     def trace(self, value: Tree, bfloat16: bool = False) -> Tree:
-        """Give a result the next slot. Only real floating-point arrays carry a gradient."""
+        """Give a result the next slot. Only floats and complex numbers carry a gradient."""
         self.slots += 1
         kind = value.dtype.kind if hasattr(value, "dtype") else None
-        if kind == "c":
-            raise TypeError("gradients through complex arrays are not supported")
         if bfloat16 and kind == "u":
             self._bit_slots.add(self.slots - 1)
-        return Taped(value, self, self.slots - 1) if kind == "f" or bfloat16 else value
+        return Taped(value, self, self.slots - 1) if kind in ("f", "c") or bfloat16 else value
 
     constant = trace
 
@@ -131,7 +136,7 @@ class Tape(Level):
         """Of results that are about to get their slots. Returns the ids of the hidden ones."""
         hidden = set()
         for slot, result in enumerate(results, self.slots):
-            if is_real_array(result) and not (
+            if is_inexact_array(result) and not (
                 may_be_views and self._inputs.touches(arrays.describe(innermost(result)))
             ):
                 self._hidden.add(slot)
@@ -242,7 +247,9 @@ class Tape(Level):
         listed = [each for each, x in zip(made, results) for _ in leaves(x)]
         stretch.add(Equation.of(function, template, listed))
         for variable, x in zip(made, results) if self.recording else ():
-            if variable and x.dtype.kind != "f":  # a mask, which costs a recording nothing to keep
+            if (
+                variable and x.dtype.kind not in "fc"
+            ):  # a mask, which costs a recording nothing to keep
                 stretch.known[id(x), False] = variable
                 stretch.kept.append(x)
 

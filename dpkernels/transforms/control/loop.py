@@ -7,7 +7,7 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from dpkernels.core.tracer import is_real_array
+from dpkernels.core.tracer import is_inexact_array
 from dpkernels.errors import NoRuleError
 from dpkernels.functions import statistics
 from dpkernels.functions.elementwise.catalogue import copy
@@ -248,7 +248,7 @@ class Loop(GraphOp):
     def saving(self, operands: list, needs: list[bool]) -> Saving:
         if operands[0] is None:
             results = self(*operands)
-            return Saving(results, list(map(is_real_array, results)), _refuse_gradient, [])
+            return Saving(results, list(map(is_inexact_array, results)), _refuse_gradient, [])
         length = fixed_integer(operands[0])
         (carry, scanned, constants), (first, of_scanned, of_constants) = map(
             self._split, (operands, needs)

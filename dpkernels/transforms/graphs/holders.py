@@ -10,7 +10,7 @@ from dpkernels.core.tracer import (
     Level,
     first_example,
     innermost,
-    is_real_array,
+    is_inexact_array,
     levels_of,
     newest_level,
 )
@@ -112,7 +112,9 @@ class GraphOp(ABC):
         primals = [x.primal if flag else x for x, flag in zip(operands, needs)]
         if tape.is_checkpointing:
             results = self(*primals)
-            return tape.add_graph(self, operands, results, list(map(is_real_array, results)), None)
+            return tape.add_graph(
+                self, operands, results, list(map(is_inexact_array, results)), None
+            )
         results, moving, pull, saved = self.saving(primals, needs)
         return tape.add_graph(self, operands, results, moving, (pull, saved))
 

@@ -17,6 +17,7 @@ from dpkernels.runtime.backend import Device
 from dpkernels.runtime.programs.numbers import Number, fresh
 from dpkernels.runtime.programs.program import STALE, Premises, Program
 from dpkernels.runtime.programs.virtual import Role, Virtual
+from dpkernels.runtime.traced import Unshaped
 from dpkernels.transforms.graphs.staging import Path, Stage
 from dpkernels.transforms.jit import pipeline
 from dpkernels.transforms.jit.call import Compile, GraphCall
@@ -26,6 +27,8 @@ from dpkernels.transforms.jit.tracing import Trace
 
 def _returned(stage: Stage, leaf: object) -> object:
     """A result that belongs to the caller."""
+    if isinstance(leaf, Unshaped):
+        leaf.refuse()
     if isinstance(leaf, Holder):
         return leaf.as_branch(
             functools.partial(trees.tree_map, functools.partial(_returned, stage))
