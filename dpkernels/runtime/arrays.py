@@ -225,6 +225,20 @@ def asarray(x: Array | ArrayLike, dtype: DTypeLike = None, device: DeviceLike = 
     return profiling.timed("asarray", place, place.call_library)("asarray", array, dtype)
 
 
+def _call_into(name: str, out: Array, *given: Array) -> None:
+    device = device_of(out)
+    found = device.call_library("ascontiguousarray", device.call_library(name, *given), out.dtype)
+    device.copy(describe(out).nbytes, device.pointer_of(out), device.pointer_of(found))
+
+
+def by_library(name: str, shape: Shape, dtype: np.dtype, *given: Array) -> Array:
+    """The result of dpnp's or CuPy's function, as a step that a program can hold."""
+    out = allocate(shape, dtype, device := device_of(given[0]))
+    run, listed = functools.partial(_call_into, name), list(map(describe, (out, *given)))
+    perform(Step(name, device, run, listed, [0], kind=StepKind.LIBRARY))
+    return out
+
+
 def imported(x: Any) -> Array:
     """Any library's array, as NumPy's, CuPy's or dpnp's over the same memory."""
     if not hasattr(x, "__dlpack_device__"):

@@ -23,6 +23,9 @@ Run = Callable[..., object]
 Report = Callable[[list[int]], None]  # raises what a list of words tells
 
 
+array_class_hooks: list[Callable[[type], None]] = []  # each backend calls these as it loads
+
+
 def single(dtype: np.dtype) -> np.dtype:
     return np.dtype({"d": "f", "D": "F"}.get(dtype.char, dtype))
 
@@ -74,6 +77,10 @@ class Launcher(Protocol):
         `is_small` would take a CPU less time than waking its other cores."""
 
 
+class Event(Protocol):
+    def wait(self) -> None: ...
+
+
 class BuildCache(Protocol):
     """Where a device may keep what its driver built, for later processes."""
 
@@ -104,6 +111,34 @@ class Product(NamedTuple):
     scratch: int  # bytes
     scale: float = 1.0
     adds: bool = False  # to what the result holds
+
+
+class Triangles(NamedTuple):
+    """A stack of systems T X = B, where T is (size, size) and B (size, columns), all in C order."""
+
+    dtype: np.dtype
+    stack: int
+    size: int
+    columns: int
+    lower: bool  # the triangle that is read
+    transposed: bool
+    unit_diagonal: bool
+    from_the_right: bool  # X T = B instead, with B of (columns, size)
+
+
+class Fourier(NamedTuple):
+    """A stack of unscaled transforms over 1 to 3 axes in C order, none of size 1."""
+
+    dtype: np.dtype  # of the signal; if that is real, the spectrum has half of the last axis
+    stack: int
+    sizes: Shape
+    inverse: bool
+
+
+class Transformer(NamedTuple):
+    run: Run  # for (source, target, scratch). An inverse real transform spoils its source
+    scratch: int = 0  # bytes
+    needs_alignment: bool = False  # of a real source, as if it were complex
 
 
 class Backend(ABC):
@@ -155,6 +190,18 @@ class Backend(ABC):
         """The vendor's BLAS, for (left, right, result, scratch); None if out of direct reach."""
 
     @abstractmethod
+    def triangular_solver(self, systems: Triangles) -> Run | None:
+        """Likewise, for (triangles, right sides). It overwrites those with the solutions."""
+
+    @abstractmethod
+    def transformer(self, transform: Fourier) -> Transformer | None:
+        """Likewise, the vendor's FFT."""
+
+    @abstractmethod
+    def eig(self, matrix: Array) -> tuple[Array, Array]:
+        """The complex eigenvalues and eigenvectors of one general matrix in C order."""
+
+    @abstractmethod
     def call_library(self, name: str, *arguments: object, **keywords: object) -> Array:
         """Call a function that dpnp and CuPy both have, and return when kernels may follow it."""
 
@@ -186,6 +233,10 @@ class Backend(ABC):
 
     def catch_up(self) -> None:  # noqa: B027
         """Inside `in_order`, wait if the driver itself puts no bound on what is outstanding."""
+
+    @abstractmethod
+    def event(self) -> Event:
+        """For the work submitted so far."""
 
     def mark(self) -> object:
         """The device's clock, once the work submitted so far is done."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -11,6 +11,7 @@ Shape = tuple[int, ...]
 Axes = int | Sequence[int]
 
 
+@runtime_checkable
 class Array(Protocol):
     """A dpnp, usm_ndarray, CuPy, NumPy or traced array. It annotates an op's arrays."""
 

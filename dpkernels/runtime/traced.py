@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,43 @@ from dpkernels.runtime.backend import Device
 from dpkernels.runtime.geometry import Array, Shape
 
 T = TypeVar("T", bound="Traced")
+# For what the arrays of JAX and torch have.
+CURES = {
+    "at": "write dk.at(x)[index].set(y), or assign with x[index] = y",
+    "block_until_ready": "use dk.synchronize()",
+    **dict.fromkeys(("numpy", "cpu"), "use dk.asnumpy(x), outside any transformation"),
+    **dict.fromkeys(("to", "cuda"), "use dk.asarray(x, dtype, device)"),
+    **dict.fromkeys(("backward", "grad", "requires_grad"), "use dk.grad(function)(x)"),
+    **dict.fromkeys(("float", "double", "half", "long"), "use x.astype(dtype)"),
+    "detach": "use dk.stop_gradient(x)",
+    "unsqueeze": "use dk.expand_dims(x, axis)",
+    "permute": "use x.transpose(axes)",
+    "clone": "use x.copy()",
+    "contiguous": "use dk.ascontiguousarray(x)",
+    "dim": "use x.ndim",
+    "numel": "use x.size",
+    "clamp": "use x.clip(low, high)",
+}
+
+
+class Unshaped:
+    """Traced values whose number is known only when the program runs."""
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def computed(self, op: Any, operands: tuple) -> object:
+        """An elementwise op, among whose operands it is."""
+        raise NotImplementedError
+
+    def refuse(self, *arguments: object, **keywords: object) -> NoReturn:
+        raise NoSuchMethodError(
+            "under dk.jit the length of x[mask] is not known, so it serves only for elementwise "
+            "work that is assigned back, as in x[mask] = f(x[mask]); otherwise use dk.where, as in "
+            "dk.sum(dk.where(mask, x, 0))"
+        )
+
+    __bool__ = __len__ = __iter__ = __getitem__ = __setitem__ = __array__ = __float__ = refuse
+    __array_function__ = __int__ = __index__ = refuse
 
 
 class Traced:
@@ -24,6 +61,9 @@ class Traced:
     on_host: bool  # whether the plain function would have NumPy's array here, or a number
     is_number: bool  # whether it would have a number, which `+=` does not change
     was_updated: bool  # by `+=` or its kin, after which `x[i] += y` need not write it again
+
+    def __init_subclass__(cls) -> None:
+        cls.__name__ = "TracedArray"  # in Python's own messages
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -67,6 +107,8 @@ class Traced:
         return self.shape[0]
 
     def __getattr__(self, name: str) -> Any:
+        if name in CURES:
+            raise NoSuchMethodError(f"a traced array has no {name}; {CURES[name]}")
         if not name.startswith("__") and hasattr(self.home.array_class, name):
             raise NoSuchMethodError(
                 f"a traced array has no {name}, which needs real memory; use dk's functions, or "

@@ -7,6 +7,7 @@ import ctypes
 import functools
 import math
 import operator
+import types
 from collections.abc import Callable, Hashable, Iterator
 from typing import TypeVar
 
@@ -18,14 +19,28 @@ from dpkernels.errors import CompileError
 from dpkernels.runtime.backend import (
     BuildCache,
     Device,
+    Event,
+    Fourier,
     Launcher,
     Limits,
     Product,
     Replayer,
     Report,
     Run,
+    Transformer,
+    Triangles,
+    array_class_hooks,
 )
-from dpkernels.runtime.cuda import blas, captures, driver, faults, graphs, installation, launcher
+from dpkernels.runtime.cuda import (
+    blas,
+    captures,
+    driver,
+    faults,
+    fourier,
+    graphs,
+    installation,
+    launcher,
+)
 from dpkernels.runtime.cuda.nodes import building
 from dpkernels.runtime.geometry import Array, Shape
 from dpkernels.runtime.strided import Strided
@@ -192,6 +207,20 @@ class CudaDevice(Device):
         run = self.on_own_card(blas.multiplier)(product, self._number)
         return run and self.on_own_card(run)
 
+    def triangular_solver(self, systems: Triangles) -> Run | None:
+        run = self.on_own_card(blas.triangular_solver)(systems, self._number)
+        return run and self.on_own_card(run)
+
+    def transformer(self, transform: Fourier) -> Transformer:
+        found = self.on_own_card(fourier.transformer)(transform, self._number)
+        return found._replace(run=self.on_own_card(found.run))
+
+    def eig(self, matrix: Array) -> tuple[Array, Array]:
+        if not hasattr(cupy.linalg, "eig"):
+            raise NotImplementedError("eig: general matrices need CuPy 14, and CUDA 12.6 or later")
+        values, vectors = self.on_own_card(cupy.linalg.eig)(matrix)
+        return values, vectors
+
     def call_library(self, name: str, *arguments: object, **keywords: object) -> Array:
         function = functools.partial(operator.attrgetter(name)(cupy), **keywords)
         return self.on_own_card(function)(*arguments)
@@ -215,6 +244,15 @@ class CudaDevice(Device):
             self.synchronize()
             raise
 
+    def event(self) -> Event:
+        stream = self.queue
+
+        def wait() -> None:
+            self._wait(stream.ptr)
+            self._faults.raise_any()
+
+        return types.SimpleNamespace(wait=wait)
+
     def mark(self) -> object:
         return self.on_own_card(self.queue.record)()
 
@@ -230,6 +268,8 @@ def numbered(number: int) -> CudaDevice:
 
 
 discover = CudaDevice.discover
+for _hook in array_class_hooks:
+    _hook(cupy.ndarray)
 
 
 def locate(array: cupy.ndarray) -> Device:

@@ -1,4 +1,4 @@
-"""Matrix products by cuBLAS itself, since CuPy refuses them while a graph is captured."""
+"""Products and triangular systems by cuBLAS itself, as CuPy refuses them in a captured graph."""
 
 import collections
 import ctypes
@@ -10,10 +10,11 @@ from ctypes import c_int, c_int64, c_size_t, c_void_p
 import cupy
 import numpy as np
 
-from dpkernels.runtime.backend import Product, Run
-from dpkernels.runtime.cuda.nodes import building
+from dpkernels.runtime.backend import Product, Run, Triangles
+from dpkernels.runtime.cuda.nodes import as_run
 
 _PREFIXES = {"f": "S", "d": "D", "F": "C", "D": "Z"}
+_MOST_CALLS = 16  # for a stack of triangles
 
 
 def scratch_bytes(capability: int) -> tuple[int, int]:
@@ -32,7 +33,7 @@ def _routine(name: str, *parameters: type) -> Callable[..., int]:
 
 def _expect_success(status: int) -> None:
     if status:
-        raise RuntimeError(f"cuBLAS refused a matrix product, with status {status}")
+        raise RuntimeError(f"cuBLAS refused a call, with status {status}")
 
 
 class _Handle:
@@ -47,6 +48,23 @@ class _Handle:
 _idle: dict[int, list[_Handle]] = collections.defaultdict(list)
 
 
+def _with_handle(call: Callable[..., int], card: int) -> Run:
+    idle, set_stream = _idle[card], _routine("cublasSetStream_v2", c_void_p, c_void_p)
+
+    def submit(stream: int, *pointers: int) -> None:
+        try:
+            mine = idle.pop()
+        except IndexError:
+            mine = _Handle()
+        if mine.stream != stream:
+            _expect_success(set_stream(mine.value, stream))
+            mine.stream = stream
+        _expect_success(call(mine.value, *pointers))
+        idle.append(mine)
+
+    return as_run(submit)
+
+
 def multiplier(product: Product, card: int) -> Run | None:
     dtype, count, m, n, k, left, right, result, room, scale, adds = product
     if max(count, m, n, k, left.leading, right.leading, result.leading) >= 2**31:
@@ -57,34 +75,39 @@ def multiplier(product: Product, card: int) -> Run | None:
         f"cublas{_PREFIXES[dtype.char]}gemm{'StridedBatched' if stacked else '_v2'}",
         c_void_p, *[c_int] * 5, c_void_p, *matrix, *matrix, c_void_p, *matrix, *[c_int] * stacked,
     )  # fmt: skip
-    set_stream = _routine("cublasSetStream_v2", c_void_p, c_void_p)
-    set_scratch = _routine("cublasSetWorkspace_v2", c_void_p, c_void_p, c_size_t)
     alpha, beta = (np.array(x, dtype).tobytes() for x in (scale, adds))
     # cuBLAS is column-major, so it computes the transposed product.
     head = (right.transposed, left.transposed, n, m, k, alpha)
     of_a, of_b = left[1 : 2 + stacked], right[1 : 2 + stacked]
     of_c = (*result[1:], count) if stacked else (result.leading,)
 
-    idle = _idle[card]
-
-    def submit(a: int, b: int, c: int, scratch: int, stream: int) -> None:
-        try:
-            mine = idle.pop()
-        except IndexError:
-            mine = _Handle()
-        if mine.stream != stream:
-            _expect_success(set_stream(mine.value, stream))
-            mine.stream = stream
-        _expect_success(
-            set_scratch(mine.value, scratch, room)
-            or gemm(mine.value, *head, b, *of_b, a, *of_a, beta, c, *of_c)
+    def call(handle: c_void_p, a: int, b: int, c: int, scratch: int) -> int:
+        return set_scratch(handle, scratch, room) or gemm(
+            handle, *head, b, *of_b, a, *of_a, beta, c, *of_c
         )
-        idle.append(mine)
 
-    def run(*pointers: int) -> None:
-        if building.chain is None:
-            submit(*pointers, cupy.cuda.get_current_stream().ptr)  # type: ignore[call-arg]
-        else:
-            building.chain.call(functools.partial(submit, *pointers))
+    set_scratch = _routine("cublasSetWorkspace_v2", c_void_p, c_void_p, c_size_t)
+    return _with_handle(call, card)
 
-    return run
+
+def triangular_solver(systems: Triangles, card: int) -> Run | None:
+    dtype, count, size, columns, lower, transposed, unit, right = systems
+    if count > _MOST_CALLS or max(size, columns) >= 2**31:
+        return None
+    trsm = _routine(
+        f"cublas{_PREFIXES[dtype.char]}trsm_v2",
+        c_void_p, *[c_int] * 6, c_void_p, c_void_p, c_int, c_void_p, c_int,
+    )  # fmt: skip
+    # Read by columns, every matrix is transposed: so the side and the triangle change.
+    m, n = (size, columns) if right else (columns, size)
+    head = (not right, lower, transposed, unit, m, n, np.ones((), dtype).tobytes())
+    steps = size * size * dtype.itemsize, size * columns * dtype.itemsize
+    set_scratch = _routine("cublasSetWorkspace_v2", c_void_p, c_void_p, c_size_t)
+
+    def call(handle: c_void_p, a: int, b: int) -> int:
+        status = set_scratch(handle, None, 0)
+        for k in range(count):
+            status = status or trsm(handle, *head, a + k * steps[0], size, b + k * steps[1], m)
+        return status
+
+    return _with_handle(call, card)

@@ -16,6 +16,7 @@ _LIBRARIES = {
     "nvidia-cuda-nvrtc": ["nvrtc-builtins", "nvrtc"],
     "nvidia-cublas": ["cublasLt", "cublas"],
     "nvidia-nvjitlink": ["nvJitLink"],
+    "nvidia-cufft": ["cufft"],
     "nvidia-cusparse": ["cusparse"],
     "nvidia-cusolver": ["cusolver"],
 }

@@ -1,7 +1,7 @@
 """Building CUDA graphs node by node.
 
 Capturing a stream would be simpler, but meanwhile any other thread that waited for the device would
-fail, and spoil the capture. Only cuBLAS offers no other way.
+fail, and spoil the capture. Only cuBLAS and cuFFT offer no other way.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from ctypes import byref, c_void_p
 import cupy
 from cupy.cuda import runtime
 
-from dpkernels.runtime.backend import Command, play
+from dpkernels.runtime.backend import Command, Run, play
 from dpkernels.runtime.cuda import driver
 
 Part = Callable[[int], object]  # submits work to a stream
@@ -99,3 +99,15 @@ def built(calls: Sequence[Command], values: Sequence[object]) -> list[Part]:
         building.chain = None
         chain.close()
     return chain.parts
+
+
+def as_run(submit: Callable[..., None]) -> Run:
+    """For a library's `submit(stream, *pointers)`."""
+
+    def run(*pointers: int) -> None:
+        if building.chain is None:
+            submit(cupy.cuda.get_current_stream().ptr, *pointers)
+        else:
+            building.chain.call(lambda stream: submit(stream, *pointers))
+
+    return run

@@ -26,21 +26,27 @@ from dpkernels.runtime import pool
 from dpkernels.runtime.backend import (
     BuildCache,
     Device,
+    Fourier,
     Launcher,
     Limits,
     Product,
     Replayer,
     Report,
     Run,
+    Transformer,
+    Triangles,
+    array_class_hooks,
 )
 from dpkernels.runtime.geometry import Array, Shape
 from dpkernels.runtime.sycl import (
     blas,
     commands,
     direct,
+    fourier,
     intel_gpu,
     lapack,
     machine_code,
+    mkl,
     opencl,
     queue_copies,
 )
@@ -162,7 +168,7 @@ class SyclDevice(Device):
         with uninterrupted():
             if name.startswith("linalg."):
                 return lapack.call(name.partition(".")[2], self.queue, *arguments, **keywords)
-            result = getattr(dpnp, name)(*arguments, **keywords)
+            result = operator.attrgetter(name)(dpnp)(*arguments, **keywords)
             self.queue.wait()  # which also frees the queue's record of the call
         return result
 
@@ -271,8 +277,30 @@ class SyclDevice(Device):
         )
         return commands.Launcher(kernel, value_formats, pointers, largest)
 
+    def _has_mkl(self) -> bool:
+        return self.kind == "cpu" and mkl.library() is not None
+
     def multiplier(self, product: Product) -> Run | None:
-        return blas.multiplier(product, self._catch_up_with_all) if self.kind == "cpu" else None
+        return blas.multiplier(product, self._catch_up_with_all) if self._has_mkl() else None
+
+    def triangular_solver(self, systems: Triangles) -> Run | None:
+        return blas.triangular_solver(systems, self._catch_up_with_all) if self._has_mkl() else None
+
+    def transformer(self, transform: Fourier) -> Transformer | None:
+        return fourier.transformer(transform, self._catch_up_with_all) if self._has_mkl() else None
+
+    def eig(self, matrix: Array) -> tuple[Array, Array]:
+        if not self._has_mkl():
+            raise NotImplementedError(
+                f"eig: dpnp has no solver for general matrices on {self.filter_string}; use eigh "
+                "for a symmetric one, or np.linalg.eig(dk.asnumpy(x))"
+            )
+        self.read(self.pointer_of(matrix), host := np.empty(matrix.shape, matrix.dtype))
+        results = []
+        for found in lapack.eig(host):
+            results.append(self.allocator(found.shape, found.dtype)())
+            self.write(self.pointer_of(results[-1]), found)
+        return results[0], results[1]
 
     def replayer(self) -> Replayer | None:
         return (
@@ -283,6 +311,9 @@ class SyclDevice(Device):
 
     def in_order(self) -> AbstractContextManager:
         return nullcontext() if self._is_direct else commands.in_order()
+
+    def event(self) -> dpctl.SyclEvent:
+        return dpctl.SyclEvent()  # which is complete, as our calls are
 
     def catch_up(self) -> None:
         commands.catch_up()
@@ -329,3 +360,5 @@ def on_hardware(hardware: dpctl.SyclDevice) -> SyclDevice:
 
 
 discover = SyclDevice.discover
+for _hook in array_class_hooks:
+    _hook(dpnp.ndarray)

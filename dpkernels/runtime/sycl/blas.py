@@ -1,47 +1,60 @@
-"""Matrix products on the CPU, by the oneMKL that dpnp has loaded, without dpnp's 300 us a call."""
+"""Matrix products and triangular systems on the CPU."""
 
-import contextlib
-import ctypes
-import functools
-import os
 from collections.abc import Callable
-from ctypes import c_int, c_int64, c_void_p
+from ctypes import c_double, c_float, c_int, c_int64, c_void_p
 
 import numpy as np
 
-from dpkernels.runtime.backend import Product, Run
+from dpkernels.runtime.backend import Product, Run, Triangles
+from dpkernels.runtime.sycl.mkl import PREFIXES, ROW_MAJOR, routine
 
-_LIBRARIES = ("libmkl_intel_ilp64.so.2", "libmkl_intel_ilp64.so.3")  # pinned, and current
-_ROW_MAJOR, _AS_STORED = 101, 111  # CBLAS's enumerators; a transposed matrix has the next
-_PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
-
-
-@functools.cache
-def _routine(char: str, stacked: bool) -> Callable[..., None] | None:
-    scalar = {"f": ctypes.c_float, "d": ctypes.c_double}.get(char, c_void_p)
-    matrix = (c_void_p, c_int64, *[c_int64] * stacked)
-    parameters = (*[c_int] * 3, *[c_int64] * 3, scalar, *matrix, *matrix, scalar, *matrix)
-    name = f"cblas_{_PREFIXES[char]}gemm{'_batch_strided' * stacked}"
-    for library in _LIBRARIES if hasattr(os, "RTLD_NOLOAD") else ():
-        with contextlib.suppress(OSError):
-            loaded = ctypes.CDLL(library, os.RTLD_NOLOAD)
-            return ctypes.CFUNCTYPE(None, *parameters, *[c_int64] * stacked)((name, loaded))
-    return None
+# CBLAS's enumerators. Transposed, lower, a unit diagonal and the right side each have the next.
+_AS_STORED, _UPPER, _ANY_DIAGONAL, _LEFT = 111, 121, 131, 141
 
 
-def multiplier(product: Product, wait: Callable[[], None]) -> Run | None:
+def _scalar_type(dtype: np.dtype) -> type:
+    return {"f": c_float, "d": c_double}.get(dtype.char, c_void_p)
+
+
+def _scalar(value: float, dtype: np.dtype) -> float | bytes:
+    return np.array(value, dtype).tobytes() if dtype.kind == "c" else value
+
+
+def multiplier(product: Product, wait: Callable[[], None]) -> Run:
     dtype, count, m, n, k, left, right, result, _, scale, adds = product
-    stacked = count > 1
-    gemm = _routine(dtype.char, stacked)
-    if gemm is None:
-        return None
-    alpha, beta = (np.array(x, dtype).tobytes() if dtype.kind == "c" else x for x in (scale, adds))
-    head = (_ROW_MAJOR, _AS_STORED + left.transposed, _AS_STORED + right.transposed, m, n, k, alpha)
+    stacked, scalar = count > 1, _scalar_type(dtype)
+    matrix = (c_void_p, c_int64, *[c_int64] * stacked)
+    gemm = routine(
+        f"cblas_{PREFIXES[dtype.char]}gemm{'_batch_strided' * stacked}",
+        *[c_int] * 3, *[c_int64] * 3, scalar, *matrix, *matrix, scalar, *matrix,
+        *[c_int64] * stacked,
+    )  # fmt: skip
+    alpha, beta = _scalar(scale, dtype), _scalar(adds, dtype)
+    head = (ROW_MAJOR, _AS_STORED + left.transposed, _AS_STORED + right.transposed, m, n, k, alpha)
     of_a, of_b = left[1 : 2 + stacked], right[1 : 2 + stacked]
     of_c = (*result[1:], count) if stacked else (result.leading,)
 
     def run(a: int, b: int, c: int, scratch: int) -> None:
         wait()
         gemm(*head, a, *of_a, b, *of_b, beta, c, *of_c)
+
+    return run
+
+
+def triangular_solver(systems: Triangles, wait: Callable[[], None]) -> Run:
+    dtype, count, size, columns, lower, transposed, unit, right = systems
+    stacked, (m, n) = count > 1, (columns, size) if right else (size, columns)
+    matrix = (c_void_p, c_int64, *[c_int64] * stacked)
+    trsm = routine(
+        f"cblas_{PREFIXES[dtype.char]}trsm{'_batch_strided' * stacked}",
+        *[c_int] * 5, c_int64, c_int64, _scalar_type(dtype), *matrix, *matrix, *[c_int64] * stacked,
+    )  # fmt: skip
+    options = _LEFT + right, _UPPER + lower, _AS_STORED + transposed, _ANY_DIAGONAL + unit
+    head = (ROW_MAJOR, *options, m, n, _scalar(1, dtype))
+    of_a, of_b = (size, *[size * size] * stacked), (n, *[m * n, count] * stacked)
+
+    def run(a: int, b: int) -> None:
+        wait()
+        trsm(*head, a, *of_a, b, *of_b)
 
     return run

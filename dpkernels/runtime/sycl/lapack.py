@@ -6,12 +6,13 @@ process at some later call.
 
 import ctypes
 import functools
-from ctypes import c_int, c_void_p
+from ctypes import c_char, c_int, c_int64, c_void_p
 
 import dpctl
 import dpnp
 import numpy as np
 
+from dpkernels.runtime.sycl import mkl
 from dpkernels.runtime.sycl.commands import c_function, capsule
 
 _IN_NUMPYS_WORDS = {
@@ -28,6 +29,27 @@ _ignore = ctypes.CFUNCTYPE(None, c_int)(lambda code: None)  # the caller reads t
 def _forgiving_queue(context: dpctl.SyclContext, device: dpctl.SyclDevice) -> dpctl.SyclQueue:
     handle = _create(context.addressof_ref(), device.addressof_ref(), _ignore, 0)
     return dpctl.SyclQueue(capsule(handle, _CAPSULE_NAME, None))
+
+
+def eig(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """On the CPU, by oneMKL itself, as dpnp has none. It overwrites the matrix."""
+    size, is_real = len(matrix), matrix.dtype.kind == "f"
+    parts, vectors = np.empty((1 + is_real, size), matrix.dtype), np.empty_like(matrix)
+    geev = mkl.routine(
+        f"LAPACKE_{mkl.PREFIXES[matrix.dtype.char]}geev",
+        c_int, c_char, c_char, c_int64, c_void_p, c_int64, *[c_void_p] * len(parts),
+        *[c_void_p, c_int64] * 2,
+    )  # fmt: skip
+    given = matrix.ctypes.data, size, *(each.ctypes.data for each in parts)
+    if geev(mkl.ROW_MAJOR, b"N", b"V", size, *given, None, size, vectors.ctypes.data, size):
+        raise np.linalg.LinAlgError("Eigenvalues did not converge")
+    if not is_real:
+        return parts[0], vectors
+    # A conjugate pair's two columns hold its real part and its imaginary one.
+    first, joined = np.flatnonzero(parts[1] > 0), vectors + 0j
+    joined[:, first] += 1j * vectors[:, first + 1]
+    joined[:, first + 1] = joined[:, first].conj()
+    return parts[0] + 1j * parts[1], joined
 
 
 def call(
