@@ -5,23 +5,23 @@ from numpy.linalg import LinAlgError
 from dpkernels.functions.arranging import diagonal, matrix_transpose
 from dpkernels.functions.products.contractions import outer, tensordot, vecdot
 from dpkernels.functions.products.matmul import matmul
-from dpkernels.linalg.matrices import (
-    cholesky,
-    cross,
-    det,
-    eigh,
-    eigvalsh,
+from dpkernels.linalg.decompositions import cholesky, eig, eigh, eigvals, eigvalsh, qr, svd, svdvals
+from dpkernels.linalg.matrices import cross, det, expm, matrix_power, slogdet, trace
+from dpkernels.linalg.norms import cond, matrix_norm, norm, vector_norm
+from dpkernels.linalg.systems import (
+    cho_solve,
     inv,
-    matrix_power,
-    slogdet,
+    lstsq,
+    matrix_rank,
+    pinv,
     solve,
-    svdvals,
-    trace,
+    solve_triangular,
 )
-from dpkernels.linalg.norms import matrix_norm, norm, vector_norm
 
 __all__ = [
-    "LinAlgError", "vector_norm", "matrix_norm", "norm", "cross", "diagonal", "trace",
-    "solve", "inv", "det", "slogdet", "cholesky", "eigh", "eigvalsh", "svdvals", "matrix_power",
+    "LinAlgError", "vector_norm", "matrix_norm", "norm", "cond", "cross", "diagonal", "trace",
+    "solve", "solve_triangular", "cho_solve", "inv", "pinv", "lstsq", "matrix_rank",
+    "cholesky", "qr", "svd", "svdvals", "eigh", "eigvalsh", "eig", "eigvals",
+    "det", "slogdet", "matrix_power", "expm",
     "matmul", "matrix_transpose", "outer", "tensordot", "vecdot",
 ]  # fmt: skip

@@ -1,7 +1,7 @@
 """The determinant, and its derivatives, which exist at singular matrices too.
 
-Its gradient is the matrix of cofactors. Where A = U S V^T, that is U C V^T up to the sign of
-det(U V^T), and each element of the diagonal C is the product of all singular values but one.
+Its gradient is the matrix of cofactors. Where A = U S V^H, that is conj(U) C V^T times
+det(U V^H), and each element of the diagonal C is the product of all singular values but one.
 """
 
 from collections.abc import Sequence
@@ -19,14 +19,19 @@ from dpkernels.functions.elementwise.catalogue import add, multiply, subtract, t
 from dpkernels.functions.products.matmul import matmul
 from dpkernels.functions.scans import cumulative_prod
 from dpkernels.functions.views import stacked
-from dpkernels.linalg.factorisations import (
+from dpkernels.linalg.algebra import (
+    adjoint,
+    conjugated,
+    identity_like,
+    scalars,
+)
+from dpkernels.linalg.solving import inv
+from dpkernels.linalg.spectra import svd
+from dpkernels.linalg.vendor import (
     anywhere,
     by_vendor,
     gives,
-    inv,
     of_stacks,
-    scalars,
-    svd,
     well_conditioned,
 )
 from dpkernels.runtime import arrays
@@ -56,10 +61,10 @@ def _products_of_others(values: Array) -> Array:
 
 
 def _oriented(a: Array) -> tuple[Array, Array, Array, Array]:
-    """U, S, V and the sign, which is NaN for a matrix that is not finite."""
+    """conj(U), S, V and the sign, which is NaN for a matrix that is not finite."""
     u, values, v = svd(where(catalogue.isfinite(a), a, 0))
-    sign = catalogue.sign(det(matmul(u, transposed(v))))
-    return u, values, v, scalars(add(sign, reductions.sum(multiply(a, 0), (-2, -1))))
+    sign = catalogue.sign(det(matmul(u, adjoint(v))))
+    return conjugated(u), values, v, scalars(add(sign, reductions.sum(multiply(a, 0), (-2, -1))))
 
 
 @of_stacks
@@ -124,7 +129,7 @@ def _third_derivative(a: Array, e: Array, g: Array) -> Array:
     """Through the inverse, whose terms cancel where a is nearly singular."""
     y = inv(_regular(a))
     p, q = matmul(y, e), matmul(y, g)
-    pq, unit = matmul(p, q), creation.eye(a.shape[-1], dtype=a.dtype, device=arrays.device_of(a))
+    pq, unit = matmul(p, q), identity_like(a)
     of_p, of_q, of_pq = (scalars(reductions.sum(diagonal(x), -1)) for x in (p, q, pq))
     mixed = subtract(add(pq, matmul(q, p)), add(multiply(of_p, q), multiply(of_q, p)))
     whole = catalogue.muladd(subtract(multiply(of_p, of_q), of_pq), unit, mixed)
@@ -151,7 +156,7 @@ _curvature.register_batch(
     lambda size, flags, *given: _curvature(*map(stacked, (size, size), flags, given))
 )
 _curvature.register_samples(
-    lambda rng: [(well_conditioned(rng), rng.standard_normal((2, 4, 4), "f4"))]
+    lambda rng: [(well_conditioned(rng, dtype), well_conditioned(rng, dtype)) for dtype in "fF"]
 )
 
 

@@ -12,6 +12,7 @@ from dpkernels.functions.elementwise.catalogue import (
     absolute,
     astype,
     divide,
+    equal,
     multiply,
     power,
     where,
@@ -20,7 +21,8 @@ from dpkernels.functions.elementwise.op import fixed
 from dpkernels.functions.reductions import inexact_type, reduced_axes, reduced_shape
 from dpkernels.functions.views import checked_axes, reshape
 from dpkernels.language import promotion
-from dpkernels.linalg.matrices import svdvals
+from dpkernels.linalg.decompositions import svdvals
+from dpkernels.linalg.systems import inv
 from dpkernels.runtime.geometry import Array, Axes
 from dpkernels.transforms.jit.compiled import Compiled
 
@@ -103,3 +105,14 @@ def norm(
         raise ValueError(f"norm: ord={ord!r} needs one or two axes, got {len(axes)}")
     found = matrix_norm(moveaxis(x, axes, (-2, -1)), ord=ord)
     return reshape(found, reduced_shape(x.shape, axes, keepdims))
+
+
+@placed("x")
+def cond(x: Array, p: float | str | None = None) -> Array:
+    """Each matrix's condition number, in the norm of order `p`; by default, 2."""
+    if p not in (None, 2, -2):
+        return multiply(matrix_norm(x, ord=p), matrix_norm(inv(x), ord=p))
+    values = svdvals(x)
+    ends = [extreme(values, -1) for extreme in (reductions.max, reductions.min)]
+    top, bottom = ends[::-1] if p == -2 else ends
+    return where(equal(bottom, 0), math.inf, divide(top, bottom))
