@@ -12,8 +12,12 @@ from dpkernels.random.distributions import (
     split,
     uniform,
 )
+from dpkernels.random.families import beta, choice, gamma, poisson
+from dpkernels.random.numpys import default_rng, rand, randn, random, seed
 
 __all__ = [
     "key", "split", "fold_in",
     "bits", "uniform", "normal", "bernoulli", "randint", "permutation", "categorical",
+    "gamma", "beta", "poisson", "choice",
+    "default_rng", "seed", "rand", "randn", "random",
 ]  # fmt: skip

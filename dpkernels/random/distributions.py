@@ -58,7 +58,7 @@ def _drawn(name: str, key: Array, stream: int, kind: str, shape: Axes, dtype: DT
     if key.shape != (2,) or key.dtype != np.uint32:
         raise TypeError(
             f"{name}: expected one key from dk.random.key or split, got {key.dtype} of shape "
-            f"{key.shape}; use dk.vmap for several"
+            f"{key.shape}; use dk.vmap for several, or for NumPy's calls dk.random.default_rng()"
         )
     dtype = arrays.checked_dtype(np.float32 if dtype is None else dtype)
     if kind != "bits" and dtype.kind != "f":
