@@ -53,7 +53,7 @@ def _scalar(value: Any, values: list[Any]) -> type | tuple:
         return np.float32 if kind is np.float16 else kind
     if value is None:
         return ("none",)
-    if kind.__name__ == "LocalAccessor":  # numba-dpex's
+    if kind.__name__ == "LocalAccessor":  # ours, or numba-dpex's
         return ("local", np.dtype(value._dtype).name, tuple(value._shape))
     cure = "; copy it over with dk.asarray" if isinstance(value, np.ndarray) else ""
     if isinstance(value, list):

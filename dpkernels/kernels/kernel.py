@@ -269,14 +269,18 @@ def serial_kernel(function: Any, name: str = "", sums: int = 0) -> Kernel:
     return Kernel(function, Options(vectorise=False, sums=sums), name)
 
 
+def with_numbas_types(function: Callable[..., None], checked: bool = True) -> Kernel:
+    made = kernel(function, checked=checked)
+    made.options = made.options._replace(floats="numba")
+    return made
+
+
 @functools.lru_cache(maxsize=1024)
 def adopt(foreign: Any) -> Kernel:
     """Our kernel for one of numba-dpex's."""
     if not hasattr(foreign, "py_func"):
         raise TypeError(
-            "launch: expected a function decorated with @dk.kernel or @numba_dpex.kernel, "
+            "launch: expected a function decorated with @dk.kernel or @dpex.kernel, "
             f"got {type(foreign).__name__}"
         )
-    made = kernel(foreign)
-    made.options = made.options._replace(floats="numba")
-    return made
+    return with_numbas_types(foreign)
