@@ -18,6 +18,7 @@ from dpkernels.functions.products.matmul import matmul
 from dpkernels.language.expression import NUMBERS, Expression
 from dpkernels.language.primitives import BINARY_OPERATORS, ON_NUMBERS, install_operators
 from dpkernels.plumbing import trees
+from dpkernels.plumbing.choices import choice
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array, in_c_order
 from dpkernels.runtime.programs.numbers import Number, derive, example
@@ -60,7 +61,9 @@ def _is_in_c_order(x: Array) -> bool:
     return in_c_order(x.shape, strides[len(strides) - x.ndim :])
 
 
-def _ravel(x: Traced) -> Array:
+def _ravel(x: Traced, order: str = "C") -> Array:
+    if choice("ravel", "order", order, ("c", "f")) == "f":
+        return _ravel(views.transpose(x))
     is_view = arrays.device_of(x).ravels_in_place or _is_in_c_order(x)
     return views.reshape(x if is_view else catalogue.copy(x), (x.size,))
 
@@ -110,19 +113,19 @@ _METHODS: dict[str, Callable[..., object] | property] = {
     "__rmatmul__": lambda b, a: matmul(a, b),
     "T": property(lambda x: views.transpose(x)),
     "mT": property(lambda x: views.swap_axes(x, -1, -2)),
-    "reshape": lambda x, *shape: views.reshape(x, _spread_out(shape)),
+    "reshape": lambda x, *shape, **options: views.reshape(x, _spread_out(shape), **options),
     "transpose": lambda x, *axes: views.transpose(x, _spread_out(axes) if axes else None),
     "swapaxes": views.swap_axes,
     "ravel": _ravel,
-    "astype": lambda x, dtype: (
-        catalogue.copy(x) if x.dtype == dtype else catalogue.astype(x, dtype)
+    "astype": lambda x, dtype, *, copy=True: (
+        catalogue.copy(x) if copy and x.dtype == dtype else catalogue.astype(x, dtype)
     ),
     "fill": lambda x, value: assign(x, ..., value),
-    "copy": lambda x: catalogue.copy(x),
+    "copy": lambda x, order="C": catalogue.copy(x, order=order),
     "sum": lambda x, *given, **options: reductions.sum(x, *given, **options),
     "mean": lambda x, *given, **options: reductions.mean(x, *given, **options),
-    "max": lambda x, axis=None, keepdims=False: reductions.max(x, axis, keepdims),
-    "min": lambda x, axis=None, keepdims=False: reductions.min(x, axis, keepdims),
+    "max": lambda x, *given, **options: reductions.max(x, *given, **options),
+    "min": lambda x, *given, **options: reductions.min(x, *given, **options),
 }
 
 
@@ -140,4 +143,6 @@ def install_methods(methods: Mapping[str, Callable[..., object] | property]) -> 
         if isinstance(method, property) and method.fget:
             setattr(Traced, name, property(as_numpy_would(method.fget, name)))
         elif callable(method):
+            if getattr(method, "__name__", "") == "<lambda>" or method is _ravel:
+                method.__qualname__ = name  # for Python's message about a wrong argument
             setattr(Traced, name, as_numpy_would(method, name))

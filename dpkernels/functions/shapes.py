@@ -10,7 +10,6 @@ import numpy as np
 
 from dpkernels.core.registry import custom_op
 from dpkernels.core.rules import Part, declare_linear, declare_reads
-from dpkernels.core.tracer import innermost
 from dpkernels.functions.elementwise import catalogue
 from dpkernels.functions.elementwise.catalogue import contiguous
 from dpkernels.functions.elementwise.evaluation import assign
@@ -26,17 +25,6 @@ from dpkernels.functions.views import (
 from dpkernels.language import promotion
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array, Axes, Shape
-
-
-@reshape.extended
-def _reshape_or_copy(x: Array, shape: Axes, *, copy: bool | None = None) -> Array:
-    reshaped = reshape(x, shape)
-    if copy is False and x.size and arrays.is_array(memory := innermost(x)):
-        made = innermost(reshaped)
-        on_host = isinstance(memory, np.ndarray)
-        if on_host or not arrays.describe(made).overlaps(arrays.describe(memory)):
-            raise ValueError(f"reshape: this array cannot get the shape {shape} without a copy")
-    return catalogue.copy(reshaped) if copy else reshaped
 
 
 class Window(NamedTuple):
@@ -255,6 +243,7 @@ declare_linear(basic_index, unslice, split)
 
 def stack(arrays_to_join: Sequence[Array], axis: int = 0) -> Array:
     """Join arrays of one shape along a new axis."""
+    arrays_to_join = [x if hasattr(x, "shape") else arrays.on_host(x) for x in arrays_to_join]
     shapes = [part.shape for part in arrays_to_join]
     if len(set(shapes)) != 1:
         raise ValueError(f"stack: expected one or more arrays of one shape, got {shapes}")

@@ -14,6 +14,7 @@ from dpkernels.functions.elementwise.catalogue import Operand
 from dpkernels.functions.indexing import duplicates, subscripts
 from dpkernels.functions.indexing.grouping import checked_records
 from dpkernels.functions.indexing.planes import planes, put_planes
+from dpkernels.functions.indexing.selections import Selected
 from dpkernels.functions.indexing.subscripts import Pick, Selection, is_mask
 from dpkernels.language import promotion
 from dpkernels.language.expression import NUMBERS
@@ -121,6 +122,12 @@ def _converted(value: Operand, x: Array) -> Array:
 
 
 def assign(x: Array, given: object, value: Operand) -> None:
+    if isinstance(value, Selected):
+        mask = asarray(given, device=arrays.device_of(x)) if is_mask(given) else value.refuse()  # type: ignore[arg-type]
+        subscripts.expect_fit(mask, x.shape, 0)
+        whole = catalogue.astype(value.values_for(mask, x.ndim), x.dtype)
+        catalogue.where(views.reshape(mask, mask.shape + (1,) * (x.ndim - mask.ndim)), whole, x, x)
+        return
     _write(x, given, _converted(value, x), "")
     if isinstance(value, Traced) and (stage := current_stage()):
         stage.note_excerpt(value, False)

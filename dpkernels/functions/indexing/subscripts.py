@@ -15,6 +15,7 @@ from dpkernels.functions.elementwise import catalogue
 from dpkernels.functions.indexing.grouping import checked_records
 from dpkernels.functions.indexing.planes import planes, slice_records
 from dpkernels.functions.indexing.segments import take
+from dpkernels.functions.indexing.selections import Selected
 from dpkernels.functions.indexing.sorting import POSITION_BITS
 from dpkernels.language.promotion import strong, type_of
 from dpkernels.plumbing.trees import leaves
@@ -211,6 +212,15 @@ def index(x: Array, given: object) -> Array:
         if pick.numpy_views and found.ndim and (stage := current_stage()):
             stage.note_excerpt(found, True)
         return found
+    if (
+        len(parts) == 1
+        and is_mask(mask := parts[0])
+        and _is_traced(mask)
+        and mask.ndim
+        and current_stage()
+    ):
+        expect_fit(mask, x.shape, 0)
+        return Selected.of(x, mask)  # type: ignore[return-value]
     basic, advanced = separated(x.shape, parts)
     base = shapes.basic_index(x, tuple(basic))
     return take(*selection(base, parts, advanced)[:3]) if advanced else base
