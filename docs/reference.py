@@ -16,7 +16,10 @@ from dpkernels.functions.elementwise.fuse import Fused
 from dpkernels.language import Builtin
 from dpkernels.runtime.devices import DeviceLike
 
-PAGES = ["", ".language", ".linalg", ".random", ".nn", ".optim", ".embedding", ".o3", ".atomistic"]
+PAGES = [
+    *("", ".language", ".dpex", ".dpex.kernel_api", ".linalg", ".fft", ".special", ".random"),
+    *(".nn", ".optim", ".embedding", ".o3", ".atomistic"),
+]
 ALIASES = {"DTypeLike": DTypeLike, "DeviceLike": DeviceLike}
 
 

@@ -1,28 +1,50 @@
 """Array kernels in Python for CPUs, Intel GPUs and NVIDIA GPUs."""
 
+from types import SimpleNamespace as _SimpleNamespace
+
 from numpy import (
     bool_,
     complex64,
     complex128,
+    complexfloating,
+    double,
+    dtype,
     e,
+    errstate,
     float16,
     float32,
     float64,
+    floating,
+    inexact,
     inf,
     int8,
     int16,
     int32,
     int64,
+    int_,
+    integer,
+    intp,
+    isscalar,
+    issubdtype,
     nan,
     newaxis,
+    number,
     pi,
+    printoptions,
+    promote_types,
+    s_,
+    set_printoptions,
+    signedinteger,
+    single,
     uint8,
     uint16,
     uint32,
     uint64,
+    unsignedinteger,
 )
 
-from dpkernels import embedding, language, linalg, nn, o3, optim, random
+from dpkernels import embedding, fft, language, linalg, nn, o3, optim, random, special
+from dpkernels import everyday as _everyday
 from dpkernels import numpy_protocols as _numpy_protocols
 from dpkernels.core.registry import custom_op, ops
 from dpkernels.core.tracer import stop_gradient
@@ -34,6 +56,8 @@ from dpkernels.errors import (
     OpCheckError,
     PrecisionWarning,
 )
+from dpkernels.everyday import *  # noqa: F403
+from dpkernels.everyday import ufuncs as _ufuncs
 from dpkernels.functions import dtypes as _dtypes
 from dpkernels.functions import methods as _methods
 from dpkernels.functions import statistics as _statistics
@@ -49,7 +73,6 @@ from dpkernels.functions.arranging import (
     moveaxis,
     pad,
     permute_dims,
-    ravel,
     roll,
     squeeze,
     tile,
@@ -60,10 +83,8 @@ from dpkernels.functions.creation import (
     asarray,
     eye,
     from_dlpack,
-    full,
     full_like,
     linspace,
-    ones,
     ones_like,
     tril,
     triu,
@@ -92,13 +113,18 @@ from dpkernels.functions.elementwise.catalogue import (
     copysign,
     cos,
     cosh,
+    digamma,
     divide,
     equal,
     erf,
+    erfc,
+    erfinv,
     exp,
+    exp2,
     expm1,
     floor,
     floor_divide,
+    gammaln,
     gelu,
     greater,
     greater_equal,
@@ -134,6 +160,7 @@ from dpkernels.functions.elementwise.catalogue import (
     relu,
     remainder,
     right_shift,
+    rint,
     rsqrt,
     sigmoid,
     sign,
@@ -148,7 +175,6 @@ from dpkernels.functions.elementwise.catalogue import (
     tan,
     tanh,
     trunc,
-    where,
 )
 from dpkernels.functions.elementwise.fuse import fuse
 from dpkernels.functions.indexing.assignment import at
@@ -183,7 +209,7 @@ from dpkernels.moments.normalisation import layer_norm, rms_norm
 from dpkernels.moments.variance import std, var
 from dpkernels.plumbing.branches import register_tree
 from dpkernels.plumbing.trees import tree_leaves, tree_map
-from dpkernels.runtime.arrays import asnumpy, device_of, empty, empty_like, zeros
+from dpkernels.runtime.arrays import asnumpy, device_of, empty_like
 from dpkernels.runtime.devices import default_device, device, devices, synchronize
 from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.profiling import profile
@@ -199,6 +225,7 @@ from dpkernels.transforms.reverse import grad, value_and_grad, vjp
 from dpkernels.version import __version__
 
 _methods.install()
+_ufuncs.install()
 _numpy_protocols.install()
 
 __array_api_version__, __array_namespace_info__ = _dtypes.API_VERSIONS[-1], _dtypes.Info
@@ -210,13 +237,18 @@ bitwise_invert, bitwise_left_shift, bitwise_right_shift = invert, left_shift, ri
 absolute, conjugate, mod, true_divide = abs, conj, remainder, divide
 # These stay out of __all__, so that `import *` leaves Python's own alone.
 all, any, bool, pow, round = _statistics.all, _statistics.any, bool_, power, _catalogue.round
+divmod = _everyday.divmod
+ndarray, asanyarray = Array, asarray
+lib = _SimpleNamespace(
+    stride_tricks=_SimpleNamespace(sliding_window_view=_everyday.sliding_window_view)
+)
 
 __all__ = [
     "__version__", "embedding", "language", "o3",
     "CompileError", "DeviceNotFoundError", "KernelUnavailableError", "OpCheckError",
     "PrecisionWarning",
     "devices", "device", "default_device", "device_of", "synchronize", "profile",
-    "asarray", "asnumpy", "empty", "empty_like", "zeros",
+    "asarray", "asnumpy", "empty_like",
     "kernel", "autotune", "launch", "Array", "custom_op", "ops", "opcheck",
     "jit", "grad", "value_and_grad", "vjp", "jvp", "vmap", "jacfwd", "jacrev", "hessian",
     "scan", "fori_loop", "while_loop", "cond", "switch", "at",
@@ -224,22 +256,22 @@ __all__ = [
     "fuse", "muladd", "add", "subtract", "multiply", "divide", "power", "negative", "abs", "sign",
     "square", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "log2", "log10", "erf",
     "sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2", "sinh", "cosh", "tanh",
-    "floor", "ceil", "maximum", "minimum", "clip", "where", "isnan", "isinf", "isfinite",
+    "floor", "ceil", "maximum", "minimum", "clip", "isnan", "isinf", "isfinite",
     "sigmoid", "relu", "silu", "gelu", "softplus", "astype", "copy",
     "reshape", "transpose", "broadcast_to", "concatenate", "split", "stack", "take", "matmul",
     "sum", "mean", "max", "min", "logsumexp", "segment_sum",
     "softmax", "log_softmax", "layer_norm", "rms_norm", "embedding_bag",
-    "linalg", "nn", "optim", "random",
+    "fft", "linalg", "nn", "optim", "random", "special",
     "arccosh", "arcsinh", "arctanh", "bitwise_and", "bitwise_or", "bitwise_xor", "conj", "copysign",
     "equal", "floor_divide", "greater", "greater_equal", "hypot", "imag", "invert", "left_shift",
     "less", "less_equal", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor",
     "nextafter", "not_equal", "positive", "real", "reciprocal", "remainder", "right_shift",
     "signbit", "trunc",
-    "arange", "eye", "from_dlpack", "full", "full_like", "linspace", "ones", "ones_like", "tril",
+    "arange", "eye", "from_dlpack", "full_like", "linspace", "ones_like", "tril",
     "triu", "zeros_like",
     "can_cast", "finfo", "iinfo", "isdtype", "result_type",
     "broadcast_arrays", "broadcast_shapes", "concat", "diff", "expand_dims", "flip",
-    "matrix_transpose", "meshgrid", "moveaxis", "pad", "permute_dims", "ravel", "roll", "squeeze",
+    "matrix_transpose", "meshgrid", "moveaxis", "pad", "permute_dims", "roll", "squeeze",
     "tile", "unstack",
     "cumprod", "cumsum", "cumulative_prod", "cumulative_sum",
     "count_nonzero", "prod", "std", "var",
@@ -256,5 +288,9 @@ __all__ = [
     "int32", "int64", "nan", "newaxis", "pi", "uint8", "uint16", "uint32", "uint64",
     "bool_", "swapaxes", "acos", "asin", "atan", "atan2", "acosh", "asinh", "atanh",
     "bitwise_invert", "bitwise_left_shift", "bitwise_right_shift", "absolute", "conjugate", "mod",
-    "true_divide",
+    "true_divide", "digamma", "erfc", "erfinv", "exp2", "gammaln", "rint",
+    "complexfloating", "double", "dtype", "errstate", "floating", "inexact", "int_", "integer",
+    "intp", "isscalar", "issubdtype", "number", "printoptions", "promote_types", "s_",
+    "set_printoptions", "signedinteger", "single", "unsignedinteger",
 ]  # fmt: skip
+__all__ += _everyday.__all__

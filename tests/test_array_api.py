@@ -12,7 +12,6 @@ from tests.support import assert_close, assert_equal
 
 strict = pytest.importorskip("array_api_strict")
 
-LACKING = {"fft", "matrix_rank", "pinv", "qr", "svd"}
 ITS_OWN = {"Device", "ArrayAPIStrictFlags"}
 REFUSED = """
 xp.sum(x, axis=3)
@@ -43,9 +42,11 @@ xp.linalg.matrix_norm(m, ord=3)
 """
 
 
-@pytest.mark.parametrize(("ours", "theirs"), [(dk, strict), (dk.linalg, strict.linalg)])
+@pytest.mark.parametrize(
+    ("ours", "theirs"), [(dk, strict), (dk.linalg, strict.linalg), (dk.fft, strict.fft)]
+)
 def test_every_name_is_there_with_its_keywords(ours, theirs):
-    names = {x for x in theirs.__all__ if "strict_flags" not in x} - ITS_OWN - LACKING
+    names = {x for x in theirs.__all__ if "strict_flags" not in x} - ITS_OWN
     assert [name for name in names if not hasattr(ours, name)] == []
     for name in filter(lambda name: inspect.isfunction(getattr(theirs, name)), names):
         wanted = inspect.signature(getattr(theirs, name)).parameters.values()
@@ -115,14 +116,13 @@ def test_a_pair_potential_written_for_numpy_gives_forces(rng):
 @pytest.mark.parametrize(
     ("text", "named"),
     [
-        ("np.median(x)", "numpy.median"),
-        ("np.fft.fft(x)", "numpy.fft.fft"),
-        ("np.linalg.qr(x)", "numpy.linalg.qr"),
-        ("np.cbrt(x)", "numpy.cbrt"),
-        ("np.add.reduce(x)", "numpy.add.reduce"),
+        ("np.partition(x, 1)", "numpy.partition"),
+        ("np.linalg.tensorinv(x)", "numpy.linalg.tensorinv"),
+        ("np.spacing(x)", "numpy.spacing"),
+        ("np.add.reduceat(x, [0])", "numpy.add.reduceat"),
         ("np.sum(x, where=x > 0)", "where"),
         ("np.max(x, initial=0)", "initial"),
-        ("np.reshape(x, -1, 'F')", "order"),
+        ("np.zeros_like(x, order='F')", "order"),
         ("np.exp(x, dtype='f2')", "dtype"),
         ("np.exp(x, out=np.empty((2, 2), 'f4'))", "out|NumPy|write"),
         ("np.asarray(x)", "dk.s func"),

@@ -1,5 +1,7 @@
 """Calls of the array API and of NumPy, as source text over a namespace `xp` and a few arrays."""
 
+import re
+
 import numpy as np
 
 STANDARD = """
@@ -76,6 +78,61 @@ xp.einsum("aij,bik,kl,j->bal", x, m, y, v), xp.einsum("ij,ij->ij", y, y[:1])
 xp.linalg.norm(x), xp.linalg.norm(y, 1), xp.linalg.norm(x, axis=-1), xp.linalg.norm(x, 1, (2, 0))
 """
 
+EVERYDAY = """
+xp.hstack([v, v]), xp.vstack([v, y]), xp.dstack([y, y]), xp.column_stack([y.T, v]), xp.append(y, v)
+xp.block([[y, y[:, :1]], [v, v[0]]]), xp.atleast_3d(v, y, x), xp.array_split(x, 3, 2)
+xp.hsplit(x, 2)
+xp.delete(y, [0, 2], 1), xp.insert(y, 1, v, 0), xp.insert(v, [0, 3], v[:2]), xp.rot90(x, 3, (2, 1))
+xp.lib.stride_tricks.sliding_window_view(x, (2, 3), (2, 1)), xp.fliplr(x), xp.vander(v, 3)
+xp.reshape(x, (5, -1), order="F"), xp.ravel(x, "F"), xp.copy(y, order="F")
+xp.array([v, v], order="F")
+xp.diag(v, -1), xp.diag(y, 1), xp.trace(x, 0, 2, 1), xp.kron(y, x), xp.kron(i, i[0]), xp.vdot(y, y)
+xp.deg2rad(x), xp.degrees(x), xp.sinc(x), xp.cbrt(x), xp.fmod(x, y), xp.fmod(i - 2, 2), xp.fabs(x)
+xp.fmax(x, n), xp.fmin(n, x), xp.heaviside(y, 0.5), xp.nan_to_num(n, nan=2), xp.isclose(n, y)
+xp.angle(y)
+xp.median(x), xp.median(x, (0, 2), keepdims=True), xp.median(i, 1), xp.nanmedian(n, 1), xp.ptp(x, 1)
+[xp.quantile(x, 0.35, 1, method=k) for k in ("linear", "lower", "higher", "nearest", "midpoint")]
+xp.percentile(y, np.array([[10, 100]], "f4"), 0), xp.nanquantile(n, 0.3)
+xp.average(y, 1, 1 + v * v)
+xp.nansum(n, 0), xp.nanprod(n), xp.nanmean(n, 1), xp.nanvar(n, 1, ddof=1), xp.nanstd(n)
+xp.nancumsum(n, 1)
+xp.nanmax(n, 1), xp.nanmin(n), xp.nanargmax(n, 0), xp.nanargmin(n)
+xp.select([y > 1, y < 0], [y, v], 3)
+xp.cov(y), xp.cov(v, y, ddof=0), xp.cov(y, rowvar=False), xp.cov(v), xp.corrcoef(y)
+xp.corrcoef(v, y[0])
+xp.gradient(x), xp.gradient(y, 0.5, edge_order=2)
+xp.gradient(x, xp.cumsum(1 + v * v), axis=2, edge_order=2)
+xp.interp(x, xp.sort(v), y[0]), xp.interp(x, xp.sort(v), y[1], -7, 9)
+xp.interp(x, v, y[2], period=2)
+[xp.convolve(*p, k) for p in ((v, y[:, 0]), (v[:2], v)) for k in ("full", "same", "valid")]
+[xp.correlate(*p, k) for p in ((v, y[:, 0]), (v[:2], v)) for k in ("full", "same", "valid")]
+xp.unwrap(x * 3), xp.polyval(v, y), xp.polyfit(v, y.T, 2), xp.lexsort([v, i[0]])
+xp.digitize(x, xp.sort(v))
+xp.histogram(x, 4), xp.histogram(y, 3, (-1, 1), weights=y * y)
+xp.histogram(x, xp.sort(v), density=True)
+xp.histogram2d(y[0], v, (2, 3))[0], xp.unravel_index(i, (2, 2)), xp.add.outer(y, v)
+xp.maximum.reduce(x, 1)
+xp.logaddexp.reduce(x, (0, 2)), xp.subtract.reduce(y), xp.minimum.accumulate(y, 1)
+xp.bitwise_or.reduce(i)
+xp.mgrid[:2, 1:7:2], xp.ogrid[:3, :2], xp.indices((2, 3)), xp.triu_indices(4, 1), xp.r_[v, 1, v]
+xp.c_[v, v]
+xp.linalg.qr(y), xp.linalg.qr(y.T, "complete"), xp.linalg.pinv(x), xp.linalg.lstsq(y.T, v, None)
+[abs(each) for each in (*xp.linalg.svd(x, False), *xp.linalg.svd(y.T))], xp.linalg.matrix_rank(x)
+xp.fft.irfft2(xp.fft.rfft2(x) * v[:3], (4, 5)), abs(xp.fft.fftn(x)), xp.fft.hfft(y + 1j * v, 7)
+"""
+
+# z is complex, and so is the stack of matrices w.
+COMPLEX = """
+xp.sum(z, 0), xp.mean(z), xp.prod(z, 1), xp.cumsum(z, 1), xp.cumprod(z, 0), xp.var(z), xp.std(z, 0)
+z @ v, xp.einsum("ij,kj", z, z.conj()), xp.vdot(z, z), xp.take(z, i[0], 1), xp.tril(z), xp.diff(z)
+xp.pad(z, 1)
+xp.angle(z), xp.round(z, 1), xp.where(b, z, y), xp.convolve(z[0], z[1]), xp.cov(z), xp.any(z)
+xp.linalg.norm(z)
+xp.linalg.solve(w, z[None]), xp.linalg.det(w), xp.linalg.slogdet(w), xp.linalg.cholesky(w)
+xp.linalg.eigvalsh(w)
+xp.linalg.qr(z), xp.linalg.pinv(z), xp.linalg.svd(z)[1], xp.fft.ifft(z, 3, 0), xp.fft.irfft(z)
+"""
+
 # What NumPy itself passes on to us, when it meets a traced array.
 THROUGH_NUMPY = """
 np.exp(x) * np.arange(5, dtype="f4") - np.float32(2) ** x, np.maximum(np.ones(5, "f4"), x)
@@ -109,4 +166,12 @@ def evaluated(text, xp, *arrays):
         return [leaf for each in value for leaf in flat(each)] if nested else [value]
 
     names = {name: value for some in arrays for name, value in some.items()}
+    y, m = names["y"], names["m"]
+    if re.search(r"\b[zw]\b", text):
+        names |= {
+            "z": xp.add(y, xp.multiply(xp.flip(y), 1j)),
+            "w": xp.add(m, xp.multiply(xp.multiply(m, m), 0.1j)),
+        }
+    if re.search(r"\bn\b[^=]", text):  # it has NaNs, but no row or column of them
+        names["n"] = xp.where(np.eye(4, 5, dtype=bool), np.float32("nan"), y)
     return flat(eval(text, {"xp": xp, "np": np, **names}))

@@ -99,7 +99,7 @@ def test_opcheck_takes_numpys_default_type():
 
 @pytest.mark.parametrize("op", [*dk.ops.dk, *dk.ops.fbgemm], ids=lambda op: op.name)
 def test_every_op_runs_on_its_samples(op):
-    if SIMULATED and op.__module__ == "dpkernels.linalg.factorisations":
+    if SIMULATED and op.__module__.startswith("dpkernels.linalg"):
         pytest.skip("LAPACK reads back a status, which a simulated GPU never writes")
     for arguments in op.samples():
         if SIMULATED:

@@ -110,14 +110,14 @@ def test_calls_of_dpnp_do_not_leak(tmp_path):
     script = """
         import ctypes
         import dpkernels as dk
-        from dpkernels.runtime.sycl import blas
+        from dpkernels.runtime.sycl import mkl
 
         class Info(ctypes.Structure):
             _fields_ = [("unused", ctypes.c_size_t * 7), ("taken", ctypes.c_size_t * 3)]
 
         info = ctypes.CDLL(None).mallinfo2
         info.restype = Info
-        blas.multiplier = lambda product, wait: None  # as on Windows and on Intel's GPUs
+        mkl.library = lambda: None  # as on Windows and on Intel's GPUs
         wide, small, growth = dk.ones((40, 9000), "f4"), dk.eye(8, dtype="f4"), []
         for _ in range(5):
             before = info().taken[0]

@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from dpkernels import linalg
-from dpkernels.functions import arranging, creation, methods, shapes, views
+from dpkernels import everyday, fft, linalg
+from dpkernels.functions import methods
 from dpkernels.functions.dtypes import API_VERSIONS
 from dpkernels.functions.elementwise import catalogue
-from dpkernels.functions.elementwise.catalogue import Operand
-from dpkernels.functions.products import contractions
+from dpkernels.functions.ordering.sort import sort
 from dpkernels.language.expression import NUMBERS
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array
@@ -23,6 +22,7 @@ from dpkernels.runtime.traced import Traced
 
 Function = Callable[..., object]
 _NOT_NUMPYS = {"load", "save", "empty", "zeros"}
+_OUR_NAMES = {"trapz": "trapezoid", "concatenate": "concat"}
 _OUR_KEYWORDS = {"a_min": "min", "a_max": "max", "newshape": "shape"}
 # What asks for nothing beyond what we do anyway: sorts are stable, and einsum finds its own order.
 _SATISFIED: dict[str, list[object]] = {
@@ -31,75 +31,15 @@ _SATISFIED: dict[str, list[object]] = {
     "optimize": [True, False, "greedy", "optimal"],
 }  # fmt: skip
 _METHODS = """
-    all any argmax argmin argsort clip cumprod cumsum diagonal dot nonzero prod repeat round
+    all any argmax argmin argsort clip cumprod cumsum diagonal dot nonzero prod ptp repeat round
     searchsorted squeeze std take trace var
 """
 
 
-def _namespace(x: object = None, /, *, api_version: str | None = None) -> ModuleType:
+def namespace(x: object = None, /, *, api_version: str | None = None) -> ModuleType:
     if api_version not in (None, *API_VERSIONS):
         raise ValueError(f"api_version must be one of {API_VERSIONS}, got {api_version!r}")
     return sys.modules["dpkernels"]
-
-
-def _diagonal(x: Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
-    return linalg.diagonal(arranging.moveaxis(x, (axis1, axis2), (-2, -1)), offset)
-
-
-def _diag(x: Array, k: int = 0) -> Array:
-    if x.ndim != 1:
-        return _diagonal(x, k)
-    row = arranging.pad(x, (max(k, 0), max(-k, 0)))
-    return catalogue.where(
-        creation.eye(row.size, k=k, dtype=bool, device=arrays.device_of(x)), row, False
-    )
-
-
-def _at_least(ndim: int, x: Operand) -> Array:
-    array = creation.asarray(x)
-    return views.reshape(array, (1,) * (ndim - array.ndim) + array.shape)
-
-
-def _hstack(parts: Sequence[Array]) -> Array:
-    parts = [_at_least(1, part) for part in parts]
-    return shapes.concatenate(parts, min(parts[0].ndim - 1, 1))
-
-
-def _where(condition: Operand, *choices: Operand) -> Array | tuple[Array, ...]:
-    return catalogue.where(condition, *choices) if choices else _namespace().nonzero(condition)
-
-
-def _listed(join: Function) -> Function:
-    return lambda parts, *given, **options: join(
-        [x if hasattr(x, "shape") else arrays.on_host(x) for x in parts], *given, **options
-    )
-
-
-_OTHERS: dict[str, Function] = {
-    "amax": lambda *given, **options: _namespace().max(*given, **options),
-    "amin": lambda *given, **options: _namespace().min(*given, **options),
-    "around": catalogue.round,
-    "atleast_1d": functools.partial(_at_least, 1),
-    "atleast_2d": functools.partial(_at_least, 2),
-    "concatenate": _listed(arranging.concat),
-    "stack": _listed(shapes.stack),
-    "cross": linalg.cross,
-    "diag": _diag,
-    "diagonal": _diagonal,
-    "hstack": _hstack,
-    "vstack": lambda parts: shapes.concatenate([_at_least(2, part) for part in parts]),
-    "inner": lambda a, b: contractions.tensordot(a, b, (-1, -1)),
-    "trace": lambda x, **options: _namespace().sum(_diagonal(x, **options), -1),
-    "where": _where,
-    "shape": lambda x: x.shape,
-    "ndim": lambda x: x.ndim,
-    "size": lambda x, axis=None: x.size if axis is None else x.shape[axis],
-    "iscomplexobj": lambda x: x.dtype.kind == "c",
-    "fabs": lambda x: catalogue.absolute(catalogue.copysign(x, 1)),
-    "rint": catalogue.BY_NAME["rint"],
-    "exp2": catalogue.BY_NAME["exp2"],
-    "divmod": lambda a, b: (catalogue.floor_divide(a, b), catalogue.remainder(a, b)),
-}
 
 
 def _lacking(name: str) -> TypeError:
@@ -109,13 +49,18 @@ def _lacking(name: str) -> TypeError:
     )
 
 
+def counterpart(name: str, module: str) -> Function | None:
+    if name in _NOT_NUMPYS:
+        return None
+    is_main = module in ("numpy", "numpy.lib.stride_tricks")
+    home = namespace() if is_main else {"numpy.linalg": linalg, "numpy.fft": fft}.get(module)
+    return getattr(home, _OUR_NAMES.get(name, name), None)
+
+
 def _ours(name: str, module: str) -> Function:
-    home = {"numpy": _namespace(), "numpy.linalg": linalg}.get(module)
-    if module == "numpy" and name in _OTHERS:
-        return _OTHERS[name]
-    if home is None or name in _NOT_NUMPYS or not hasattr(home, name):
+    if (found := counterpart(name, module)) is None:
         raise _lacking(f"{module}.{name}")
-    return getattr(home, name)
+    return found
 
 
 def _called(
@@ -132,17 +77,22 @@ def _called(
     try:
         _signature(function).bind(*given, **options)
     except TypeError as error:
-        raise TypeError(f"{name} on a traced array: {error}") from None
+        listed = ", ".join(_signature(function).parameters)
+        raise TypeError(
+            f"{name} on a traced or device array: {error}; ours takes ({listed})"
+        ) from None
     return function(*given, **options)
 
 
 _signature = functools.cache(inspect.signature)
 
 
-def _array_ufunc(x: Traced, ufunc: np.ufunc, method: str, *operands: object, **options: Any) -> Any:
+def array_ufunc(x: Traced, ufunc: np.ufunc, method: str, *operands: object, **options: Any) -> Any:
     name = ufunc.__name__
     if method != "__call__":
-        raise _lacking(f"numpy.{name}.{method}")
+        if not hasattr(ours := _ours(name, "numpy"), method):
+            raise _lacking(f"numpy.{name}.{method}")
+        return _called(f"numpy.{name}.{method}", getattr(ours, method), operands, options)
     if name == "power" and not options and operands[0] is x and type(x) is not Number:
         return x ** operands[1]  # type: ignore[operator]
     if len(options.get("out", ())) == 1:
@@ -150,8 +100,8 @@ def _array_ufunc(x: Traced, ufunc: np.ufunc, method: str, *operands: object, **o
     return _called(f"numpy.{name}", _ours(name, "numpy"), operands, options)
 
 
-def _array_function(
-    x: Traced, function: Function, types: object, given: tuple, options: dict[str, object]
+def array_function(
+    x: Array, function: Function, types: object, given: tuple, options: dict[str, object]
 ) -> object:
     """NumPy's optional arguments come in an order of their own, so those go by name."""
     ours = _ours(function.__name__, function.__module__)
@@ -173,7 +123,7 @@ def _array_function(
     )
 
 
-_on_traced_ufunc = methods.as_numpy_would(_array_ufunc, "__array_ufunc__")
+_on_traced_ufunc = methods.as_numpy_would(array_ufunc, "__array_ufunc__")
 
 
 def _on_number_ufunc(
@@ -186,7 +136,7 @@ def _on_number_ufunc(
         and all(isinstance(example(each), NUMBERS) for each in operands)
     ):
         return derive(ufunc, *operands)
-    return _array_ufunc(x, ufunc, method, *operands, **options)
+    return array_ufunc(x, ufunc, method, *operands, **options)
 
 
 class _ForNumPyAlone:
@@ -205,27 +155,31 @@ def _method(function: Function) -> Function:
 
 
 def _numpys_method(name: str) -> Function:
-    return lambda x, *given, **options: _array_function(
+    return lambda x, *given, **options: array_function(
         x, getattr(np, name), (), (x, *given), options
     )
 
 
+MEMBERS: dict[str, Function | property] = {
+    "__array_function__": array_function,
+    "__array_namespace__": namespace,
+    "__divmod__": everyday.divmod,
+    **{name: _numpys_method(name) for name in _METHODS.split()},
+    "clip": _method(catalogue.clip),
+    "conj": _method(catalogue.conj),
+    "conjugate": _method(catalogue.conj),
+    "flatten": lambda x, order="C": catalogue.copy(everyday.ravel(x, order)),
+    "sort": lambda x, axis=-1: x.__setitem__(..., sort(x, axis)),
+    "to_device": lambda x, device, /: arrays.asarray(x, device=device),
+    "real": property(catalogue.real),
+    "imag": property(catalogue.imag),
+    "device": property(arrays.device_of),
+    "itemsize": property(lambda x: x.dtype.itemsize),
+    "nbytes": property(lambda x: x.size * x.dtype.itemsize),
+}
+
+
 def install() -> None:
-    members: dict[str, Function | property] = {
-        "__array_function__": _array_function,
-        "__array_namespace__": _namespace,
-        "__divmod__": _OTHERS["divmod"],
-        **{name: _numpys_method(name) for name in _METHODS.split()},
-        "clip": _method(catalogue.clip),
-        "conj": _method(catalogue.conj),
-        "flatten": lambda x: catalogue.copy(arranging.ravel(x)),
-        "to_device": lambda x, device, /: arrays.asarray(x, device=device),
-        "real": property(catalogue.real),
-        "imag": property(catalogue.imag),
-        "device": property(arrays.device_of),
-        "itemsize": property(lambda x: x.dtype.itemsize),
-        "nbytes": property(lambda x: x.size * x.dtype.itemsize),
-    }
-    methods.install_methods(members)
+    methods.install_methods(MEMBERS)
     setattr(Traced, "__array_ufunc__", _ForNumPyAlone(_on_traced_ufunc))  # noqa: B010
     setattr(Number, "__array_ufunc__", _ForNumPyAlone(_on_number_ufunc))  # noqa: B010
