@@ -1,5 +1,5 @@
 # From a clone: conda env create -f environment.yml
-# conda-forge lacks the SYCL stack, so pip installs it, at the versions that pyproject.toml pins.
+# pip installs the SYCL stack, at the versions that numba-dpex needs and pyproject.toml pins.
 name: dpkernels
 channels:
   - conda-forge

@@ -18,9 +18,9 @@ requirements:
     - python >=3.10
     - pip
     - hatchling
-  # conda-forge lacks the SYCL stack; `python -m pip install dpkernels` then adds it.
+  # A CUDA machine needs no SYCL stack. Others add conda-forge's dpnp and intel-opencl-rt, or pip's.
   run:
-    - python >=3.10,<3.14
+    - python >=3.10,<3.15
     - pip
     - numpy
     - platformdirs >=3

@@ -7,6 +7,7 @@ import platform
 import re
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from dpkernels.version import __version__
 # With dpkernels itself in place, pip fetches just the dependencies that conda or --no-deps left
 # out.
 STACK_COMMAND = "python -m pip install dpkernels"
+_CONDA_COMMAND = "conda install -c conda-forge dpnp intel-opencl-rt"
 _SAMPLE = np.arange(256 * 256, dtype=np.float32).reshape(256, 256) % 7
 _EXTRAS = {"atomistic": ("ase", "vesin"), "mpi": ("mpi4py",)}
 _PROVIDERS = {"libmkl_sycl": "onemkl-sycl-*", "mkl": "mkl", "tbb": "tbb", "sycl": "intel-sycl-rt"}
@@ -39,6 +41,12 @@ def _version(package: str) -> str:
         return package
 
 
+def _stack_command() -> str:
+    """A stack is mended by whatever installed it: pip's libraries would overwrite conda's."""
+    from_conda = any(Path(sys.prefix, "conda-meta").glob("dpctl-*.json"))
+    return _CONDA_COMMAND if from_conda else STACK_COMMAND
+
+
 def _is_administrator() -> bool:
     return sys.platform == "win32" and bool(ctypes.windll.shell32.IsUserAnAdmin())
 
@@ -50,7 +58,7 @@ def _cure_for_the_cpu() -> str:
             r"ordinary shell, or run once `reg add HKLM\SOFTWARE\Khronos\OpenCL\Vendors /v "
             f'"{driver}" /t REG_DWORD /d 0 /f`'
         )
-    return f"`{STACK_COMMAND}` brings intel-opencl-rt. Check ONEAPI_DEVICE_SELECTOR too"
+    return f"`{_stack_command()}` brings intel-opencl-rt. Check ONEAPI_DEVICE_SELECTOR too"
 
 
 def _sycl() -> bool:
@@ -60,7 +68,7 @@ def _sycl() -> bool:
         _say(
             "missing",
             f"SYCL: {found.name} is not installed. For the CPU and Intel GPUs, "
-            f"run `{STACK_COMMAND}`",
+            f"run `{_stack_command()}`",
         )
         return True
     if isinstance(found, Exception):
@@ -72,7 +80,7 @@ def _sycl() -> bool:
         )
         _say(
             "FAILED",
-            f"SYCL does not load: {cause}. Run `{STACK_COMMAND}`; "
+            f"SYCL does not load: {cause}. Run `{_stack_command()}`; "
             f"if that finds nothing to do, reinstall {provider}",
         )
         return False

@@ -1,7 +1,8 @@
 import json
+import sys
 
 import dpkernels as dk
-from dpkernels.cli import main
+from dpkernels.cli import doctor, main
 from tests.support import host_only, run_python, write_script
 
 
@@ -43,6 +44,15 @@ def test_doctor_tells_a_missing_device_from_a_broken_stack():
     done = run_python("-m", "dpkernels", "doctor", check=False, ONEAPI_DEVICE_SELECTOR="hip:*")
     assert "does not load" not in done.stdout
     assert "Check ONEAPI_DEVICE_SELECTOR" in done.stdout
+
+
+def test_doctor_mends_a_stack_from_conda_with_conda(tmp_path, monkeypatch, capsys):
+    (tmp_path / "conda-meta").mkdir()
+    (tmp_path / "conda-meta" / "dpctl-0.22.1-py314_0.json").touch()
+    monkeypatch.setattr(sys, "prefix", str(tmp_path))
+    monkeypatch.setattr(doctor.devices, "discover", lambda family: [])
+    doctor._sycl()
+    assert "conda install -c conda-forge dpnp intel-opencl-rt" in capsys.readouterr().out
 
 
 def test_cache_clear_removes_only_kernels(tmp_path, monkeypatch, capsys):
