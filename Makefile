@@ -65,10 +65,10 @@ $(VENV)/installed: pyproject.toml _dpkernels_loader.py _dpkernels_loader.pth
 	$(BIN)/dpkernels compiler install
 	touch $@
 
-# Python 3.12 with the current dpctl and dpnp. uv finds that Python, or micromamba installs it.
+# Python 3.14 with the current dpctl and dpnp. uv finds that Python, or micromamba installs it.
 .venv-current/installed: pyproject.toml | $(VENV)/installed
 	rm -rf .venv-current
-	.ci/new-environment 3.12 .venv-current
+	.ci/new-environment 3.14 .venv-current
 	$(BIN)/uv pip install --python .venv-current/bin/python -e .
 	.venv-current/bin/dpkernels compiler install
 	touch $@
