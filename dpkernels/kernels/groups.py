@@ -20,7 +20,7 @@ _CPU_LANES = 16
 _SMALL_BYTES, _SMALL_ITEMS = 1 << 19, 1 << 15
 
 
-def _sizes(name: str, what: str, given: Any) -> Shape:
+def sizes_of(name: str, what: str, given: Any) -> Shape:
     if type(given) is int and given >= 0:
         return (given,)
     try:
@@ -37,7 +37,7 @@ def _sizes(name: str, what: str, given: Any) -> Shape:
 
 
 def extent_of(name: str, shape: object) -> Shape:
-    extent = _sizes(name, "the range", shape)
+    extent = sizes_of(name, "the range", shape)
     if math.prod(extent) > MAX_ITEMS:
         raise UnfitError(
             f"{name}: the range {extent} has more than {MAX_ITEMS:,} work-items; "
@@ -75,7 +75,7 @@ def groups_of(
             )
         cores = device.limits.compute_units if device.kind == "cpu" else None
         return _automatic_groups(extent, loaded.launcher.largest_group, cores)
-    size = _sizes(name, "local_size", local_size)
+    size = sizes_of(name, "local_size", local_size)
     if len(size) != len(extent) or 0 in size or any(map(operator.mod, extent, size)):
         raise UnfitError(f"{name}: local_size {size} must divide the range {extent} on every axis")
     if math.prod(size) > loaded.launcher.largest_group:

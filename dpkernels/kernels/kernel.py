@@ -151,7 +151,8 @@ class Kernel(Immutable):
                 self._capture = Capture(self.py_func, self._constants)
             return self._capture
 
-    def variant(self, device: Device, rank: int, signature: tuple, checked: bool) -> Loaded:
+    def variant(self, device: Device, rank: int, signature: tuple, checked: bool | None) -> Loaded:
+        """`checked` is True to check everything, and None where no index needs a check."""
         key = (device.context, device.tuning, rank, signature, checked)
         loaded = self._loaded.get(key)
         if loaded is not None and (not (seen := loaded.capture.snapshot) or seen.unchanged()):
@@ -166,12 +167,12 @@ class Kernel(Immutable):
             return self._loaded[key]
 
     def _load(
-        self, capture: Capture, device: Device, rank: int, signature: tuple, checked: bool
+        self, capture: Capture, device: Device, rank: int, signature: tuple, checked: bool | None
     ) -> Loaded:
         name, limits, options = self.__name__, device.limits, self.options
         arguments, floats = described(signature, device, options.floats)
         errors = checked or options.checks_errors
-        indices = checked or options.checks_indices
+        indices = checked or (options.checks_indices and checked is not None)
         request = Request(
             _symbol(name), capture.program, rank, arguments, floats, indices, errors,
             options.vectorise,

@@ -1,15 +1,18 @@
 """One launch as steps: validated, compiled, and ready to run or to be recorded."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from dpkernels import compiler, settings
-from dpkernels.kernels import arguments, reports
-from dpkernels.kernels.groups import extent_of, groups_of, is_small
+from dpkernels.compiler.service import client
+from dpkernels.kernels import arguments, bounds, reports
+from dpkernels.kernels.groups import extent_of, groups_of, is_small, sizes_of
 from dpkernels.kernels.kernel import Kernel
+from dpkernels.kernels.store import bundle
 from dpkernels.runtime import arrays, modes, writes
 from dpkernels.runtime.geometry import Axes, Shape
 from dpkernels.runtime.programs.numbers import Number
@@ -18,6 +21,8 @@ from dpkernels.runtime.programs.steps import Step, StepKind
 from dpkernels.runtime.strided import Strided
 
 Sizes = Axes | Callable[[dict], Axes]  # or a function of the arguments, by name
+_WORTH_A_PROOF = 2**18  # work-items
+_has_compiler = functools.cache(client.available)
 
 
 class Submission(NamedTuple):
@@ -52,16 +57,39 @@ def announce(name: str, given: Sequence[Strided], written: Sequence[int]) -> Non
             follower.before_raw_write(name, given[position])
 
 
+def _chosen(sizes: Sizes | None, given: Mapping[str, object]) -> Axes | None:
+    return sizes(dict(given)) if callable(sizes) else sizes
+
+
+def _is_safe(
+    kernel: Kernel, extent: Shape, local_size: Axes | None, given: Mapping[str, object]
+) -> bool:
+    """Whether a large launch can do without its index checks. A bundle holds the checked kernel,
+    which serves every size."""
+    if math.prod(extent) < _WORTH_A_PROOF or bundle.recording() or not _has_compiler():
+        return False
+    size = None if local_size is None else sizes_of(kernel.__name__, "local_size", local_size)
+    if size is not None and (len(size) != len(extent) or 0 in size):
+        return False
+    at_run_time = {name: given[name] for name in kernel.parameters.at_run_time}
+    return bounds.stays_inside(kernel.captured(), extent, size, at_run_time)
+
+
 def prepare(
     kernel: Kernel, shape: Sizes, given: Mapping[str, object], local_size: Sizes | None,
     is_short: bool | None = None,
 ) -> Submission:  # fmt: skip
     """`is_short` tells a CPU whether one core will do, where the arrays' sizes do not show it."""
     name, recording, checked = kernel.__name__, current_recording(), is_checked()
-    extent = extent_of(name, shape(dict(given)) if callable(shape) else shape)
+    extent = extent_of(name, _chosen(shape, given))
     device, signature, values, found = arguments.read(name, kernel.parameters.at_run_time, given)
+    wanted = None if 0 in extent else _chosen(local_size, given)
+    kernel = kernel.specialised(given)
+    is_safe = (
+        kernel.options.checks_indices and not checked and _is_safe(kernel, extent, wanted, given)
+    )
     # An empty range still loads the kernel, so that a bundle made with an empty batch is complete.
-    loaded = kernel.specialised(given).variant(device, len(extent), signature, checked)
+    loaded = kernel.variant(device, len(extent), signature, None if is_safe else checked)
     placed = list(found.values())
     for position in loaded.written:
         if not placed[position].writable:
@@ -69,7 +97,6 @@ def prepare(
     announce(name, placed, loaded.written)
     if 0 in extent:
         return Submission()
-    wanted = local_size(dict(given)) if callable(local_size) else local_size
     groups, size = groups_of(name, loaded, device, extent, wanted)
     values[:0] = extent + size + groups if len(extent) > 1 else extent
     holes: Shape = ()
