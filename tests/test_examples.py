@@ -35,7 +35,8 @@ def test_a_pages_snippets_run_as_one_script(page, tmp_path):
 
 def test_every_public_name_is_documented():
     manual = " ".join(page.read_text("utf-8") for page in ROOT.glob("docs/*.md"))
-    modules = (dk, dk.language, dk.embedding, dk.o3, dk.linalg, dk.nn, dk.optim, dk.random)
+    modules = [dk, dk.language, dk.embedding, dk.o3, dk.linalg, dk.nn, dk.optim, dk.random]
+    modules += [dk.fft, dk.special]
     names = [name for module in modules for name in module.__all__]
     assert [name for name in names if not re.search(rf"\b{name}\b", manual)] == []
 
