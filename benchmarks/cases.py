@@ -181,7 +181,22 @@ def _programs(on_gpu: bool) -> list[Case]:
         )
         parameters = {"name": program.__name__, "scale": sizes[on_gpu]}
         found.append(_case(f"program: {program.__name__}", "program", parameters, *peers))
+    peers = [("jax.jit", 1, "peers", "jax_program"), ("torch.compile", 1, "peers", "torch_program")]
+    for program, size in programs.SCIENCE.items():
+        parameters = {"name": program.__name__, "scale": size}
+        found.append(_case(f"science: {program.__name__}", "program", parameters, *peers))
     return found
+
+
+_DPEX = [
+    _case(
+        f"dpex: {name}",
+        "dpex_kernel",
+        {"name": name, "size": size},
+        ("call_kernel", 1, "ours", "dpex_kernel", {"package": "numba_dpex"}),
+    )
+    for name, size in [("vector_sum", 1 << 22), ("distances", 2048), ("tiled_product", 512)]
+]
 
 
 def _training() -> list[Case]:
@@ -333,6 +348,7 @@ def on_cpu(avx512: bool) -> list[Case]:
         *_TRANSFORMING,
         *_BY_HAND,
         *_programs(on_gpu=False),
+        *_DPEX,
         *_training(),
         _ATTENTION,
         *_CHECKS,

@@ -11,6 +11,7 @@ import numpy as np
 
 import dpkernels as dk
 from benchmarks import programs, workloads
+from benchmarks.dpex_kernels import dpex_kernel  # noqa: F401
 from benchmarks.loops import first_scan_gradient, network_gradient, wave_gradient  # noqa: F401
 from dpkernels import o3
 
@@ -482,5 +483,6 @@ def gpt2(tokens: int) -> Call:
 
 def program(name: str, scale: int) -> Call:
     row_max, bordered = functools.partial(dk.max, axis=1, keepdims=True), lambda x: dk.pad(x, 1)
-    lib = programs.Library(dk, dk.grad, dk.scan, dk.erf, row_max, dk.softmax, bordered)
+    solve = functools.partial(dk.linalg.solve_triangular, lower=True)
+    lib = programs.Library(dk, dk.grad, dk.scan, dk.erf, row_max, dk.softmax, bordered, solve)
     return programs.call(lib, name, scale, dk.jit, dk.asarray)

@@ -482,6 +482,7 @@ def torch_program(name: str, scale: int) -> Call:
         lambda x: torch.amax(x, 1, keepdim=True),
         lambda x: torch.softmax(x, -1),
         lambda x: torch.nn.functional.pad(x, (1, 1, 1, 1)),
+        lambda a, b: torch.linalg.solve_triangular(a, b, upper=False),
     )
     return programs.call(lib, name, scale, _compiled, _upload)
 
@@ -496,6 +497,7 @@ def jax_program(name: str, scale: int) -> Call:
         lambda x: x.max(1, keepdims=True),
         jax.nn.softmax,
         lambda x: jax.numpy.pad(x, 1),
+        lambda a, b: jax.scipy.linalg.solve_triangular(a, b, lower=True),
     )
     run = programs.call(lib, name, scale, jax.jit, jax.numpy.asarray)
 

@@ -1,4 +1,4 @@
-"""Fourteen ordinary NumPy programs, each written once for dk.jit, jax.jit and torch.compile.
+"""Ordinary NumPy programs, each written once for dk.jit, jax.jit and torch.compile.
 
 A program takes a `Library` and a scale, and gives a function and its inputs.
 """
@@ -19,6 +19,7 @@ class Library(NamedTuple):
     row_max: Callable[..., Any]
     softmax: Callable[..., Any]
     bordered: Callable[..., Any]  # by one zero on each side
+    lower_solve: Callable[..., Any]
 
 
 def _normal(*shapes: tuple[int, ...]) -> list[np.ndarray]:
@@ -172,6 +173,35 @@ def recurrent(lib: Library, size: int) -> Program:
     return lib.grad(loss), [w / 10, xs, first]
 
 
+def poisson(lib: Library, size: int) -> Program:
+    """The gradient of a misfit in the potential, by the charge, on a periodic square."""
+
+    def misfit(charge: Any, wanted: Any, down: Any, across: Any) -> Any:
+        squares = down[:, None] ** 2 + across**2
+        spectrum = lib.xp.fft.rfft2(charge) / lib.xp.where(squares > 0, squares, np.inf)
+        return lib.xp.sum((lib.xp.fft.irfft2(spectrum) - wanted) ** 2)
+
+    waves = [2 * np.pi * each(size).astype("f4") for each in (np.fft.fftfreq, np.fft.rfftfreq)]
+    return lib.grad(misfit), _normal((size, size), (size, size)) + [8 * each for each in waves]
+
+
+def gaussian_process(lib: Library, size: int) -> Program:
+    """The gradient of the marginal likelihood by three length scales, the signal and the noise."""
+
+    def surprise(logs: Any, x: Any, y: Any, identity: Any) -> Any:
+        scales = lib.xp.exp(logs)
+        apart = (x[:, None] - x) / scales[:3]
+        covariance = scales[3] * lib.xp.exp(-0.5 * lib.xp.sum(apart**2, axis=2))
+        factor = lib.xp.linalg.cholesky(covariance + scales[4] * identity)
+        whitened = lib.lower_solve(factor, y)
+        return 0.5 * lib.xp.sum(whitened**2) + lib.xp.sum(lib.xp.log(lib.xp.diagonal(factor)))
+
+    x, noise = _normal((size, 3), (size, 1))
+    y = np.sin(x.sum(1, keepdims=True)) + 0.3 * noise
+    return lib.grad(surprise), [np.zeros(5, "f4"), x, y, np.eye(size, dtype="f4")]
+
+
+SCIENCE = {poisson: 1024, gaussian_process: 2000}
 # On a CPU, and on a GPU.
 SIZES = {
     black_scholes: (1 << 22, 1 << 26),
