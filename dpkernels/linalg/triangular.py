@@ -31,7 +31,6 @@ from dpkernels.linalg.algebra import (
     scalars,
 )
 from dpkernels.linalg.vendor import (
-    anywhere,
     by_vendor,
     of_stacks,
     well_conditioned,
@@ -135,9 +134,14 @@ def solved(a: Array, b: Array, lower: bool) -> Array:
 @of_stacks
 @custom_op("dk::_cholesky")
 def cholesky(a: Array) -> Array:
-    (factor,) = by_vendor("cholesky", [a], [a.shape[-2:]])
-    if anywhere(catalogue.logical_not(catalogue.greater(real_part(diagonal(factor)), 0))):
-        raise LinAlgError("Matrix is not positive definite")
+    device = arrays.device_of(a)
+    if a.size and (run := device.cholesky(a.dtype, math.prod(a.shape[:-2]), a.shape[-1])):
+        factor = catalogue.contiguous(creation.tril(a))
+        perform(Step("cholesky", device, run, [arrays.describe(factor)], [0]))
+    else:
+        (factor,) = by_vendor("cholesky", [a], [a.shape[-2:]])
+    is_positive = catalogue.greater(real_part(diagonal(factor)), 0)
+    expect_between(is_positive, 1, 1, LinAlgError, "Matrix is not positive definite")
     return factor
 
 

@@ -193,6 +193,10 @@ class Backend(ABC):
     def triangular_solver(self, systems: Triangles) -> Run | None:
         """Likewise, for (triangles, right sides). It overwrites those with the solutions."""
 
+    def cholesky(self, dtype: np.dtype, stack: int, size: int) -> Run | None:
+        """Likewise. It overwrites lower triangles with their factors, or marks them with NaN."""
+        return None
+
     @abstractmethod
     def transformer(self, transform: Fourier) -> Transformer | None:
         """Likewise, the vendor's FFT."""

@@ -286,6 +286,10 @@ class SyclDevice(Device):
     def triangular_solver(self, systems: Triangles) -> Run | None:
         return blas.triangular_solver(systems, self._catch_up_with_all) if self._has_mkl() else None
 
+    def cholesky(self, dtype: np.dtype, stack: int, size: int) -> Run | None:
+        wait = self._catch_up_with_all
+        return lapack.cholesky(dtype, stack, size, wait) if self._has_mkl() else None
+
     def transformer(self, transform: Fourier) -> Transformer | None:
         return fourier.transformer(transform, self._catch_up_with_all) if self._has_mkl() else None
 

@@ -1,4 +1,4 @@
-"""dpnp's factorisations, on a queue of their own.
+"""Factorisations: oneMKL's own, and dpnp's on a queue of their own.
 
 oneMKL reports a bad matrix asynchronously. On a queue with no handler, as dpnp's are, that ends the
 process at some later call.
@@ -6,12 +6,14 @@ process at some later call.
 
 import ctypes
 import functools
+from collections.abc import Callable
 from ctypes import c_char, c_int, c_int64, c_void_p
 
 import dpctl
 import dpnp
 import numpy as np
 
+from dpkernels.runtime.backend import Run
 from dpkernels.runtime.sycl import mkl
 from dpkernels.runtime.sycl.commands import c_function, capsule
 
@@ -29,6 +31,22 @@ _ignore = ctypes.CFUNCTYPE(None, c_int)(lambda code: None)  # the caller reads t
 def _forgiving_queue(context: dpctl.SyclContext, device: dpctl.SyclDevice) -> dpctl.SyclQueue:
     handle = _create(context.addressof_ref(), device.addressof_ref(), _ignore, 0)
     return dpctl.SyclQueue(capsule(handle, _CAPSULE_NAME, None))
+
+
+def cholesky(dtype: np.dtype, stack: int, size: int, wait: Callable[[], None]) -> Run:
+    """On the CPU, by oneMKL itself, which is several times faster than through dpnp."""
+    potrf = mkl.routine(
+        f"LAPACKE_{mkl.PREFIXES[dtype.char]}potrf_work", c_int, c_char, c_int64, c_void_p, c_int64
+    )
+    failed, step = np.array(np.nan, dtype).tobytes(), size * size * dtype.itemsize
+
+    def run(first: int) -> None:
+        wait()
+        for matrix in range(first, first + stack * step, step):
+            if potrf(mkl.COLUMN_MAJOR, b"U", size, matrix, size):  # by rows, the lower triangle
+                ctypes.memmove(matrix, failed, len(failed))
+
+    return run
 
 
 def eig(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 
 _LIBRARIES = ("libmkl_intel_ilp64.so.2", "libmkl_intel_ilp64.so.3")  # pinned, and current
-ROW_MAJOR = 101
+ROW_MAJOR, COLUMN_MAJOR = 101, 102
 PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
 
 
