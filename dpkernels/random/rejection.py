@@ -81,6 +81,8 @@ def draw(
 @custom_op("dk::_random_by_rejection", prepared=True)
 def by_rejection(keys: Array, parameters: Array, kind: str) -> Array:
     """`parameters` starts with the leading axes of the keys."""
+    if keys.shape[-1:] != (2,):
+        raise ValueError(f"a key holds two words, got the shape {keys.shape}")
     out, rows = arrays.empty_like(parameters), math.prod(keys.shape[:-1])
     count = math.prod(parameters.shape[keys.ndim - 1 :])
     launch(draw, (rows, count), flat(keys), count, flat(parameters), flat(out), _ATTEMPTS[kind])
