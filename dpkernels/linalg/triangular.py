@@ -60,13 +60,16 @@ def solve_triangular(a: Array, b: Array, lower: bool, unit: bool, checked: bool)
     if not b.size:
         return catalogue.copy(b)
     device, turns_a, turns_b = arrays.device_of(a), _by_columns(a), _by_columns(b)
+    turns_b |= b.shape[-1] == 1  # one column lies both ways, and cuBLAS is far faster so
     shape = math.prod(b.shape[:-2]), b.shape[-2], b.shape[-1]
-    systems = Triangles(a.dtype, *shape, lower != turns_a, turns_a != turns_b, unit, turns_b)
+    room = max(device.limits.product_scratch)
+    systems = Triangles(a.dtype, *shape, lower != turns_a, turns_a != turns_b, unit, turns_b, room)
     if (run := device.triangular_solver(systems)) is None:
         return _as_general(_read_part(a, lower, unit), b, unit)
     triangles = catalogue.contiguous(transposed(a) if turns_a else a)
     x = catalogue.copy(transposed(b) if turns_b else b)
-    perform(Step("solve_triangular", device, run, list(map(arrays.describe, (triangles, x))), [1]))
+    given = triangles, x, arrays.empty(room, np.uint8, device)
+    perform(Step("solve_triangular", device, run, list(map(arrays.describe, given)), [1, 2]))
     return transposed(x) if turns_b else x
 
 

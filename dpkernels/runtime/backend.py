@@ -124,6 +124,7 @@ class Triangles(NamedTuple):
     transposed: bool
     unit_diagonal: bool
     from_the_right: bool  # X T = B instead, with B of (columns, size)
+    scratch: int  # bytes
 
 
 class Fourier(NamedTuple):
@@ -187,11 +188,12 @@ class Backend(ABC):
 
     @abstractmethod
     def multiplier(self, product: Product) -> Run | None:
-        """The vendor's BLAS, for (left, right, result, scratch); None if out of direct reach."""
+        """The vendor's BLAS, for (left, right, result, scratch); None if out of direct reach, or
+        if it lacks the type."""
 
     @abstractmethod
     def triangular_solver(self, systems: Triangles) -> Run | None:
-        """Likewise, for (triangles, right sides). It overwrites those with the solutions."""
+        """Likewise, for (triangles, right sides, scratch). Solutions replace the right sides."""
 
     def cholesky(self, dtype: np.dtype, stack: int, size: int) -> Run | None:
         """Likewise. It overwrites lower triangles with their factors, or marks them with NaN."""

@@ -91,7 +91,7 @@ def multiplier(product: Product, card: int) -> Run | None:
 
 
 def triangular_solver(systems: Triangles, card: int) -> Run | None:
-    dtype, count, size, columns, lower, transposed, unit, right = systems
+    dtype, count, size, columns, lower, transposed, unit, right, room = systems
     if count > _MOST_CALLS or max(size, columns) >= 2**31:
         return None
     trsm = _routine(
@@ -104,8 +104,8 @@ def triangular_solver(systems: Triangles, card: int) -> Run | None:
     steps = size * size * dtype.itemsize, size * columns * dtype.itemsize
     set_scratch = _routine("cublasSetWorkspace_v2", c_void_p, c_void_p, c_size_t)
 
-    def call(handle: c_void_p, a: int, b: int) -> int:
-        status = set_scratch(handle, None, 0)
+    def call(handle: c_void_p, a: int, b: int, scratch: int) -> int:
+        status = set_scratch(handle, scratch, room)
         for k in range(count):
             status = status or trsm(handle, *head, a + k * steps[0], size, b + k * steps[1], m)
         return status

@@ -42,7 +42,7 @@ def multiplier(product: Product, wait: Callable[[], None]) -> Run:
 
 
 def triangular_solver(systems: Triangles, wait: Callable[[], None]) -> Run:
-    dtype, count, size, columns, lower, transposed, unit, right = systems
+    dtype, count, size, columns, lower, transposed, unit, right, _ = systems
     stacked, (m, n) = count > 1, (columns, size) if right else (size, columns)
     matrix = (c_void_p, c_int64, *[c_int64] * stacked)
     trsm = routine(
@@ -53,7 +53,7 @@ def triangular_solver(systems: Triangles, wait: Callable[[], None]) -> Run:
     head = (ROW_MAJOR, *options, m, n, _scalar(1, dtype))
     of_a, of_b = (size, *[size * size] * stacked), (n, *[m * n, count] * stacked)
 
-    def run(a: int, b: int) -> None:
+    def run(a: int, b: int, scratch: int) -> None:
         wait()
         trsm(*head, a, *of_a, b, *of_b)
 
