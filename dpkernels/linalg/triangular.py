@@ -138,7 +138,8 @@ def solved(a: Array, b: Array, lower: bool) -> Array:
 @custom_op("dk::_cholesky")
 def cholesky(a: Array) -> Array:
     device = arrays.device_of(a)
-    if a.size and (run := device.cholesky(a.dtype, math.prod(a.shape[:-2]), a.shape[-1])):
+    is_direct = a.size and device.tuning == "cpu"  # so that a bundle has the kernels of a GPU
+    if is_direct and (run := device.cholesky(a.dtype, math.prod(a.shape[:-2]), a.shape[-1])):
         factor = catalogue.contiguous(creation.tril(a))
         perform(Step("cholesky", device, run, [arrays.describe(factor)], [0]))
     else:

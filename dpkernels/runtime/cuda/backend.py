@@ -35,6 +35,7 @@ from dpkernels.runtime.cuda import (
     blas,
     captures,
     driver,
+    factorisations,
     faults,
     fourier,
     graphs,
@@ -45,8 +46,9 @@ from dpkernels.runtime.cuda.nodes import building
 from dpkernels.runtime.geometry import Array, Shape
 from dpkernels.runtime.strided import Strided
 
-_STATIC_SHARED_BYTES = 48 << 10
 _WARPS_IN_A_GROUP = 32
+_FIRST_WITH_TF32 = 8
+_FASTER = {"linalg.cholesky": factorisations.cholesky}
 
 T = TypeVar("T")
 
@@ -222,7 +224,9 @@ class CudaDevice(Device):
         return values, vectors
 
     def call_library(self, name: str, *arguments: object, **keywords: object) -> Array:
-        function = functools.partial(operator.attrgetter(name)(cupy), **keywords)
+        function = functools.partial(
+            _FASTER.get(name) or operator.attrgetter(name)(cupy), **keywords
+        )
         return self.on_own_card(function)(*arguments)
 
     def synchronize(self) -> None:
