@@ -74,7 +74,7 @@ def _array_function(
 
 
 def _beside_numpy(own: Function, name: str) -> Function:
-    """dpnp's operators refuse NumPy's arrays and lists."""
+    """dpnp's and CuPy's operators refuse NumPy's arrays and lists."""
 
     @functools.wraps(own)
     def operate(x: Array, *others: object) -> object:
@@ -114,10 +114,10 @@ def _extend(kind: type) -> None:
     if "at" in vars(kind):
         return
     members: dict[str, object] = {x: property(functools.partial(_refuse, x)) for x in CURES}
+    members |= {x: _beside_numpy(getattr(kind, x), x) for x in _BINARY if hasattr(kind, x)}
     if kind.__module__.startswith("dpnp"):
         own = getattr(kind, "__array_namespace__", None)
         members |= {name: vars(Traced)[name] for name in _PARTIAL if own is None}
-        members |= {x: _beside_numpy(getattr(kind, x), x) for x in _BINARY if hasattr(kind, x)}
         members |= {x: _with_host_indices(getattr(kind, x)) for x in ("__getitem__", "__setitem__")}
         members |= {name: vars(Traced)[name] for name in _LACKING if not hasattr(kind, name)}
         members |= {
@@ -127,6 +127,8 @@ def _extend(kind: type) -> None:
             "__array_ufunc__": traced_arrays.array_ufunc,
         }
         members |= {name: each for name, each in _ON_THE_HOST.items() if name not in vars(kind)}
+    else:
+        members |= {name: each for name, each in _ON_THE_HOST.items() if not hasattr(kind, name)}
     for name, member in members.items():
         setattr(kind, name, member)
 
