@@ -122,7 +122,7 @@ def accessors(branch: Branch) -> Iterable[object]:
 def attribute_names(value: object) -> list[str]:
     """Those that an object holds itself, in a dict or in slots."""
     kind: type = type(value)
-    held = [*(vars(value) if kind.__dictoffset__ else ()), *_slots_of(kind)]
+    held = [*(getattr(value, "__dict__", ()) if kind.__dictoffset__ else ()), *_slots_of(kind)]
     return [name for name in dict.fromkeys(held) if isinstance(name, str)]
 
 
