@@ -83,16 +83,16 @@ class LocalAccessor(Immutable):
         sizes = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))  # type: ignore[arg-type]
         if not 1 <= len(sizes) <= 3 or min(sizes) < 1:
             raise TypeError(f"LocalAccessor: expected 1 to 3 positive sizes, got {shape}")
-        self._shape, self._dtype = sizes, arrays.checked_dtype(dtype)
+        self.shape, self.dtype = sizes, arrays.checked_dtype(dtype)
 
     def __eq__(self, other: object) -> bool:
         return type(other) is LocalAccessor and vars(self) == vars(other)
 
     def __hash__(self) -> int:
-        return hash((self._shape, self._dtype))
+        return hash((self.shape, self.dtype))
 
     def __repr__(self) -> str:
-        return f"LocalAccessor({self._shape}, {self._dtype.name!r})"
+        return f"LocalAccessor({self.shape}, {self.dtype.name!r})"
 
 
 def call_kernel(

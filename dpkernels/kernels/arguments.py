@@ -54,7 +54,8 @@ def _scalar(value: Any, values: list[Any]) -> type | tuple:
     if value is None:
         return ("none",)
     if kind.__name__ == "LocalAccessor":  # ours, or numba-dpex's
-        return ("local", np.dtype(value._dtype).name, tuple(value._shape))
+        fields = {name.lstrip("_"): field for name, field in vars(value).items()}
+        return ("local", np.dtype(fields["dtype"]).name, tuple(fields["shape"]))
     cure = "; copy it over with dk.asarray" if isinstance(value, np.ndarray) else ""
     if isinstance(value, list):
         cure = "; make it a tuple, or an array with dk.asarray"
