@@ -8,7 +8,7 @@ import dpkernels as dk
 from dpkernels import dpex
 from dpkernels.dpex import kernel_api
 from tests.dpex import kernels
-from tests.support import assert_close, assert_equal, host_only
+from tests.support import assert_close, assert_equal, host_only, needs_compiler
 
 
 def results():
@@ -79,10 +79,11 @@ def counts_in_the_wrong_type(item, x):
         (lambda x: kernel_api.LocalAccessor(0, "f4"), TypeError, "positive sizes"),
         (lambda x: dk.launch(doubled, dpex.NdRange([8], [4]), x, local_size=2), TypeError, "leave"),
         (lambda x: dpex.call_kernel(dpex.kernel(doubled), dpex.Range(9), x), IndexError, "8"),
-        (
+        pytest.param(
             lambda x: dpex.call_kernel(counts_in_the_wrong_type, dpex.Range(1), x),
             TypeError,
             "array's type",
+            marks=needs_compiler,
         ),
     ],
 )

@@ -84,7 +84,7 @@ def test_derivatives_against_differences(text, seed):
         return [x for x in calls.evaluated(text, dk, reals, others) if x.dtype.kind in "fc"]
 
     for got, wanted in zip(dk.jvp(function, (reals,), (moved,))[1], slopes, strict=True):
-        assert_close(got, wanted, 1e-4)
+        assert_close(got, wanted, 3e-4 if "linalg.qr" in text else 1e-4)  # it divides by R
     (gradient,) = dk.vjp(function, reals)[1](weights)
     along = sum(np.vdot(dk.asnumpy(gradient[name]), direction[name]) for name in direction)
     scale = sum(np.abs(each).sum() for each in slopes)

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from scipy import special
 
 import dpkernels as dk
 from tests.fuzz.budget import seeds
@@ -13,6 +14,7 @@ NUMBERS = [True, 0, 1, 2, 3, -1, -2, 7, 300, 2**53 + 1, 2**63, -(10**20), 0.0, -
 NUMBERS += [1e9, math.inf, math.nan, 1 + 2j]
 OPS = {op.name[4:]: op for op in dk.ops.dk if hasattr(op, "expression") and op.name[4] != "_"}
 SIZE = 203
+FROM_SCIPY = "erfc", "erfinv", "digamma"
 
 
 def inexact(x):
@@ -51,6 +53,8 @@ def whole(name):
 # Where NumPy lacks a function, or versions of it differ.
 MODELS = {
     "erf": through_float64(lambda x: by_math("erf", x)),
+    **{name: through_float64(getattr(special, name)) for name in FROM_SCIPY},
+    "gammaln": through_float64(lambda x: special.gammaln(np.where(np.isinf(x), np.inf, x))),
     "sigmoid": through_float64(lambda x: 1 / (1 + np.exp(-x))),
     "silu": through_float64(lambda x: x / (1 + np.exp(-x))),
     "softplus": through_float64(lambda x: np.logaddexp(x, 0)),
@@ -106,15 +110,15 @@ def special_values(rng, dtype):
         return rng.random(SIZE) < 0.5
     if dtype.kind == "f":
         limits = np.finfo(dtype)
-        special = [0, -0.0, 1, -1, np.inf, -np.inf, np.nan, limits.max, limits.min, limits.tiny]
-        special += [0.5, 2.5, 88, -104, 1000.25, -60000]
+        edges = [0, -0.0, 1, -1, np.inf, -np.inf, np.nan, limits.max, limits.min, limits.tiny]
+        edges += [0.5, 2.5, 88, -104, 1000.25, -60000]
         ordinary = 3 * rng.standard_normal(SIZE)
     else:
         limits = np.iinfo(dtype)
-        special = [0, 1, 2, limits.min, limits.max, limits.max - 1, min(2**53 + 1, limits.max)]
-        special += [min(2**53, limits.max), max(-1, limits.min)]
+        edges = [0, 1, 2, limits.min, limits.max, limits.max - 1, min(2**53 + 1, limits.max)]
+        edges += [min(2**53, limits.max), max(-1, limits.min)]
         ordinary = rng.integers(max(limits.min, -9), 10, SIZE)
-    chosen = rng.choice(np.array(special, dtype), SIZE)
+    chosen = rng.choice(np.array(edges, dtype), SIZE)
     return np.where(rng.random(SIZE) < 0.5, chosen, ordinary.astype(dtype))
 
 

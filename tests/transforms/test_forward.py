@@ -65,7 +65,7 @@ def test_levels_stay_apart():
         ((np.ones(2),), ([1.0, 1.0],), TypeError, "must be an array, got list"),
         ((np.ones(2),), (np.ones(1),), ValueError, r"shape \(1,\), and its primal \(2,\)"),
         ((np.ones(2),), (np.ones(2, "f4"),), TypeError, "float32, and its primal float64"),
-        ((np.ones(2, "i8"),), (np.ones(2),), TypeError, "floating-point arrays, got int64"),
+        ((np.ones(2, "i8"),), (np.ones(2),), TypeError, "or complex arrays, got int64"),
     ],
 )
 def test_bad_arguments(primals, tangents, error, message):
@@ -73,16 +73,14 @@ def test_bad_arguments(primals, tangents, error, message):
         dk.jvp(dk.exp, primals, tangents)
 
 
-@pytest.mark.parametrize(
-    ("function", "message"),
-    [
-        (np.asarray, "cannot leave"),
-        (lambda x: dk.abs(x * 1j), "complex"),
-    ],
-)
-def test_what_would_lose_a_tangent_raises(function, message):
-    with pytest.raises(TypeError, match=message):
-        dk.jvp(function, (dk.zeros(2),), (dk.zeros(2),))
+def test_what_would_lose_a_tangent_raises():
+    with pytest.raises(TypeError, match="cannot leave"):
+        dk.jvp(np.asarray, (dk.zeros(2),), (dk.zeros(2),))
+
+
+def test_a_tangent_passes_through_complex_numbers():
+    x = np.array([2, -3], "f4")
+    assert_close(dk.jvp(lambda x: dk.abs(x * 1j), (x,), (x,))[1], [2, 3])
 
 
 @pytest.mark.parametrize("jacobian", JACOBIANS)

@@ -116,7 +116,7 @@ def test_an_operation_means_the_same_on_one_number_for_all_lanes(device, dtype):
 
         def function(x, chosen=ops[first : first + 8]):
             wide, back = (dk.broadcast_to(each, (4, 20)) for each in (x, x[::-1]))
-            return [op(*[wide, back, wide][: len(op.inputs)]) + row for op in chosen]
+            return [dk.add(op(*[wide, back, wide][: len(op.inputs)]), row) for op in chosen]
 
         for got, wanted in zip(dk.jit(function)(column), function(column)):
             np.testing.assert_allclose(dk.asnumpy(got), dk.asnumpy(wanted), 1e-3)

@@ -15,7 +15,6 @@ from tests.support import assert_equal
     [
         lambda x: x if dk.sum(x) > 0 else -x,
         lambda x: dk.zeros(dk.sum(x > 0)),
-        lambda x: x[x > 0],
         lambda x: math.exp(x[0]),
         lambda x: dk.asnumpy(x),
         lambda x: dk.segment_sum(x, dk.astype(x, "i4")),
@@ -25,6 +24,11 @@ from tests.support import assert_equal
 def test_python_cannot_have_a_traced_arrays_values(device, function):
     with pytest.raises(TypeError, match=r"values of a traced array.*dk\.where"):
         dk.jit(function)(dk.zeros(2))
+
+
+def test_a_selection_has_no_length(device):
+    with pytest.raises(TypeError, match=r"length of x\[mask\] is not known.*dk\.where"):
+        dk.jit(lambda x: x[x > 0])(dk.zeros(2))
 
 
 @pytest.mark.parametrize("name", ["exp", "sum", "asarray", "sort", "cumsum", "mean"])
@@ -81,7 +85,7 @@ def test_arrays_that_the_library_makes_while_tracing(device):
 FOREIGN_WORK = {
     "a function": lambda library, w: library.exp(w),
     "out=": lambda library, w: library.multiply(w, 2, out=w),
-    "a method": lambda library, w: w.sort(),
+    "a method": lambda library, w: w.partition(1),
     "a read": lambda library, w: library.asnumpy(w),
     "a copy in another shape": lambda library, w: library.reshape(w.T, -1),
     "a draw": lambda library, w: library.random.rand(2),

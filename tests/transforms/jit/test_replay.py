@@ -22,9 +22,9 @@ def test_addresses_that_repeat_and_that_never_do(device, rng, monkeypatch, keeps
     if nodes := sys.modules.get("dpkernels.runtime.cuda.nodes"):
         build = nodes.built
         monkeypatch.setattr(nodes, "built", lambda *a: captures.append(1) or build(*a))
-    step, w, kept = dk.jit(deep), dk.asarray(rng.standard_normal((8, 8), "f4")), []
+    step, w, kept = dk.jit(deep), dk.asarray(rng.standard_normal((24, 24), "f4")), []
     for _ in range(60):
-        x = dk.asarray(rng.standard_normal((4, 8), "f4"))
+        x = dk.asarray(rng.standard_normal((4, 24), "f4"))
         kept = [*kept * keeps_results, (x, step(x, w))]
         assert_close(kept[-1][1], dk.asnumpy(deep(x, w)))
     for x, result in kept:
