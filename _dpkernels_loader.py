@@ -72,12 +72,12 @@ def _prepare_windows(folder: str) -> None:
     os.add_dll_directory(folder)  # type: ignore[attr-defined]
     os.environ["PATH"] = folder + os.pathsep + os.environ.get("PATH", "")
     _add_driver(os.path.join(folder, "intelocl64.dll"))
-    _name_vector_unit()
+    _configure_driver()
 
 
 def _prepare_linux(folder: str) -> None:
     _add_driver(os.path.join(folder, "libintelocl.so"))
-    _name_vector_unit()
+    _configure_driver()
     if os.path.exists(os.path.join(folder, _PINNED_RUNTIME)):
         # The compiler's environment has no oneMKL.
         present = [x for x in _PINNED_LIBRARIES if os.path.exists(os.path.join(folder, x))]
@@ -119,8 +119,10 @@ def vector_unit() -> str | None:
     return next((name for name, found in zip(_VECTOR_UNITS, present) if found), None)
 
 
-def _name_vector_unit() -> None:
-    """On a CPU that it does not know, the driver emits SSE code and aborts on floor()."""
+def _configure_driver() -> None:
+    """On a CPU that it does not know, the driver emits SSE code and aborts on floor(). The pinned
+    one offers 32 KB of local memory, too little for kernels that were written for a GPU."""
+    os.environ.setdefault("CL_CONFIG_CPU_FORCE_LOCAL_MEM_SIZE", "256KB")
     if name := vector_unit():
         os.environ.setdefault("CL_CONFIG_CPU_TARGET_ARCH", name)
 
