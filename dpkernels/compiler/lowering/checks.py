@@ -25,6 +25,7 @@ from dpkernels.compiler.lowering.kernel_types import GLOBAL, I8, I64, LOCAL
 
 _FLAG = ir.IntType(1)
 _basic_indexing, _store_item = arrayobj.basic_indexing, arrayobj.store_item
+_getitem = arrayobj._getitem_array_generic
 _get_item_pointer, _return_error = cgutils.get_item_pointer, MinimalCallConv.return_user_exc
 
 
@@ -91,6 +92,16 @@ def _indexed(
     spans = [_span(e, i, n) for i, n in zip(given, extents) if isinstance(i.type, types.Integer)]
     pointer = guarded(e, data, array.data, spans)
     return pointer, [builder.select(pointer.inside, size, I64(0)) for size in shape], strides
+
+
+def _item_or_part(
+    context: BaseContext, builder: ir.IRBuilder, result: types.Type, kind: types.Array,
+    array: cgutils.Structure, index_types: Sequence[types.Type], indices: Sequence[ir.Value],
+) -> ir.Value:  # fmt: skip
+    """numba-dpex gives a part of an array for one index, and fails for several."""
+    is_whole = all(isinstance(each, types.Integer) for each in index_types)
+    take = device_arrayobj._getitem_array_generic if is_whole else _getitem
+    return take(context, builder, result, kind, array, index_types, indices)
 
 
 def _stored(
@@ -179,7 +190,12 @@ def _gave_up(
 def in_numba() -> Iterator[None]:
     """Make numba's own indexing and errors go through these checks."""
     with (
-        mock.patch.multiple(arrayobj, basic_indexing=_indexed, store_item=_stored),
+        mock.patch.multiple(
+            arrayobj,
+            basic_indexing=_indexed,
+            store_item=_stored,
+            _getitem_array_generic=_item_or_part,
+        ),
         mock.patch.object(device_arrayobj, "basic_indexing", _indexed),
         mock.patch.object(cgutils, "get_item_pointer", _element),
         mock.patch.object(MinimalCallConv, "return_user_exc", _gave_up),
