@@ -35,7 +35,7 @@ def _signature(thing: Callable[..., object]) -> inspect.Signature:
     return inspect.Signature(
         [
             inspect.Parameter(name, kind, default=_Verbatim(default) if default else empty)
-            for name, _, default in (each.partition("=") for each in written)
+            for name, _, default in (each.partition("=") for each in written if each)
         ]
     )
 

@@ -205,6 +205,7 @@ from dpkernels.functions.views import swap_axes as swapaxes
 from dpkernels.kernels.autotuning.tuned import autotune
 from dpkernels.kernels.kernel import kernel
 from dpkernels.kernels.launch import launch
+from dpkernels.kernels.ranges import Tiles
 from dpkernels.moments.normalisation import layer_norm, rms_norm
 from dpkernels.moments.variance import std, var
 from dpkernels.plumbing.branches import register_tree

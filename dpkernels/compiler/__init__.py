@@ -25,6 +25,7 @@ FAULT_RECORD_LENGTH = 8 + 16
 # A kernel that prints gets a count of the words claimed, and then this many. Each call writes its
 # number from 1, its work-item's linear id, and a word for each number.
 PRINTED_WORDS = 1 << 16
+TILE_SIDES = range(16, 257, 16)
 
 
 @functools.cache

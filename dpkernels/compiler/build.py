@@ -20,7 +20,7 @@ from dpkernels.compiler.lowering import checks, memory
 from dpkernels.compiler.lowering.cooperation import ASKS_FOR_ITS_GROUP, WORK_GROUP
 from dpkernels.compiler.lowering.kernel_types import Item
 from dpkernels.compiler.request import Facts, Job, Request, SourceLine
-from dpkernels.compiler.targets import linking, ptx, spirv
+from dpkernels.compiler.targets import linking, ordering, ptx, spirv
 from dpkernels.errors import CompileError, located_error
 
 _COOPERATION = re.compile(
@@ -49,7 +49,7 @@ def _own_settings() -> Iterator[None]:
 
 def _typed(request: Request, places: Sequence[SourceLine]) -> tuple[rebuild.Rebuilt, CompileResult]:
     kinds = (Item(request.rank), *map(entry.numba_type, request.arguments))
-    program = rebuild.Rebuilt(request.program, places, request.floats, request.checks_errors)
+    program = rebuild.Rebuilt(request, places)
     try:
         program.kernel.compile(kinds)
     except CompileError:
@@ -72,12 +72,6 @@ def _written(plain: binding.ModuleRef, arrays: int) -> list[int]:
     parameters = list(plain.get_function("entry").arguments)[:arrays]
     untouched = {b"readonly", b"readnone"}
     return [n for n, each in enumerate(parameters) if not untouched & set(each.attributes)]
-
-
-def _local_bytes(plain: binding.ModuleRef) -> int:
-    sizes = binding.create_target_data(plain.data_layout)
-    kinds = (variable.type for variable in plain.global_variables)
-    return sum(sizes.get_pointee_abi_size(kind) for kind in kinds if "addrspace(3)" in str(kind))
 
 
 def _exchanged_bytes(plain: str) -> int:
@@ -103,7 +97,7 @@ def compile_job(job: Job) -> list[tuple[bytes, Facts]]:
         text = str(body)
         rank, arguments = request.rank, request.arguments
         local = any(argument.kind == "local" for argument in arguments)
-        cooperative = local or _COOPERATION.search(text) is not None
+        cooperative = local or bool(request.tiling) or _COOPERATION.search(text) is not None
 
         printed = ["printed"] * ("dpk.printed" in text)
 
@@ -129,7 +123,7 @@ def compile_job(job: Job) -> list[tuple[bytes, Facts]]:
             symbol=request.symbol,
             formats=entry.value_formats(rank, arguments),
             written=_written(plain, sum(argument.kind == "array" for argument in arguments)),
-            local_bytes=_local_bytes(plain),
+            local_bytes=sum(nbytes for _, nbytes in linking.local_arrays(plain).values()),
             exchanged_bytes=_exchanged_bytes(optimised),
             uses_float64=re.search(r"(?<![%\w.])double\b", optimised) is not None,
             names_float64=program.names_float64,
@@ -140,16 +134,20 @@ def compile_job(job: Job) -> list[tuple[bytes, Facts]]:
         )
         # The driver's vectoriser only takes explicit vectors apart, and sub-groups are its lanes.
         explicit = not request.vectorise or re.search(r"<\d+ x ", text) is not None
-        vectorise = not explicit or re.search("__spirv_(Group|Subgroup|BuiltIn)", text) is not None
+        vectorise = (
+            not explicit or re.search("__spirv_(Group|Subgroup|BuiltIn(?!Local))", text) is not None
+        )
         symbol, results = request.symbol, []
         for target in targets:
             if target == "ptx":
-                code = ptx.translate(linked(ptx.position, errors, indices), symbol)
+                code = ptx.translate(linked(ptx.position, errors, indices), symbol, request.tiling)
             else:
                 hints = target == "spirv-host" and re.search(r"dpk\.(stream|prefetch)", text)
                 final = plain
                 if errors or hints:
                     final = spirv.finish(linked(spirv.position, errors, indices), bool(hints))
+                if request.tiling and not request.tiling.in_warps:
+                    final = linking.edit(final, ordering.in_order_of_need)
                 code = spirv.translate(
                     final, symbol, vectorise, cooperative, target == "spirv-host"
                 )

@@ -41,6 +41,27 @@ class CapturedFunction(NamedTuple):
     constants: Sequence[str]  # its constexpr parameters
 
 
+class Tiling(NamedTuple):
+    """How a work-group holds its tiles: in bands of rows, each a work-item's or else a warp's."""
+
+    rows: int
+    in_warps: bool
+    units: bool  # the matrix units for warps; for a work-item, 32 registers of 16 lanes
+
+    @property
+    def band(self) -> int:
+        is_roomy = self.rows > 64 if self.in_warps else self.units
+        return 32 if is_roomy and self.rows % 32 == 0 else 16
+
+    @property
+    def members(self) -> int:
+        return self.rows // self.band * (32 if self.in_warps else 1)
+
+    @property
+    def uses_mma(self) -> bool:
+        return self.in_warps and self.units
+
+
 class Request(NamedTuple):
     """All that decides a binary, besides the target and the compiler itself."""
 
@@ -52,6 +73,7 @@ class Request(NamedTuple):
     checks_indices: bool
     checks_errors: bool
     vectorise: bool
+    tiling: Tiling | None = None
 
 
 class SourceLine(NamedTuple):
@@ -66,12 +88,13 @@ class Job(NamedTuple):
 
     @staticmethod
     def from_json(text: str) -> Job:
-        (symbol, program, rank, arguments, *options), places, targets = json.loads(text)
+        (symbol, program, rank, arguments, *options, tiling), places, targets = json.loads(text)
         functions, types = (
             [CapturedFunction(*each) for each in program],
             map(Argument.parsed, arguments),
         )
         request = Request(symbol, functions, rank, list(types), *options)
+        request = request._replace(tiling=tiling and Tiling(*tiling))
         return Job(request, [SourceLine(*each) for each in places], targets)
 
 

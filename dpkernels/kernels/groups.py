@@ -6,8 +6,10 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from dpkernels.compiler.request import Tiling
 from dpkernels.errors import UnfitError, UntraceableError
 from dpkernels.kernels.kernel import Loaded
+from dpkernels.kernels.ranges import Tiles
 from dpkernels.runtime.backend import Device
 from dpkernels.runtime.geometry import Axes, Shape
 from dpkernels.runtime.strided import Strided
@@ -44,6 +46,14 @@ def extent_of(name: str, shape: object) -> Shape:
             "let each handle several elements"
         )
     return extent
+
+
+def tiled(name: str, tiles: Tiles, device: Device) -> tuple[Shape, Shape, Tiling]:
+    """The range, the work-group's shape, and how that holds its tiles."""
+    (*outer, last), in_warps = sizes_of(name, "the tiles", tiles.counts), device.tuning == "gpu"
+    units = device.limits.matrix_units if in_warps else device.limits.wide_vectors
+    tiling = Tiling(operator.index(tiles.rows), in_warps, units)
+    return (*outer, last * tiling.members), (*[1] * len(outer), tiling.members), tiling
 
 
 @functools.lru_cache(maxsize=4096)
@@ -86,9 +96,10 @@ def groups_of(
     return tuple(map(operator.floordiv, extent, size)), size
 
 
-def is_small(loaded: Loaded, extent: Shape, given: Sequence[Strided]) -> bool:
+def is_small(loaded: Loaded, extent: Shape, given: Sequence[Strided], has_tiles: bool) -> bool:
     """Whether a CPU should run the launch in the calling thread. Its groups stay the same, and so
-    do its bits. The size says nothing of how long a user's loop runs."""
+    do its bits. The size says nothing of how long a user's loop runs, and tiles do far more
+    work for each byte."""
     if loaded.capture.has_users_loops or math.prod(extent) > _SMALL_ITEMS:
         return False
-    return sum([array.nbytes for array in given]) <= _SMALL_BYTES
+    return sum([array.nbytes for array in given]) <= _SMALL_BYTES >> 3 * has_tiles

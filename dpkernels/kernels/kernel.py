@@ -16,7 +16,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from dpkernels.compiler.request import Argument, Facts, Request
+from dpkernels.compiler.request import Argument, Facts, Request, Tiling
 from dpkernels.errors import CompileError, KernelUnavailableError, PrecisionWarning, UnfitError
 from dpkernels.kernels import text
 from dpkernels.kernels.arguments import described
@@ -151,31 +151,39 @@ class Kernel(Immutable):
                 self._capture = Capture(self.py_func, self._constants)
             return self._capture
 
-    def variant(self, device: Device, rank: int, signature: tuple, checked: bool | None) -> Loaded:
+    def variant(
+        self,
+        device: Device,
+        rank: int,
+        signature: tuple,
+        checked: bool | None,
+        tiling: Tiling | None,
+    ) -> Loaded:
         """`checked` is True to check everything, and None where no index needs a check."""
-        key = (device.context, device.tuning, rank, signature, checked)
+        key = (device.context, device.tuning, rank, signature, checked, tiling)
         loaded = self._loaded.get(key)
         if loaded is not None and (not (seen := loaded.capture.snapshot) or seen.unchanged()):
             return loaded
         with self._lock:
             capture = self.captured()
             if key not in self._loaded:
-                loaded = self._load(capture, device, rank, signature, checked)
+                loaded = self._load(capture, device, rank, signature, checked, tiling)
                 if isinstance(loaded.launcher, _Awaited):
                     return loaded
                 self._loaded[key] = loaded
             return self._loaded[key]
 
     def _load(
-        self, capture: Capture, device: Device, rank: int, signature: tuple, checked: bool | None
-    ) -> Loaded:
+        self, capture: Capture, device: Device, rank: int, signature: tuple, checked: bool | None,
+        tiling: Tiling | None,
+    ) -> Loaded:  # fmt: skip
         name, limits, options = self.__name__, device.limits, self.options
         arguments, floats = described(signature, device, options.floats)
         errors = checked or options.checks_errors
         indices = checked or (options.checks_indices and checked is not None)
         request = Request(
             _symbol(name), capture.program, rank, arguments, floats, indices, errors,
-            options.vectorise,
+            options.vectorise, tiling,
         )  # fmt: skip
         # A GPU's compiler would refuse it without a word, and after a long time.
         if (needed := _argument_bytes(rank, arguments, errors)) > limits.argument_bytes:

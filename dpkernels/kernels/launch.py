@@ -18,7 +18,7 @@ def launch(
 
     The kernel gets the work-item, then `arguments` and `keywords`. `shape` and `local_size` may be
     functions of a dict of all its arguments, as an autotuned kernel's range often must be. An
-    `NdRange` gives both.
+    `NdRange` gives both, and so does `Tiles`.
 
     It runs where its arrays live. On SYCL it has finished on return; on CUDA it is queued on
     CuPy's current stream.

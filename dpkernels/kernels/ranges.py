@@ -1,4 +1,4 @@
-"""SYCL's descriptions of a launch's work-items."""
+"""Descriptions of a launch's work-items: SYCL's, and a range of tiles."""
 
 from __future__ import annotations
 
@@ -6,6 +6,9 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+from dpkernels.compiler import TILE_SIDES
+from dpkernels.runtime.geometry import Axes
 
 
 class Range(tuple[int, ...]):
@@ -54,3 +57,18 @@ class NdRange:
 
     def get_local_range(self) -> Range:
         return self.local_range
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """A launch with a work-group for each of `counts` tiles, along 1 to 3 axes. The kernel's tiles
+    have this many `rows`, and the device decides how many work-items share them."""
+
+    counts: Axes
+    rows: int
+
+    def __post_init__(self) -> None:
+        if operator.index(self.rows) not in TILE_SIDES:
+            raise ValueError(
+                f"Tiles: rows must be a multiple of 16 up to {TILE_SIDES[-1]}, got {self.rows}"
+            )

@@ -3,16 +3,16 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dpkernels import compiler, settings
-from dpkernels.compiler.service import client
 from dpkernels.kernels import arguments, bounds, reports
-from dpkernels.kernels.groups import extent_of, groups_of, is_small, sizes_of
+from dpkernels.kernels.groups import extent_of, groups_of, is_small, sizes_of, tiled
 from dpkernels.kernels.kernel import Kernel
-from dpkernels.kernels.store import bundle
+from dpkernels.kernels.ranges import Tiles
+from dpkernels.kernels.store import bundle, lookup
 from dpkernels.runtime import arrays, modes, writes
 from dpkernels.runtime.geometry import Axes, Shape
 from dpkernels.runtime.programs.numbers import Number
@@ -20,9 +20,9 @@ from dpkernels.runtime.programs.recording import current_recording, perform
 from dpkernels.runtime.programs.steps import Step, StepKind
 from dpkernels.runtime.strided import Strided
 
-Sizes = Axes | Callable[[dict], Axes]  # or a function of the arguments, by name
+Sizes = Axes | Tiles | Callable[[dict], Axes | Tiles]  # or a function of the arguments, by name
 _WORTH_A_PROOF = 2**18  # work-items
-_has_compiler = functools.cache(client.available)
+_has_compiler = functools.cache(lookup.can_compile)
 
 
 class Submission(NamedTuple):
@@ -57,7 +57,7 @@ def announce(name: str, given: Sequence[Strided], written: Sequence[int]) -> Non
             follower.before_raw_write(name, given[position])
 
 
-def _chosen(sizes: Sizes | None, given: Mapping[str, object]) -> Axes | None:
+def _chosen(sizes: Sizes | None, given: Mapping[str, object]) -> Any:
     return sizes(dict(given)) if callable(sizes) else sizes
 
 
@@ -81,15 +81,19 @@ def prepare(
 ) -> Submission:  # fmt: skip
     """`is_short` tells a CPU whether one core will do, where the arrays' sizes do not show it."""
     name, recording, checked = kernel.__name__, current_recording(), is_checked()
-    extent = extent_of(name, _chosen(shape, given))
     device, signature, values, found = arguments.read(name, kernel.parameters.at_run_time, given)
+    items, tiling = _chosen(shape, given), None
+    if isinstance(items, Tiles):
+        if local_size is not None:
+            raise TypeError(f"{name}: dk.Tiles chooses the work-group, so leave local_size= out")
+        items, local_size, tiling = tiled(name, items, device)
+    extent = extent_of(name, items)
     wanted = None if 0 in extent else _chosen(local_size, given)
     kernel = kernel.specialised(given)
-    is_safe = (
-        kernel.options.checks_indices and not checked and _is_safe(kernel, extent, wanted, given)
-    )
+    may_drop_checks = kernel.options.checks_indices and not checked and not tiling
+    is_safe = may_drop_checks and _is_safe(kernel, extent, wanted, given)
     # An empty range still loads the kernel, so that a bundle made with an empty batch is complete.
-    loaded = kernel.variant(device, len(extent), signature, None if is_safe else checked)
+    loaded = kernel.variant(device, len(extent), signature, None if is_safe else checked, tiling)
     placed = list(found.values())
     for position in loaded.written:
         if not placed[position].writable:
@@ -108,7 +112,7 @@ def prepare(
         numbers = [values[n] for n in holes]
         values = [0 if type(value) is Number else value for value in values]
     small = device.kind == "cpu" and (
-        is_small(loaded, extent, placed) if is_short is None else is_short
+        is_small(loaded, extent, placed, bool(tiling)) if is_short is None else is_short
     )
     run, listing = (
         loaded.launcher.bind(device, values, holes, groups, size, small),

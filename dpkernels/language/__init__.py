@@ -1,7 +1,8 @@
 """What a kernel body may use. These names are placeholders, which the compiler fills in.
 
 Vectors take Python's arithmetic, comparison and bit operators and the functions of `math`. Beside
-a vector, a scalar counts as that value in every lane. A vector of one lane is a scalar.
+a vector, a scalar counts as that value in every lane. A vector of one lane is a scalar. Tiles
+take the same, and broadcast along an axis of size 1.
 """
 
 from dataclasses import dataclass, field
@@ -89,6 +90,27 @@ lane_min = _builtin("lane_min(vector)", "the smallest lane")
 from_half_bits = _builtin("from_half_bits(bits)", "the float32 that a float16's bits stand for")
 to_half_bits = _builtin("to_half_bits(value)", "the bits of the nearest float16, as uint16")
 
+full_tile = _builtin("full_tile(shape, value, dtype=None)", "a tile with one value everywhere")
+load_tile = _builtin(
+    "load_tile(array, start, shape, fill=0)",
+    "from (row, column) of a matrix or a local tile; elements outside that hold `fill`",
+)
+store_tile = _builtin("store_tile(array, start, tile)", "write the elements that are inside")
+local_tile = _builtin("local_tile(shape, dtype)", "a matrix in local memory, laid out for `dot`")
+copy_tile = _builtin(
+    "copy_tile(local, array, start)",
+    "begin to fill a local tile, with zeros outside the array; it is whole after the next barrier",
+)
+dot = _builtin(
+    "dot(a, b, total=None, tf32=False)",
+    "total + a @ b, for a local tile b or its .T; `a` is rounded to b's type",
+)
+row_sum = _builtin("row_sum(tile)", "a column with each row's sum")
+row_max = _builtin("row_max(tile)", "a column with each row's largest")
+row_min = _builtin("row_min(tile)", "a column with each row's smallest")
+row_numbers = _builtin("row_numbers()", "0, 1, 2, ... as a column of int32")
+column_numbers = _builtin("column_numbers(columns)", "0, 1, 2, ... as a row of int32")
+
 # For generated kernels; not public.
 gather = _builtin(
     "gather(array, start, offsets, lanes, step=1)", "a tuple with a `load` for each constant offset"
@@ -110,6 +132,7 @@ lane_numbers = _builtin("lane_numbers(lanes)", "0, 1, 2, ... as a vector of int3
 divide_id = _builtin("divide_id(number, by)", "`divmod` of positive integers below 2**32")
 array_at = _builtin("array_at(like, address, size)", "a vector of another's type, at an address")
 part_of = _builtin("part_of(array, start, size)", "a slice of a vector, unchecked")
+matrix_at = _builtin("matrix_at(array, start, shape, steps)", "a view of a vector, unchecked")
 direction = _builtin("direction(z)", "a complex number over its length, or 0")
 poll = _builtin("poll(array, index)", "read an integer that another work-group may be writing")
 
@@ -123,4 +146,6 @@ __all__ = [
     "sub_group_sum", "sub_group_max", "sub_group_min", "sub_group_shuffle",
     "load", "store", "prefetch", "full", "cast", "bitcast", "where", "fma",
     "lane_sum", "lane_max", "lane_min", "from_half_bits", "to_half_bits",
+    "full_tile", "load_tile", "store_tile", "local_tile", "copy_tile", "dot",
+    "row_sum", "row_max", "row_min", "row_numbers", "column_numbers",
 ]  # fmt: skip

@@ -12,6 +12,10 @@ class Item(Protocol):
 
     def get_local_id(self, axis: int) -> int: ...
 
+    def get_group_id(self, axis: int) -> int: ...
+
+    def get_group_range(self, axis: int) -> int: ...
+
 
 class Memory(Protocol):
     """An array, as a kernel sees it."""

@@ -57,6 +57,8 @@ class Limits:
     product_scratch: tuple[int, int] = (0, 0)  # the vendor's bytes for a short sum, and a long one
     argument_bytes: float = math.inf  # of one kernel
     exchange_slots: int = 0  # the values of local memory that a sum over a work-group takes
+    matrix_units: bool = False  # NVIDIA's, from sm_80
+    wide_vectors: bool = False  # AVX-512's
 
 
 class Launcher(Protocol):

@@ -54,7 +54,7 @@ def _cause(node: ast.AST, defined: set[str], stored: set[str]) -> str | None:
             return _NO_TEXT
         case ast.BinOp(op=ast.MatMult()):
             return (
-                "a kernel has no @; write a loop over the elements, or multiply before the launch"
+                "a kernel has no @; write a loop over the elements, or multiply tiles with dl.dot"
             )
     return _REFUSED.get(type(node))
 

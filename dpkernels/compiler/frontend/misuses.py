@@ -13,6 +13,7 @@ from numba_dpex.kernel_api import AtomicRef
 
 from dpkernels.compiler.lowering import cooperation
 from dpkernels.compiler.lowering.kernel_types import WHOLE_NUMBERS, Item, Method, Vector
+from dpkernels.compiler.lowering.tiles.layout import LocalTile, Tile
 from dpkernels.language import advice
 
 _ONE_AT_A_TIME = "write a loop over the elements, or use dl.load and dl.store"
@@ -38,6 +39,8 @@ def attribute(owner: types.Type, name: str) -> str:
     if isinstance(owner, types.Array):
         cure = advice.instead_of({"T": "reshape", "copy": "empty"}.get(name, name))
         return f"an array in a kernel has {', '.join(_OF_AN_ARRAY)}, and no {name}; {cure}"
+    if isinstance(owner, Tile) and name == "T":
+        return "only a local tile has .T; put this one in a dl.local_tile with dl.store_tile"
     return f"{owner} has no {name}{advice.spelling(name, ())}"
 
 
@@ -101,9 +104,12 @@ def call(function: object, kinds: Sequence[types.Type]) -> str | None:
     if key == "getiter":
         return f"a for loop cannot run over {kinds[0]}; use range"
     if key in (bool, operator.truth, operator.not_):
-        cure = "use dl.where" if isinstance(kinds[0], Vector) else "test one element"
+        cure = "use dl.where" if isinstance(kinds[0], (Vector, Tile)) else "test one element"
         return f"a condition must be a single value, got a {kinds[0]}; {cure}"
     name = OPERATORS_TO_BUILTINS.get(key) or getattr(key, "__name__", None)
+    if name and any(isinstance(kind, LocalTile) for kind in kinds):
+        listed = ", ".join(map(str, kinds))
+        return f"{name} does not take ({listed}); a local tile is read with dl.load_tile"
     if name and any(isinstance(kind, types.Array) for kind in kinds):
         return f"in a kernel, {name} does not work on whole arrays; {_ONE_AT_A_TIME}"
     return name and f"{name} does not take ({', '.join(map(str, kinds))}) in a kernel"

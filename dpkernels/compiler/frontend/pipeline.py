@@ -28,6 +28,7 @@ from dpkernels.compiler.lowering.kernel_types import (
     Operation,
     Vector,
 )
+from dpkernels.compiler.lowering.tiles.layout import LocalTile
 
 
 class _Lowering(lowering.Lower):
@@ -82,6 +83,8 @@ class _Lowering(lowering.Lower):
             function, variables = operator.getitem, [expr.value, expr.index]
         elif expr.op == "getattr" and isinstance(self.typeof(expr.value.name), Item):
             return _item_attribute(e, self._value(expr.value), expr.attr)
+        elif expr.op == "getattr" and isinstance(self.typeof(expr.value.name), LocalTile):
+            return Value(self.typeof(expr.value.name).turned(), self.loadvar(expr.value.name))
         else:
             return None
         kinds = [self.typeof(variable.name) for variable in variables]

@@ -19,7 +19,8 @@ from dpkernels.compiler.frontend.constants import Folder
 from dpkernels.compiler.lowering import checks, clamped, formulas, printing, scratch  # noqa: F401
 from dpkernels.compiler.lowering.emitter import RULES
 from dpkernels.compiler.lowering.kernel_types import WEAK, Operation
-from dpkernels.compiler.request import CapturedFunction, Encoded, SourceLine
+from dpkernels.compiler.lowering.tiles.layout import ON_TILES, bound
+from dpkernels.compiler.request import Encoded, Request, SourceLine
 from dpkernels.errors import CompileError, located_error
 from dpkernels.language import advice
 from dpkernels.language.source import definition, dotted_name, parameters_of
@@ -41,15 +42,9 @@ _FLOATS = {"float32": types.float32, "python": WEAK}  # by the request's name; e
 class Rebuilt:
     """The program's functions; `kernel` is the first."""
 
-    def __init__(
-        self,
-        program: Sequence[CapturedFunction],
-        places: Sequence[SourceLine],
-        floats: str,
-        strict: bool,
-    ) -> None:
-        """`floats` says what Python's floats are. A `strict` program checks for Python's errors."""
-        self._program, self._places, self.strict = program, places, strict
+    def __init__(self, request: Request, places: Sequence[SourceLine]) -> None:
+        self._program, self._places, floats = request.program, places, request.floats
+        self.strict, self.tiling = request.checks_errors, request.tiling
         self._default_float, self._as_numba = _FLOATS.get(floats, types.float64), floats == "numba"
         self.doubted: list[str] = []  # the variables whose reads are checked
         self.names_float64 = False
@@ -59,6 +54,8 @@ class Rebuilt:
         self.kernel = self._function(0, {})
 
     def _operation(self, name: str) -> Operation:
+        if self.tiling and name in ON_TILES:
+            return Operation(name, bound(name, self.tiling))
         name = _MATH_ALIASES.get(name, name)
         return Operation(name, as_numba.named(name, RULES[name]) if self._as_numba else RULES[name])
 
@@ -169,6 +166,9 @@ class _Binder(ast.NodeTransformer):
             if encoded[1] == "static_range":
                 cure = "it stands only at the head of a for loop"
             raise self._refuse(node, f"{name} is not available in kernels{'; ' * bool(cure)}{cure}")
+        if encoded[0] == "builtin" and encoded[1] in ON_TILES and not self._program.tiling:
+            cure = "launch the kernel over dk.Tiles(counts, rows)"
+            raise self._refuse(node, f"{name} needs a work-group that holds tiles; {cure}")
         value = self._program.value(encoded)
         if encoded[0] == "literal":
             return ast.copy_location(ast.Constant(value), node)

@@ -15,9 +15,10 @@ from dpkernels.compiler.lowering.kernel_types import (
     Operation,
     Vector,
 )
+from dpkernels.compiler.lowering.tiles.layout import Bound, Tile, piece_by_piece
 
 Rule = Callable[..., Value | None]
-_REAL = (*WHOLE_NUMBERS, types.Float, Vector)
+_REAL = (*WHOLE_NUMBERS, types.Float, Vector, Tile)
 TESTS = (operator.is_, operator.is_not, operator.eq, operator.ne)  # these may be given None
 _OPERATORS: dict[Callable[..., object], Rule] = {
     **arithmetic.OPERATORS,
@@ -46,10 +47,13 @@ def rule_for(
     if plain != tuple(kinds) and key in (bool, operator.not_, *TESTS):
         return None
     rule = _general_rule(function, plain)
-    if rule and numbas_types and not any(isinstance(kind, Vector) for kind in plain):
+    if rule and numbas_types and not any(isinstance(kind, (Vector, Tile)) for kind in plain):
         language = isinstance(function, (Operation, Method, types.NumberClass))
         return rule if language else as_numba.operator_rule(key, plain, rule)
     whole = all(isinstance(kind, WHOLE_NUMBERS) for kind in plain)
+    elements = (kind.dtype if isinstance(kind, (Vector, Tile)) else kind for kind in plain)
+    if rule and not whole and all(isinstance(kind, WHOLE_NUMBERS) for kind in elements):
+        return integers.FOR_VECTORS.get(rule, rule)
     return integers.IN_PLACE_OF.get(rule, rule) if rule and whole else rule
 
 
@@ -72,10 +76,15 @@ def _general_rule(
         return complexes.OPERATORS.get(key)
     if isinstance(function, types.NumberClass) and isinstance(function.dtype, _REAL):
         return _cast_rule(function.dtype) if len(kinds) == 1 else None
+    if isinstance(kinds[0], Tile) and key is bool:
+        return None
     if isinstance(kinds[0], Vector) and key in (operator.getitem, bool):
         return None if key is bool else arithmetic.lane
     return _OPERATORS.get(key)
 
 
 def applied(rule: Rule, e: Emitter, values: list[Value], keywords: dict[str, Value]) -> Value:
+    has_tiles = any(isinstance(each.type, Tile) for each in (*values, *keywords.values()))
+    if has_tiles and not isinstance(rule, Bound):
+        return piece_by_piece(rule, e, values, keywords)
     return rule(e, *values, **keywords) or Value(types.none, e.context.get_dummy_value())

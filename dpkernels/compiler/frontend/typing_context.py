@@ -28,6 +28,7 @@ from dpkernels.compiler.lowering.kernel_types import (
     Weak,
     mixed_integers,
 )
+from dpkernels.compiler.lowering.tiles.layout import LocalTile
 
 T = TypeVar("T")
 
@@ -117,6 +118,8 @@ class Typing:
         return self._stock.resolve_value_type(value)
 
     def resolve_getattr(self, kind: types.Type, name: str) -> types.Type:
+        if isinstance(kind, LocalTile) and name == "T":
+            return kind.turned()
         if not isinstance(kind, Item):
             found = self._stock.resolve_getattr(kind, name)
         elif name in cooperation.METHODS:

@@ -10,7 +10,7 @@ from numba.core import cgutils
 from dpkernels.compiler.lowering.arithmetic import lane_count
 from dpkernels.compiler.lowering.cooperation import DEVICE
 from dpkernels.compiler.lowering.emitter import Emitter, Value, rule
-from dpkernels.compiler.lowering.kernel_types import GLOBAL, I8, I32, I64
+from dpkernels.compiler.lowering.kernel_types import GLOBAL, I8, I32, I64, array_type
 from dpkernels.compiler.lowering.memory import (
     UNROLLED_LANES,
     Flat,
@@ -170,6 +170,21 @@ def array_at(e: Emitter, like: Value, address: Value, size: Value) -> Value:
 @rule
 def part_of(e: Emitter, array: Value, start: Value, size: Value) -> Value:
     return _vector_over(e, array, e.builder.gep(Flat(e, array).data, [e.index(start)]), size)
+
+
+@rule
+def matrix_at(e: Emitter, array: Value, start: Value, shape: Value, steps: Value) -> Value:
+    flat, kind = Flat(e, array), array_type(array.type.dtype, 2, "A", GLOBAL)
+    itemsize = I64(e.context.get_abi_sizeof(flat.element))
+    fields = e.context.make_array(kind)(e.context, e.builder)
+    e.context.populate_array(
+        fields,
+        data=e.builder.gep(flat.data, [e.index(start)]),
+        shape=list(map(e.index, e.members(shape))),
+        strides=[e.builder.mul(e.index(step), itemsize) for step in e.members(steps)],
+        itemsize=itemsize,
+    )
+    return Value(kind, fields._getvalue())
 
 
 @rule

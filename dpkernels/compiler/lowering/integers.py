@@ -12,7 +12,7 @@ from numba import types
 
 from dpkernels.compiler.lowering import arithmetic
 from dpkernels.compiler.lowering.emitter import RULES, Emitter, Value, is_signed
-from dpkernels.compiler.lowering.kernel_types import I64, Exact
+from dpkernels.compiler.lowering.kernel_types import I32, I64, Exact
 
 _FALSE = ir.IntType(1)(0)
 _BITWISE = {"and": "and_", "or": "or_", "xor": "xor"}
@@ -197,3 +197,24 @@ def divide_with_remainder(e: Emitter, x: Value, y: Value) -> Value:
     rules = RULES["floordiv"], RULES["mod"]
     whole = not any(isinstance(each.dtype, types.Float) or each.lanes > 1 for each in (x, y))
     return e.pack([(IN_PLACE_OF[rule] if whole else rule)(e, x, y) for rule in rules])
+
+
+def _by_lanes(scalar_rule: Callable[..., Value], e: Emitter, a: Value, b: Value) -> Value:
+    a, b = e.promote(a, b)
+
+    def piece(*operands: ir.Value) -> ir.Value:
+        result, is_vector = operands[0], isinstance(operands[0].type, ir.VectorType)
+        for lane in map(I32, range(getattr(result.type, "count", 1))):
+            own = (e.builder.extract_element(x, lane) if is_vector else x for x in operands)
+            found = e.cast(scalar_rule(e, *(Value(a.dtype, x) for x in own)), a.dtype).ir
+            result = e.builder.insert_element(result, found, lane) if is_vector else found
+        return result
+
+    return e.lanewise(piece, a.dtype, a, b)
+
+
+# Hardware divides no vectors of integers.
+FOR_VECTORS = {
+    each: functools.partial(_by_lanes, IN_PLACE_OF[each])
+    for each in (arithmetic.mod, arithmetic.floordiv)
+}

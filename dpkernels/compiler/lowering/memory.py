@@ -69,28 +69,12 @@ def item_pointer(
     return add_bytes(builder, data, functools.reduce(builder.add, map(builder.mul, inds, strides)))
 
 
-class Flat:
-    """An array as a run of elements: any vector, or a C-ordered array of more axes."""
+class Elements:
+    """Converts between values and the form that they have in an array."""
 
-    def __init__(self, e: Emitter, array: Value) -> None:
-        kind = array.type
-        if not isinstance(kind, types.Array) or (kind.ndim > 1 and kind.layout != "C"):
-            raise TypingError(f"expected a 1-D or C-contiguous array, got {kind}")
-        self.e, self.stored, self.dtype = e, kind.dtype, element_of(kind.dtype)
-        self.fields = e.context.make_array(kind)(e.context, e.builder, array.ir)
-        self.data, self.size = self.fields.data, self.fields.nitems
-        self.contiguous = kind.layout == "C"
-        self.element = self.data.type.pointee
-
-    def pointer(self, index: ir.Value, count: int = 1) -> ir.Value:
-        builder = self.e.builder
-        ends = [index, builder.add(index, I64(count - 1))] if count > 1 else [index]
-        if self.contiguous:
-            pointer = builder.gep(self.data, [index])
-        else:
-            stride = builder.extract_value(self.fields.strides, 0)
-            pointer = add_bytes(builder, self.data, builder.mul(index, stride))
-        return guarded(self.e, pointer, self.data, [Span(end, self.size) for end in ends])
+    def __init__(self, e: Emitter, stored: types.Type) -> None:
+        self.e, self.stored, self.dtype = e, stored, element_of(stored)
+        self.element = e.context.get_data_type(stored)
 
     def converted(self, value: Value) -> Value:
         narrow = self.stored in CONVERSIONS
@@ -108,6 +92,29 @@ class Flat:
         if self.stored == types.boolean:
             return builder.zext(piece, kernel_types.shaped_like(I8, piece.type))
         return CONVERSIONS[self.stored][1](builder, piece) if self.stored in CONVERSIONS else piece
+
+
+class Flat(Elements):
+    """An array as a run of elements: any vector, or a C-ordered array of more axes."""
+
+    def __init__(self, e: Emitter, array: Value) -> None:
+        kind = array.type
+        if not isinstance(kind, types.Array) or (kind.ndim > 1 and kind.layout != "C"):
+            raise TypingError(f"expected a 1-D or C-contiguous array, got {kind}")
+        super().__init__(e, kind.dtype)
+        self.fields = e.context.make_array(kind)(e.context, e.builder, array.ir)
+        self.data, self.size = self.fields.data, self.fields.nitems
+        self.contiguous = kind.layout == "C"
+
+    def pointer(self, index: ir.Value, count: int = 1) -> ir.Value:
+        builder = self.e.builder
+        ends = [index, builder.add(index, I64(count - 1))] if count > 1 else [index]
+        if self.contiguous:
+            pointer = builder.gep(self.data, [index])
+        else:
+            stride = builder.extract_value(self.fields.strides, 0)
+            pointer = add_bytes(builder, self.data, builder.mul(index, stride))
+        return guarded(self.e, pointer, self.data, [Span(end, self.size) for end in ends])
 
     def read(self, start: ir.Value, lanes: int) -> list[ir.Value]:
         return [

@@ -26,13 +26,17 @@ def _array_over(e: Emitter, data: ir.Value, shape: Sequence[int], dtype: types.T
 
 
 def module_memory(
-    e: Emitter, size: int, dtype: types.Type, space: int, content: ir.Constant | None
-) -> ir.Value:
+    e: Emitter, size: int, dtype: types.Type, space: int, content: ir.Constant | None,
+    name: str = "", alignment: int = 16,
+) -> ir.Value:  # fmt: skip
+    """With a `name`, all the functions of a kernel get the same memory."""
     block = ir.ArrayType(e.context.get_data_type(dtype), size)
     module = e.builder.module
-    memory = ir.GlobalVariable(module, block, module.get_unique_name("block"), addrspace=space)
-    memory.linkage, memory.align, memory.initializer = "internal", 16, block(content)
-    memory.global_constant = space == GLOBAL
+    if (memory := module.globals.get(name)) is None:
+        memory = ir.GlobalVariable(module, block, name or module.get_unique_name("block"), space)
+        memory.linkage = "weak_odr" if name else "internal"
+        memory.align, memory.initializer = alignment, block(content)
+        memory.global_constant = space == GLOBAL
     start = e.builder.bitcast(memory, block.element.as_pointer(space))
     if space == LOCAL:  # the CPU driver gets constant addresses wrong where a branch chooses one
         start = e.builder.gep(start, [e.call("dpk.zero", kernel_types.I64, [], "readnone")])

@@ -93,6 +93,16 @@ def declarations(module: binding.ModuleRef) -> list[Declared]:
     ]
 
 
+def local_arrays(module: binding.ModuleRef) -> dict[str, tuple[str, int]]:
+    """By name, the type of each one's address, and its bytes."""
+    sizes = binding.create_target_data(module.data_layout)
+    return {
+        each.name: (str(each.type), sizes.get_pointee_abi_size(each.type))
+        for each in module.global_variables
+        if "addrspace(3)" in str(each.type)
+    }
+
+
 def link_text(module: binding.ModuleRef, text: str) -> None:
     addition = binding.parse_assembly(text)
     addition.triple, addition.data_layout = module.triple, module.data_layout

@@ -8,10 +8,13 @@ from llvmlite import binding, ir
 
 from dpkernels.compiler.lowering.emitter import Emitter
 from dpkernels.compiler.lowering.kernel_types import I32, I64
+from dpkernels.compiler.lowering.tiles.layout import BANKS_BYTES
+from dpkernels.compiler.request import Tiling
 from dpkernels.compiler.targets import linking, ptx_builtins
 from dpkernels.errors import CompileError
 
 _TRIPLE = "nvptx64-nvidia-cuda"
+_STATIC_LOCAL_BYTES = 48 << 10
 # LLVM aborts the process on an intrinsic that it cannot select, so others are refused first.
 _SELECTABLE = re.compile(
     r"llvm\.(nvvm|assume|lifetime|experimental\.noalias|mem(cpy|set|move)|fma|fabs|sqrt|floor|ceil"
@@ -49,11 +52,12 @@ def position(e: Emitter, extent: list, size: list, groups: list) -> dict[str, li
 
 
 @functools.cache
-def _machine() -> binding.TargetMachine:
+def _machine(uses_mma: bool) -> binding.TargetMachine:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     target = binding.Target.from_triple(_TRIPLE)
-    return target.create_target_machine(cpu="sm_70", features="+ptx63", opt=3)
+    cpu, features = ("sm_80", "+ptx70") if uses_mma else ("sm_70", "+ptx63")
+    return target.create_target_machine(cpu=cpu, features=features, opt=3)
 
 
 @functools.cache
@@ -120,9 +124,27 @@ def _with_signed_exits(assembly: str) -> str:
     return re.sub(r"\bsetp\.lt\.u(32|64)\s+(%\w+), (%\w+), (-\d+);", signed, assembly)
 
 
-def translate(module: binding.ModuleRef, symbol: str) -> bytes:
-    machine = _machine()
-    definitions = [ptx_builtins.definition(function) for function in linking.declarations(module)]
+def _with_pooled_local_memory(module: binding.ModuleRef) -> binding.ModuleRef:
+    """Past 48 KB, local memory is one block that the launch asks for. Its name has its size."""
+    arrays, offsets, size = linking.local_arrays(module), {}, 0
+    for name, (_, nbytes) in arrays.items():
+        offsets[name], size = size, size + nbytes + -nbytes % BANKS_BYTES
+    if size <= _STATIC_LOCAL_BYTES:
+        return module
+    text, pool = str(module), f"[0 x i8], [0 x i8] addrspace(3)* @pool_of_{size}"
+    for name, (kind, _) in arrays.items():
+        spelled = rf'@"?{re.escape(name)}"?(?![\w.$])'
+        start = f"i8 addrspace(3)* getelementptr ({pool}, i64 0, i64 {offsets[name]})"
+        text = re.sub(rf"^{spelled} = .*", "", text, flags=re.M)
+        text = re.sub(spelled, f"bitcast ({start} to {kind})", text)
+    declared = f"@pool_of_{size} = external addrspace(3) global [0 x i8], align {BANKS_BYTES}"
+    return binding.parse_assembly(f"{text}\n{declared}")
+
+
+def translate(module: binding.ModuleRef, symbol: str, tiling: Tiling | None) -> bytes:
+    machine, declared = _machine(bool(tiling and tiling.uses_mma)), linking.declarations(module)
+    has_copies = any(function.name == "dpk.copy_async" for function in declared)
+    definitions = [ptx_builtins.definition(function, has_copies) for function in declared]
     linking.link_text(module, ptx_builtins.with_support("".join(definitions)))
     module = linking.edit(linking.inline_everything(module), _for_nvptx)
     module.triple, module.data_layout = _TRIPLE, str(machine.target_data)
@@ -131,11 +153,15 @@ def translate(module: binding.ModuleRef, symbol: str) -> bytes:
         library.triple, library.data_layout = module.triple, module.data_layout
         module.link_in(library)
         module = linking.inline_everything(module)
-    module = linking.optimised(module, machine)
+    module = _with_pooled_local_memory(linking.optimised(module, machine))
     for function in linking.declarations(module):
         if function.name != "__nvvm_reflect" and not _SELECTABLE.match(function.name):
             raise CompileError(f"the kernel uses {function.name}, which has no PTX translation")
     module.get_function("entry").name = symbol
     assembly = machine.emit_assembly(linking.edit(module, linking.with_signed_booleans))
+    if tiling:  # so that the driver leaves registers for the whole group
+        assembly = assembly.replace("\n)\n{", f"\n)\n.maxntid {tiling.members}\n{{", 1)
+    if has_copies:  # its local memory is soon another group's
+        assembly = assembly.replace("\tret;", "\tcp.async.wait_all;\n\tret;")
     cures = _with_wrapping_negatives, _with_widening_shifts, _with_signed_fields, _with_signed_exits
     return functools.reduce(lambda text, cure: cure(text), cures, assembly).encode()

@@ -59,8 +59,31 @@ def with_support(definitions: str) -> str:
     return text + "".join(declared.values())
 
 
-def definition(function: Declared) -> str:
-    """The text that defines `function`, or nothing if there is no translation."""
+def _assembly(text: str, constraints: str = "", operands: str = "") -> str:
+    """LLVM 14 would move a read of local memory across its own barrier, which names no such array.
+    So these touch all memory."""
+    return f'call void asm sideeffect "{text}", "{constraints}~{{memory}}"({operands}) convergent\n'
+
+
+_BARRIER = _assembly("bar.sync 0;")
+_FOR_TILES = {
+    "__spirv_BuiltInLocalInvocationId": """%x = call i32 @llvm.nvvm.read.ptx.sreg.tid.x()
+        %id = zext i32 %x to i64
+        ret i64 %id""",
+    "dpk.band_barrier": _assembly("bar.warp.sync -1;") + "ret void",
+    "dpk.copy_async": "%here = ptrtoint i8 addrspace(3)* %a0 to i32\n"
+    + _assembly(
+        "cp.async.cg.shared.global [$0], [$1], 16, $2;",
+        "r,l,r,",
+        "i32 %here, i8 addrspace(1)* %a1, i32 %a2",
+    )
+    + "ret void",
+}
+
+
+def definition(function: Declared, has_copies: bool) -> str:
+    """The text that defines `function`, or nothing if there is no translation. In a kernel that
+    `has_copies` under way, a barrier waits for those too."""
     name = function.name
     short = name.removeprefix("__spirv_")
     if name.startswith(("dpk.load", "dpk.store", "dpk.stream")):
@@ -68,6 +91,8 @@ def definition(function: Declared) -> str:
             [function.result, *function.parameters][-1 if "dpk.s" in name else 0]
         )
         return function.define(memory_access(function, min(lanes * itemsize, 16)))
+    if name in _FOR_TILES:
+        return function.define(_FOR_TILES[name])
     if name == "dpk.aligned":
         low = "%address = ptrtoint i8 addrspace(1)* %a0 to i64\n%low = and i64 %address, 15"
         return function.define(f"{low}\n%aligned = icmp eq i64 %low, 0\nret i1 %aligned")
@@ -81,7 +106,8 @@ def definition(function: Declared) -> str:
     if name in OPENCL_MATH or name in ("isnan", "isinf"):
         return function.define(_math(function))
     if short == "ControlBarrier":
-        return function.define(_fence("sync", "icmp ult i32 %a1, 2") + _BARRIER + "ret void")
+        wait = _assembly("cp.async.wait_all;") * has_copies
+        return function.define(f"{_fence('sync', 'icmp ult i32 %a1, 2')}{wait}{_BARRIER}ret void")
     if short == "MemoryBarrier":
         return function.define("call void @llvm.nvvm.membar.gl()\nret void")
     if fact := _FACTS.get(short.removeprefix("BuiltIn")):
@@ -94,10 +120,6 @@ def definition(function: Declared) -> str:
     if short.startswith("Atomic") and (body := _atomic(function, short.removeprefix("Atomic"))):
         return function.define(body)
     return ""
-
-
-# LLVM 14 would move a read of local memory across its own barrier, which names no such array.
-_BARRIER = 'call void asm sideeffect "bar.sync 0;", "~{memory}"() convergent\n'
 
 
 def _fence(label: str, condition: str) -> str:

@@ -32,6 +32,10 @@ _HOST_SUPPORT = """
 declare void @llvm.prefetch.p1i8(i8 addrspace(1)*, i32, i32, i32)
 !0 = !{i32 1}
 """
+_BARRIER_DECLARED = (
+    "declare spir_func void @_Z22__spirv_ControlBarrieriii(i32, i32, i32) convergent\n"
+)
+_BARRIER = "call spir_func void @_Z22__spirv_ControlBarrieriii(i32 2, i32 2, i32 272)\nret void"
 _INTEGER_STEP = re.compile(
     r"\s*(%\S+) = (?:add|sub|mul|shl|[al]shr|[su]div|and|x?or|trunc|[sz]ext) (?!i1 )(.*)"
 )
@@ -58,6 +62,8 @@ def finish(module: binding.ModuleRef, for_host: bool) -> binding.ModuleRef:
         if verb == "prefetch":
             locality = 3 if function.name.endswith("near") else 2
             text += function.define(_HOST_PREFETCH.format(locality) * for_host + "ret void")
+        elif verb == "band_barrier":
+            text += _BARRIER_DECLARED + function.define(_BARRIER)
         elif verb == "aligned":  # only PTX has faster accesses for it
             text += function.define("ret i1 false")
         elif verb == "stream" and for_host:

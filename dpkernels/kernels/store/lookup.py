@@ -113,22 +113,42 @@ def compile_together(jobs: Sequence[Callable[..., object]], processes: int) -> N
             executor.shutdown(wait=False, cancel_futures=True)
 
 
-def obtain(
+def _for_other_hardware(request: Request, target: str) -> Request | None:
+    """A bundle has each tiled kernel with the hardware's units, and without."""
+    if not request.tiling or (request.tiling.in_warps and target != "ptx"):
+        return None
+    return request._replace(tiling=request.tiling._replace(units=not request.tiling.units))
+
+
+def obtain(name: str, request: Request, places: Sequence[SourceLine], target: str) -> Binary | None:
+    """There is no binary if the mode has taken the job for later."""
+    recording = bundle.recording()
+    targets = [target, "ptx"] if recording and recording[0] == "ptx" != target else [target]
+    if recording and (twin := _for_other_hardware(request, targets[-1])):
+        _obtained(name, twin, places, targets[-1:])
+    return _obtained(name, request, places, targets)
+
+
+def _obtained(
     name: str,
     request: Request,
     places: Sequence[SourceLine],
-    target: str,
+    targets: Sequence[str],
     helper: Compiler | None = None,
 ) -> Binary | None:
-    """There is no binary if the mode has taken the job for later."""
-    described = json.dumps(request, sort_keys=True)
-    recording = bundle.recording()
-    targets = [target, "ptx"] if recording and recording[0] == "ptx" != target else [target]
+    """For the first target. A bundle gets that for the last."""
+    described, recording, target = (
+        json.dumps(request, sort_keys=True),
+        bundle.recording(),
+        targets[0],
+    )
     keys = {each: _key(described, each) for each in targets}
     found = {each: binary for each in targets if (binary := _stored(name, keys[each], each))}
     if missing := [each for each in targets if each not in found]:
         if (mode := modes.current()).recording and mode.missing is not None:
-            mode.missing[keys[target]] = functools.partial(obtain, name, request, places, target)
+            mode.missing[keys[target]] = functools.partial(
+                _obtained, name, request, places, targets
+            )
             return None
         for each, binary in zip(missing, _compile(name, Job(request, places, missing), helper)):
             cache.write(keys[each], name, each, binary)

@@ -73,12 +73,13 @@ class CudaDevice(Device):
         self.context = object()
         self.limits = Limits(
             properties["maxThreadsPerBlock"],
-            _STATIC_SHARED_BYTES,
+            properties["sharedMemPerBlockOptin"],
             properties["multiProcessorCount"],
             True,
             blas.scratch_bytes(properties["major"]),
             launcher.ARGUMENT_BYTES,
             _WARPS_IN_A_GROUP,
+            matrix_units=properties["major"] >= _FIRST_WITH_TF32,
         )
         self._number, self._capability = number, properties["major"]
         self._alone = runtime.getDeviceCount() == 1

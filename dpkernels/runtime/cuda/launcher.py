@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import math
+import re
 import struct
 import threading
 from collections.abc import Sequence
@@ -38,6 +39,11 @@ class Launcher:
         self._module.load(code + b"\0")
         self._function = self._module.get_function(symbol)
         self._handle = self._function.ptr
+        pool = re.search(rb"\.extern \.shared .* pool_of_(\d+)", code)
+        self._pooled = int(pool[1]) if pool else 0
+        if pool:
+            most = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            driver.funcSetAttribute(self._handle, most, self._pooled)
         attribute = driver.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
         self.largest_group = driver.funcGetAttribute(attribute, self._handle)
         self._formats, self._pointers = value_formats, pointers
@@ -87,8 +93,8 @@ class Launcher:
                 put(words, offset, *given[numbers])
             if building.chain is None:
                 stream = get_current_stream().ptr
-                launch(self._handle, grid, 1, 1, x, y, 1, 0, stream, 0, block.start)
+                launch(self._handle, grid, 1, 1, x, y, 1, self._pooled, stream, 0, block.start)
             else:
-                building.chain.launch(self._handle, grid, x, y, block.start)
+                building.chain.launch(self._handle, grid, x, y, self._pooled, block.start)
 
         return device.on_own_card(run)

@@ -63,8 +63,8 @@ class Chain:
             self.parts.append(_Executable(graph))
             runtime.graphDestroy(graph)
 
-    def launch(self, function: int, grid: int, x: int, y: int, extras: int) -> None:
-        self._add("Kernel", struct.pack("P7IPP", function, grid, 1, 1, x, y, 1, 0, 0, extras))
+    def launch(self, function: int, grid: int, x: int, y: int, pooled: int, extras: int) -> None:
+        self._add("Kernel", struct.pack("P7IPP", function, grid, 1, 1, x, y, 1, pooled, 0, extras))
 
     def fill(self, byte: int, count: int, pointer: int) -> None:
         details = struct.pack("PNIINN", pointer, count, byte, 1, count, 1)

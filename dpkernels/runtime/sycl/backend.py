@@ -125,6 +125,7 @@ class SyclDevice(Device):
             hardware.has_aspect_fp64,
             argument_bytes=intel_gpu.ARGUMENT_BYTES if self._is_intel_gpu else math.inf,
             exchange_slots=intel_gpu.EXCHANGE_SLOTS * self._is_intel_gpu,
+            wide_vectors=self.kind == "cpu" and hardware.native_vector_width_float >= 16,
         )
         self._largest_allocation = hardware.max_mem_alloc_size if self.kind == "gpu" else math.inf
         self._usm_type = usm_type
