@@ -213,6 +213,7 @@ from dpkernels.plumbing.trees import tree_leaves, tree_map
 from dpkernels.runtime.arrays import asnumpy, device_of, empty_like
 from dpkernels.runtime.devices import default_device, device, devices, synchronize
 from dpkernels.runtime.geometry import Array
+from dpkernels.runtime.modes import matmul_precision
 from dpkernels.runtime.profiling import profile
 from dpkernels.saving import load, save
 from dpkernels.testing.opcheck import opcheck
@@ -250,7 +251,8 @@ __all__ = [
     "PrecisionWarning",
     "devices", "device", "default_device", "device_of", "synchronize", "profile",
     "asarray", "asnumpy", "empty_like",
-    "kernel", "autotune", "launch", "Array", "custom_op", "ops", "opcheck",
+    "kernel", "autotune", "launch", "Tiles", "matmul_precision",
+    "Array", "custom_op", "ops", "opcheck",
     "jit", "grad", "value_and_grad", "vjp", "jvp", "vmap", "jacfwd", "jacrev", "hessian",
     "scan", "fori_loop", "while_loop", "cond", "switch", "at",
     "checkpoint", "stop_gradient", "tree_map", "tree_leaves", "register_tree",

@@ -125,11 +125,12 @@ class Neighbourhood:
             w = dk.matmul(network(basis.values), matrices[-1])
             return o3.TensorProductConv(product)(x, y, w, self.graph)
         values, slopes = basis._at_knots
-        table = dk.matmul(Knots.table(*dk.jvp(network, (values,), (slopes,))), matrices[-1])
         probed = None
-        if basis._tabulation.probing:
-            values, slopes = basis._at(basis._tabulation.knots.probes)
-            probed = dk.jvp(lambda x: dk.matmul(network(x), matrices[-1]), (values,), (slopes,))
+        with dk.matmul_precision("float32"):  # splines are checked to far finer than TF32
+            table = dk.matmul(Knots.table(*dk.jvp(network, (values,), (slopes,))), matrices[-1])
+            if basis._tabulation.probing:
+                values, slopes = basis._at(basis._tabulation.knots.probes)
+                probed = dk.jvp(lambda x: dk.matmul(network(x), matrices[-1]), (values,), (slopes,))
         basis._tabulation.tables.append(RadialTable(table, basis._per_element is not None, probed))
         rows, shares = basis._located
         return tabulated_convolution(x, y, shares, rows, table, form, self._edges)

@@ -1,6 +1,7 @@
 """Prepared calls: one pass over the arguments finds a program, and only a miss validates."""
 
 import collections
+import operator
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Protocol
@@ -16,6 +17,7 @@ UNPREPARED = object()
 _MOST_VARIANTS = 4  # of one key: for other overlaps, or other values in a description
 _RESTLESS = 16  # misses in a row, after which a signature is unlikely to come again
 _MOST_STRANGERS = 4096
+_options = operator.attrgetter("checked", "poison", "precision")  # of a mode, which change steps
 
 
 class Runnable(Protocol):
@@ -76,8 +78,8 @@ class Programs:
         """The key, and the signers and values of all arguments. Raises UnsignedError."""
         mode, signers = modes.current(), self._by_position
         key = [raw(RAW_TUNING), raw(RAW_DEBUG), raw(RAW_DEVICE)]
-        if mode is not modes.PLAIN and (mode.checked or mode.poison is not None):
-            key.append((modes.Mode, mode.checked, mode.poison))
+        if mode is not modes.PLAIN and (options := _options(mode)) != _options(modes.PLAIN):
+            key.append((modes.Mode, *options))
         if keywords or len(given) > len(signers):
             signers = self.signers(len(given), keywords)
             given += tuple(keywords.values())

@@ -113,6 +113,7 @@ class Product(NamedTuple):
     scratch: int  # bytes
     scale: float = 1.0
     adds: bool = False  # to what the result holds
+    precision: str = "float32"  # to which float32 factors may be rounded
 
 
 class Triangles(NamedTuple):

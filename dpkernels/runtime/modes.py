@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, NamedTuple
+
+from dpkernels.plumbing.choices import choice
 
 
 class Recorder:
@@ -25,6 +27,7 @@ class Mode(NamedTuple):
     profiles: tuple[Callable[..., None], ...] = ()  # each is told of every timed event
     # If given, a recording compiles nothing, but leaves the jobs here and makes no program.
     missing: dict[str, Callable[..., object]] | None = None
+    precision: str = "float32"  # the least that a product of float32 may use inside
 
 
 PLAIN = Mode()
@@ -39,3 +42,22 @@ def changed(**fields: Any) -> Iterator[None]:
         yield
     finally:
         _mode.reset(token)
+
+
+def matmul_precision(precision: str) -> AbstractContextManager[None]:
+    """Inside a `with`, float32 products may round their factors to "tf32" or "bfloat16", where the
+    device has matrix units. They still add in float32. "float32" forbids it, as is the default.
+
+    A product's gradient keeps the precision that the product had.
+    """
+    allowed = "float32", "tf32", "bfloat16"
+    return changed(precision=choice("matmul_precision", "precision", precision, allowed))
+
+
+def precision_now() -> str:
+    return current().precision
+
+
+def with_precision(precision: str) -> AbstractContextManager[None]:
+    """For work that was put off: that of the call which asked for it."""
+    return nullcontext() if precision == current().precision else changed(precision=precision)

@@ -16,7 +16,7 @@ from dpkernels.functions.elementwise.catalogue import add, astype, real, total
 from dpkernels.functions.reductions import sum_to_shape
 from dpkernels.plumbing.branches import rebuilt
 from dpkernels.plumbing.trees import Tree
-from dpkernels.runtime import arrays
+from dpkernels.runtime import arrays, modes
 from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.recording import current_recording
 from dpkernels.transforms.batching import by_rule
@@ -184,7 +184,8 @@ def walk_back(entries: list[Entry], pending: Pending) -> Iterator[tuple[str, lis
             raise _overwritten(f"{entry.name} saved")
         if entry.seals:
             yield entry.name, entry.seals
-        _pass(entry, pending)
+        with modes.with_precision(entry.precision):
+            _pass(entry, pending)
 
 
 def expect_intact(tape: Tape, sealed: list[tuple[str, list[Seal]]]) -> None:

@@ -71,6 +71,7 @@ class Entry:
     recalls: dict[int, statics.Recall] = field(default_factory=dict)  # of static arguments
     seals: list[Seal] = field(default_factory=list)  # of what it saves, where the user can write
     is_overwritten: bool = False
+    precision: str = field(default_factory=modes.precision_now)
 
     def saved(self) -> Sequence[int]:
         """The positions of the values that its gradient reads."""

@@ -54,6 +54,7 @@ class Multiplication(Form):
     is the target's own elements, to which that is added."""
 
     scale: float = 1.0
+    precision: str = "float32"
 
 
 class Task(NamedTuple):

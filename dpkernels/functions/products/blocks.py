@@ -13,8 +13,9 @@ from dpkernels import language as dl
 from dpkernels.kernels.arguments import Integers
 from dpkernels.kernels.kernel import Kernel, serial_kernel
 from dpkernels.kernels.launch import launch
+from dpkernels.kernels.ranges import Tiles
 from dpkernels.language.types import Item, Lanes, Memory
-from dpkernels.runtime import arrays
+from dpkernels.runtime import arrays, modes
 from dpkernels.runtime.backend import Device
 from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.strided import Strided
@@ -224,6 +225,37 @@ def _gpu_kernel(name: str) -> Kernel:
     return serial_kernel(multiply_blocks, name, sums=16 + 24 + 16)  # c, a and b, and their places
 
 
+@functools.cache
+def _tf32_kernel(name: str) -> Kernel:
+    def multiply_blocks(
+        item: Item, blocks: Memory, terms: Memory, scales: Memory, tiles: int, steps: tuple,
+        deepest: int, a: Memory, b: Memory, c: Memory,
+    ) -> None:  # fmt: skip
+        batch, tile = divmod(item.get_group_id(0), tiles)
+        block, top, left = _find_tile(blocks, tile, _GPU_ROWS, _GPU_COLUMNS)
+        height, width = blocks[block, _HEIGHT], blocks[block, _WIDTH]
+        staged = dl.local_tile((_GPU_ROWS, _GPU_COLUMNS), c.dtype)
+        total = dl.full_tile((_GPU_ROWS, _GPU_COLUMNS), 0, c.dtype)
+        for term in range(blocks[block, _FIRST_TERM], blocks[block, _END_TERM]):
+            whole = min(terms[term, _DEPTH], deepest - batch * terms[term, _DEPTH])
+            in_a = terms[term, _A_ROW], terms[term, _A_COLUMN]
+            in_b = terms[term, _B_ROW], terms[term, _B_COLUMN]
+            of_a = dl.matrix_at(a, terms[term, _A] + batch * steps[0], (height, whole), in_a)
+            of_b = dl.matrix_at(b, terms[term, _B] + batch * steps[1], (whole, width), in_b)
+            for first in range(0, whole, _GPU_ROWS):
+                factor = dl.load_tile(of_a, (top, first), (_GPU_ROWS, _GPU_ROWS))
+                weights = dl.load_tile(of_b, (first, left), (_GPU_ROWS, _GPU_COLUMNS))
+                dl.barrier(item)
+                dl.store_tile(staged, (0, 0), weights * scales[term])
+                dl.barrier(item)
+                total = dl.dot(factor, staged, total, tf32=True)
+        in_c = blocks[block, _C_ROW], blocks[block, _C_COLUMN]
+        of_c = dl.matrix_at(c, blocks[block, _C] + batch * steps[2], (height, width), in_c)
+        dl.store_tile(of_c, (top, left), total)
+
+    return serial_kernel(multiply_blocks, name, sums=16 + 32 + 16)
+
+
 @functools.lru_cache(maxsize=1024)
 def _tables(
     blocks: tuple[Block, ...],
@@ -267,9 +299,10 @@ def multiply_blocks(
     kept = tuple(block for block in blocks if block.height and block.width)
     kept = kept if on_cpu else tuple(each for block in kept for each in block.flattened())
     *tables, tiles = _tables(kept, *tile, dtype, device, device.context)
-    launch(
-        _cpu_kernel(lanes, name) if on_cpu else _gpu_kernel(name),
-        batches * tiles * (1 if on_cpu else _GPU_GROUP),
-        *tables, tiles, Integers(steps), deepest, *operands,
-        local_size=None if on_cpu else _GPU_GROUP,
-    )  # fmt: skip
+    given = *tables, tiles, Integers(steps), deepest, *operands
+    if on_cpu:
+        launch(_cpu_kernel(lanes, name), batches * tiles, *given)
+    elif dtype == np.float32 and modes.precision_now() != "float32":
+        launch(_tf32_kernel(name), Tiles(batches * tiles, _GPU_ROWS), *given)
+    else:
+        launch(_gpu_kernel(name), batches * tiles * _GPU_GROUP, *given, local_size=_GPU_GROUP)

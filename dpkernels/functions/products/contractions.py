@@ -107,7 +107,8 @@ def _contracted(a: _Term, b: _Term, needed: set[Label], sizes: dict[Label, int])
         head = [stack] * bool(stack)
         product = matmul(a.laid_out(*head, rows, summed), b.laid_out(*head, summed, columns))
     else:
-        terms = multiply(a.laid_out(stack, summed), b.laid_out(stack, summed))
+        wide = promotion.working(a.array.dtype) if a.array.dtype.kind == "f" else a.array.dtype
+        terms = multiply(astype(a.laid_out(stack, summed), wide), b.laid_out(stack, summed))
         product = astype(reductions.sum(terms, 1), terms.dtype)
     labels = stack + rows + columns
     return _Term(reshape(product, [sizes[label] for label in labels]), labels)
@@ -117,7 +118,9 @@ def _in_pairs(terms: list[_Term], wanted: list[Label]) -> Array:
     """Each time the pair with the least result, beyond what the two hold now."""
     sizes = _sizes(terms)
     dtype = arrays.device_of(terms[0].array).narrowed(result_type(*(x for x, _ in terms)))
-    wide = promotion.working(dtype) if dtype.kind == "f" and len(terms) > 1 else dtype
+    lone = set(terms[0].labels) ^ set(terms[-1].labels)
+    is_one_step = len(terms) <= 2 and lone <= set(wanted)  # so float16 is rounded once
+    wide = promotion.working(dtype) if dtype.kind == "f" and not is_one_step else dtype
     terms = [
         _Term(broadcast_to(astype(x, wide), [sizes[label] for label in labels]), labels)
         for x, labels in terms

@@ -42,23 +42,22 @@ def _result_shape(a: Shape, b: Shape) -> tuple[Shape, Shape]:
 
 @custom_op("dk::matmul", prepared=True)
 def matmul(a: Array, b: Array) -> Array:
-    """`a @ b`, with NumPy's rules for vectors and stacks."""
+    """`a @ b`, with NumPy's rules for vectors and stacks. float16 is summed in float32."""
     (leading, shape), dtype = _result_shape(a.shape, b.shape), promotion.promote([a.dtype, b.dtype])
     dtype = arrays.device_of(a).narrowed(dtype)
     if dtype.kind not in "fc":
         return reshape(astype(_by_sums(*_as_matrices(a, b), math.prod(shape)), dtype), shape)
-    working = promotion.working(dtype)
-    left, right = _as_matrices(astype(a, working), astype(b, working))
+    left, right = _as_matrices(astype(a, dtype), astype(b, dtype))
     if right.ndim == 2 and left.ndim > 2:
         left = reshape(left, (math.prod(left.shape[:-1]), left.shape[-1]))
     elif leading:
         left, right = (broadcast_to(x, leading + x.shape[-2:]) for x in (left, right))
     piece = min(max(16 * min(left.shape[-2], right.shape[-1]), 256), 4 * _LONG_SUM)
-    if left.shape[-1] > max(_LONG_SUM, 2 * piece):
-        return astype(reshape(_in_pieces(left, right, piece), shape), dtype)
-    out = arrays.allocate(shape, working, arrays.device_of(a))
+    if left.shape[-1] > max(_LONG_SUM, 2 * piece) and dtype != np.float16:
+        return reshape(_in_pieces(left, right, piece), shape)
+    out = arrays.allocate(shape, dtype, arrays.device_of(a))
     multiply_into(arrays.view(out, (*left.shape[:-1], right.shape[-1])), left, right)
-    return astype(out, dtype)
+    return out
 
 
 def _in_pieces(a: Array, b: Array, piece: int) -> Array:

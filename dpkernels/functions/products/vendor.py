@@ -8,10 +8,11 @@ import operator
 
 import numpy as np
 
-from dpkernels.functions.elementwise.evaluation import dense
+from dpkernels.functions.elementwise.evaluation import COPY, ELEMENTWISE, dense
 from dpkernels.functions.elementwise.tasks import Multiplication, Named, Reduction, Task
 from dpkernels.language.expression import Expression
-from dpkernels.runtime import arrays
+from dpkernels.language.promotion import working
+from dpkernels.runtime import arrays, modes
 from dpkernels.runtime.backend import Device, Factor, Product
 from dpkernels.runtime.geometry import Array
 from dpkernels.runtime.programs.recording import perform
@@ -84,14 +85,18 @@ def _product(a: Strided, b: Strided, out: Strided) -> Product | None:
 
 
 def _calls(a: Strided, b: Strided, out: Strided) -> list[tuple[Strided, Strided, Strided]]:
-    """Empty if BLAS cannot work on the arrays where they lie, or cannot be called directly."""
+    """Empty if BLAS cannot work on the arrays where they lie, or cannot be called directly.
+
+    For float16 that is as for float32, so that a bundle has the same kernels on any device.
+    """
     if lies_by_columns(out):
         a, b, out = map(_turned, (b, a, out))
     calls = [(a, b, out)]
     if not _product(a, b, out) and _has_few_members(out):
         calls = [(_member(a, n), _member(b, n), _member(out, n)) for n in range(out.shape[-3])]
     product = _product(*calls[0])
-    return calls if product and out.device.multiplier(product) else []
+    is_able = product and out.device.multiplier(product._replace(dtype=working(out.dtype)))
+    return calls if is_able else []
 
 
 def is_direct(task: Task) -> bool:
@@ -99,17 +104,35 @@ def is_direct(task: Task) -> bool:
     return bool(_calls(task.arrays[0], task.arrays[1], task.targets[0]))
 
 
+def _widened(x: Strided, is_read: bool = True) -> Strided:
+    """As float32. What all of a stack share stays one matrix."""
+    if lies_by_columns(x):
+        return _turned(_widened(_turned(x), is_read))
+    own = tuple(size if stride else 1 for size, stride in zip(x.shape[:-2], x.strides))
+    shared = x.arranged(own + x.shape[-2:], x.strides) if set(own) == {1} else x
+    wide = arrays.describe(arrays.allocate(shared.shape, np.dtype(np.float32), x.device))
+    if is_read:
+        Task(COPY, [shared], [wide], ELEMENTWISE).submit()
+    return wide.arranged(x.shape, (0,) * len(own) + wide.strides[-2:]) if shared is not x else wide
+
+
 def _by_library(device: Device, a: Array, b: Array, out: Array) -> None:
     device.call_library("matmul", a, b, out=out)
 
 
-def _multiply(a: Strided, b: Strided, out: Strided, scale: float = 1.0, adds: bool = False) -> None:
-    device = out.device
-    if calls := _calls(a, b, out):
-        product = _product(*calls[0])
-        assert product is not None
-        run = device.multiplier(product._replace(scale=scale, adds=adds))
-        assert run is not None
+def _multiply(
+    a: Strided, b: Strided, out: Strided, form: Multiplication, adds: bool = False
+) -> None:
+    device, calls = out.device, _calls(a, b, out)
+    product = _product(*calls[0]) if calls else None
+    run = product and device.multiplier(
+        product._replace(scale=form.scale, adds=adds, precision=form.precision)
+    )
+    if out.dtype == np.float16 and not run:
+        _multiply(_widened(a), _widened(b), wide := _widened(out, adds), form, adds)
+        Task(COPY, [wide], [out], ELEMENTWISE).submit()
+        return
+    if product and run:
         scratch = arrays.describe(arrays.empty(product.scratch, np.uint8, device))
         for given in calls:
             perform(Step("matmul", device, run, [*given, scratch], [2, 3]))
@@ -124,7 +147,7 @@ def _multiply(a: Strided, b: Strided, out: Strided, scale: float = 1.0, adds: bo
 def _launch(task: Task) -> None:
     assert isinstance(task.form, Multiplication)
     a, b, *addend = task.arrays
-    _multiply(a, b, task.targets[0], task.form.scale, bool(addend))
+    _multiply(a, b, task.targets[0], task.form, bool(addend))
 
 
 def _without(x: Strided, axis: int) -> Strided:
@@ -139,7 +162,7 @@ def _with_axis(x: Strided, axis: int) -> Strided:
 def _launch_sums(task: Task) -> None:
     a, b = _without(task.arrays[0], -2), _turned(_without(task.arrays[1], -3))
     a, b = (x if _is_readable(x) else _packed(x) for x in (a, b))
-    _multiply(a, b, _without(task.targets[0], -1))
+    _multiply(a, b, _without(task.targets[0], -1), Multiplication(_launch))
 
 
 def as_sums(a: Strided, b: Strided, out: Strided) -> Task:
@@ -158,10 +181,12 @@ def multiply_into(out: Array, a: Array, b: Array) -> None:
     the terms of the sums.
     """
     left, right, result = map(arrays.describe, (a, b, out))
+    is_tiny = max(a.shape[-1 - lies_by_columns(left)], b.shape[-1]) <= _TINY
     if not a.size or not b.size:
         arrays.fill(result)
-    elif max(a.shape[-1 - lies_by_columns(left)], b.shape[-1]) <= _TINY and out.dtype.kind == "f":
+    elif is_tiny and out.dtype.char in "fd":
         as_sums(left, right, result).submit()
     else:
         factors = [x if _is_readable(x) else _packed(x) for x in (left, right)]
-        Task(_TERMS, factors, [result], Multiplication(_launch)).submit()
+        precision = modes.precision_now() if out.dtype == np.float32 else modes.PLAIN.precision
+        Task(_TERMS, factors, [result], Multiplication(_launch, precision=precision)).submit()

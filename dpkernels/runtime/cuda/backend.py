@@ -207,6 +207,8 @@ class CudaDevice(Device):
             raise CompileError(str(error)) from error
 
     def multiplier(self, product: Product) -> Run | None:
+        if not self.limits.matrix_units:
+            product = product._replace(precision="float32")
         run = self.on_own_card(blas.multiplier)(product, self._number)
         return run and self.on_own_card(run)
 

@@ -14,6 +14,10 @@ from dpkernels.runtime.backend import Product, Run, Triangles
 from dpkernels.runtime.cuda.nodes import as_run
 
 _PREFIXES = {"f": "S", "d": "D", "F": "C", "D": "Z"}
+# cudaDataType, and cublasComputeType_t
+_TYPES = {"f": 0, "d": 1, "e": 2, "F": 4, "D": 5}
+_SUMS_IN_DOUBLE, _SUMS_BY_PRECISION = 70, {"float32": 68, "bfloat16": 75, "tf32": 77}
+_ANY_ALGORITHM, _NO_NARROW_PARTIAL_SUMS = -1, 16
 _MOST_CALLS = 16  # for a stack of triangles
 
 
@@ -42,6 +46,8 @@ class _Handle:
     def __init__(self) -> None:
         self.value, self.stream = c_void_p(), 0
         _expect_success(_routine("cublasCreate_v2", c_void_p)(ctypes.byref(self.value)))
+        set_mode = _routine("cublasSetMathMode", c_void_p, c_int)
+        _expect_success(set_mode(self.value, _NO_NARROW_PARTIAL_SUMS))
 
 
 # By card. None is ever destroyed, as that waits for the device and so spoils any thread's capture.
@@ -66,24 +72,26 @@ def _with_handle(call: Callable[..., int], card: int) -> Run:
 
 
 def multiplier(product: Product, card: int) -> Run | None:
-    dtype, count, m, n, k, left, right, result, room, scale, adds = product
+    dtype, count, m, n, k, left, right, result, room, scale, adds, precision = product
     if max(count, m, n, k, left.leading, right.leading, result.leading) >= 2**31:
         return None
     stacked = count > 1
-    matrix = (c_void_p, c_int, *[c_int64] * stacked)
+    matrix = (c_void_p, c_int, c_int, *[c_int64] * stacked)
     gemm = _routine(
-        f"cublas{_PREFIXES[dtype.char]}gemm{'StridedBatched' if stacked else '_v2'}",
-        c_void_p, *[c_int] * 5, c_void_p, *matrix, *matrix, c_void_p, *matrix, *[c_int] * stacked,
+        f"cublasGemm{'StridedBatched' * stacked}Ex",
+        c_void_p, *[c_int] * 5, c_void_p, *matrix, *matrix, c_void_p, *matrix,
+        *[c_int] * (2 + stacked),
     )  # fmt: skip
-    alpha, beta = (np.array(x, dtype).tobytes() for x in (scale, adds))
+    alpha, beta = (np.array(x, np.result_type(dtype, "f")).tobytes() for x in (scale, adds))
     # cuBLAS is column-major, so it computes the transposed product.
     head = (right.transposed, left.transposed, n, m, k, alpha)
-    of_a, of_b = left[1 : 2 + stacked], right[1 : 2 + stacked]
-    of_c = (*result[1:], count) if stacked else (result.leading,)
+    of_a, of_b, of_c = ((_TYPES[dtype.char], *x[1 : 2 + stacked]) for x in (left, right, result))
+    sums = _SUMS_IN_DOUBLE if dtype.char in "dD" else _SUMS_BY_PRECISION[precision]
+    tail = (*[count] * stacked, sums, _ANY_ALGORITHM)
 
     def call(handle: c_void_p, a: int, b: int, c: int, scratch: int) -> int:
         return set_scratch(handle, scratch, room) or gemm(
-            handle, *head, b, *of_b, a, *of_a, beta, c, *of_c
+            handle, *head, b, *of_b, a, *of_a, beta, c, *of_c, *tail
         )
 
     set_scratch = _routine("cublasSetWorkspace_v2", c_void_p, c_void_p, c_size_t)

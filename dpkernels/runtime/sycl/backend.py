@@ -282,7 +282,8 @@ class SyclDevice(Device):
         return self.kind == "cpu" and mkl.library() is not None
 
     def multiplier(self, product: Product) -> Run | None:
-        return blas.multiplier(product, self._catch_up_with_all) if self._has_mkl() else None
+        is_able = self._has_mkl() and product.dtype.char in mkl.PREFIXES
+        return blas.multiplier(product, self._catch_up_with_all) if is_able else None
 
     def triangular_solver(self, systems: Triangles) -> Run | None:
         return blas.triangular_solver(systems, self._catch_up_with_all) if self._has_mkl() else None

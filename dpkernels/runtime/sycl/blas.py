@@ -21,7 +21,7 @@ def _scalar(value: float, dtype: np.dtype) -> float | bytes:
 
 
 def multiplier(product: Product, wait: Callable[[], None]) -> Run:
-    dtype, count, m, n, k, left, right, result, _, scale, adds = product
+    dtype, count, m, n, k, left, right, result, _, scale, adds, _ = product
     stacked, scalar = count > 1, _scalar_type(dtype)
     matrix = (c_void_p, c_int64, *[c_int64] * stacked)
     gemm = routine(

@@ -9,7 +9,7 @@ import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from dpkernels.core import statics
 from dpkernels.core.definition import Definition
 from dpkernels.core.tracer import open_levels
 from dpkernels.plumbing.trees import leaves, substituted
+from dpkernels.runtime import modes
 from dpkernels.runtime.geometry import Shape
 from dpkernels.runtime.programs.numbers import fresh
 from dpkernels.runtime.programs.recording import current_recording, current_stage
@@ -40,6 +41,7 @@ class Equation:
     arguments: Sequence[statics.Recall]  # each gives a tree with variables among its leaves
     reads: Sequence[Variable]
     results: Sequence[Variable | None]
+    precision: str = field(default_factory=modes.precision_now)
 
     @staticmethod
     def of(
@@ -56,9 +58,10 @@ class Equation:
             substituted(recall(), lambda leaf: known[leaf] if type(leaf) is Variable else leaf)
             for recall in self.arguments
         ]
-        if isinstance(self.function, Definition):
-            return self.function.schema.invoke(self.function, given)
-        return self.function(*given)
+        with modes.with_precision(self.precision):
+            if isinstance(self.function, Definition):
+                return self.function.schema.invoke(self.function, given)
+            return self.function(*given)
 
 
 class Region(NamedTuple):
@@ -191,7 +194,8 @@ class _Printer:
                 given.pop()
             name = str(getattr(node.function, "__name__", "")).strip("_")
             made = f"{self._declared(node.results)} = " if node.results else ""
-            yield f"{made}{name}{self._spelled(given)}"
+            is_rounded = node.precision != modes.PLAIN.precision
+            yield f"{made}{name}{self._spelled(given)}" + f" in {node.precision}" * is_rounded
             for title, graph in getattr(node.function, "graphs", {}).items():
                 yield from (f"    {line}" for line in self.graph(graph, title))
 

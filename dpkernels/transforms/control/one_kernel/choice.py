@@ -33,7 +33,7 @@ def _with_products_inside(lowering: Lowering) -> tuple[Schedule, Schedule]:
     for position, step in enumerate(steps):
         if type(step) is Deferred and isinstance(step.form, Multiplication):
             a, b, out = step.arrays
-            if out.dtype.kind == "f" and math.prod(out.shape) * a.shape[-1] <= _MOST_PRODUCT:
+            if out.dtype.char in "fd" and math.prod(out.shape) * a.shape[-1] <= _MOST_PRODUCT:
                 if lies_by_columns(b) and b.owner.role is Role.CAPTURED:
                     given, b = b, lowering.allocate(b.shape, b)
                     before.append(Deferred.of(Task(COPY, [given], [b], ELEMENTWISE)))
