@@ -1,4 +1,4 @@
-"""Pieces of neural networks that are no plain NumPy."""
+"""Labels of classes: their cross-entropy, and their one-hot form."""
 
 import functools
 import operator
@@ -7,25 +7,21 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dpkernels import random
 from dpkernels.core.placement import placed
 from dpkernels.core.registry import custom_op
 from dpkernels.functions import reductions, softmax
 from dpkernels.functions.arranging import expand_dims, squeeze
 from dpkernels.functions.creation import iota, zeros_like
-from dpkernels.functions.elementwise.catalogue import astype, equal, exp, log, subtract, where
+from dpkernels.functions.elementwise.catalogue import astype, equal, exp, log, subtract
 from dpkernels.functions.elementwise.op import fixed
 from dpkernels.functions.indexing.gathering import checked_places, picked
 from dpkernels.functions.views import stacked
 from dpkernels.language import promotion
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array
-from dpkernels.runtime.programs.numbers import derive
 from dpkernels.transforms.forward import jvp
 from dpkernels.transforms.jit.compiled import Compiled
 from dpkernels.transforms.reverse import vjp
-
-__all__ = ["cross_entropy", "dropout", "one_hot"]
 
 
 def _columns(logits: Array) -> Array:
@@ -101,23 +97,6 @@ _cross_entropy.rules.takes_absent_cotangents = True
 def cross_entropy(logits: Array, labels: Array) -> Array:
     """One loss for each row of the last axis. A label outside the classes is an IndexError."""
     return _cross_entropy(logits, labels)[0]
-
-
-def _kept_share(rate: float) -> float:
-    if not 0 <= rate <= 1:
-        raise ValueError(f"dropout: rate must be from 0 to 1, got {rate}")
-    return 1 - float(rate)
-
-
-_dropped = fixed(
-    lambda x, unit, kept: where(unit < kept, x / where(kept == 0, 1.0, kept), 0), "dropout"
-)
-
-
-@placed("key", "x")
-def dropout(key: Array, x: Array, rate: float) -> Array:
-    """Each element is 0 with the probability `rate`, and else scaled so that its mean stays."""
-    return _dropped(x, random.uniform(key, x.shape), derive(_kept_share, rate))
 
 
 @placed("labels")
