@@ -1,13 +1,11 @@
-"""The tutorials' kernels, with their index checks and without."""
+"""The first tutorial's kernels, with their index checks and without."""
 
 import math
 from collections.abc import Callable
 
 import dpkernels as dk
 from dpkernels import language as dl
-from dpkernels.kernels.capture import python_function
 from dpkernels.language.types import Item, Memory
-from examples import attention
 
 
 def muladd(item: Item, a: Memory, b: Memory, c: float, out: Memory) -> None:
@@ -30,16 +28,6 @@ def row_norms(item: Item, x: Memory, out: Memory) -> None:
 
 
 def launcher(name: str, checked: bool, x: dk.Array) -> Callable[[], dk.Array]:
-    """For an x of (8, length, 64), or for the first tutorial of any size."""
-    if name == "attention":
-        tune = dk.autotune(attention.CONFIGS, key="q", checked=checked)
-        kernel, out = tune(python_function(attention.attention_kernel._kernel)), dk.empty_like(x)
-
-        def grid(given: dict) -> tuple[int, int, int]:
-            queries = given["queries"]
-            return -(-x.shape[1] // queries), 8 * given["team"], queries // given["lanes"]
-
-        return lambda: dk.launch(kernel, grid, x, x, x, out, width=64) or out
     if name == "muladd":
         kernel, out = dk.kernel(muladd, checked=checked), dk.empty_like(x)
         return lambda: dk.launch(kernel, x.shape, x, x, 1.0, out) or out

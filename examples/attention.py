@@ -16,133 +16,51 @@ def plain_attention(q: dk.Array, k: dk.Array, v: dk.Array) -> dk.Array:
     return dk.matmul(dk.softmax(dk.where(seen, scores, -math.inf)), v)
 
 
-def add_product(sums, a, first, steps: dl.constexpr, b, place, shape: dl.constexpr):
-    """sums[r, lane] += a[first + r * steps[0] + n * steps[1]] * b[n, place + lane], for all n."""
-    rows, depth, lanes = shape
-    for sixteen in range(depth // 16):
-        for step in dl.static_range(16):
-            n = 16 * sixteen + step
-            vector = dl.load(b, n * b.shape[1] + place, lanes)
-            for r in dl.static_range(rows):
-                factor = dl.load(a, first + r * steps[0] + n * steps[1], 1)
-                dl.store(sums, r * lanes, dl.fma(factor, vector, dl.load(sums, r * lanes, lanes)))
+CONFIGS = [{"rows": 64, "span": 64}, {"rows": 128, "span": 32}]
 
 
-def fetch(item, tile, source, start, end, share: dl.constexpr):
-    """Each work-item of the group copies its share of a tile."""
-    at = share * item.get_local_linear_id()
-    values = dl.load(source, start + at, share, count=end - start - at)
-    dl.barrier(item)  # nobody still reads the old tile
-    dl.store(tile, at, values)
-    dl.barrier(item)
-
-
-PLACES = np.arange(16, dtype=np.int32)
-CONFIGS = [
-    dict(queries=queries, lanes=lanes, team=team, span=span, local_size=(1, team, queries // lanes))
-    for queries, lanes, team, span in [(64, 4, 16, 64), (32, 4, 16, 32), (16, 16, 8, 16)]
-]
-
-
-@dk.autotune(CONFIGS, key="q", checked=False)
+@dk.autotune(CONFIGS, key="q")
 def attention_kernel(
-    item,
-    q,
-    k,
-    v,
-    out,
-    width: dl.constexpr,
-    queries: dl.constexpr,  # of a work-group
-    lanes: dl.constexpr,  # queries of a work-item
-    team: dl.constexpr,  # work-items that have the same queries
-    span: dl.constexpr,  # keys of a tile
+    item, q, k, v, out, width: dl.constexpr, rows: dl.constexpr, span: dl.constexpr
 ):
-    length, keys, columns = q.shape[1], span // team, width // team
-    head, member, place = item.get_group_id(1), item.get_local_id(1), lanes * item.get_local_id(2)
-    origin, end = head * length * width, (head + 1) * length * width
-    share = span * width // (team * queries // lanes)
-
-    # Later queries see more keys. Their groups go first, and short ones fill in beside long ones.
-    turn, turns = item.get_group_id(0), item.get_group_range(0)
-    first = queries * (turns - 1 - turn if 2 * turn < turns else turn - (turns + 1) // 2)
-
-    asked = dl.local_array((width, queries), q.dtype)
-    tile = dl.local_array(span * width, q.dtype)  # keys, and then values
-    weights = dl.local_array((span, queries), q.dtype)  # also a team's maxima and totals
-    mine, present = origin + (first + place) * width, length - first - place
-    for column in range(member, width, team):
-        values = dl.load(q, mine + column, lanes, step=width, count=present)
-        dl.store(asked, column * queries + place, values / math.sqrt(width))
-
-    top, total = dl.full(lanes, -math.inf, q.dtype), dl.full(lanes, 0, q.dtype)
-    result = dl.private_array(columns * lanes, q.dtype)
-    dl.store(result, 0, dl.full(columns * lanes, 0, q.dtype))
-    for key in range(0, min(first + queries, length), span):
-        # 1. The scores of this member's keys, and the team's largest so far.
-        fetch(item, tile, k, origin + key * width, end, share)
-        scores = dl.private_array(keys * lanes, q.dtype)
-        dl.store(scores, 0, dl.full(keys * lanes, 0, q.dtype))
-        row = member * keys
-        add_product(scores, tile, row * width, (width, 1), asked, place, (keys, width, lanes))
-        best = top
-        for r in dl.static_range(keys):
-            seen = dl.load(PLACES, 0, lanes) >= key + row + r - first - place
-            score = dl.where(seen, dl.load(scores, r * lanes, lanes), -math.inf)
-            dl.store(scores, r * lanes, score)
-            best = dl.where(score > best, score, best)
-        dl.store(weights, member * queries + place, best)
-        fetch(item, tile, v, origin + key * width, end, share)
-        for other in range(team):
-            theirs = dl.load(weights, other * queries + place, lanes)
-            best = dl.where(theirs > best, theirs, best)
-        dl.barrier(item)
-
-        # 2. Their weights, beside that largest score. What was summed before shrinks to match.
-        shrink, top = math.exp(top - best), best
-        total *= shrink
-        for r in dl.static_range(keys):
-            weight = math.exp(dl.load(scores, r * lanes, lanes) - top)
-            dl.store(weights, (row + r) * queries + place, weight)
-            total += weight
-        dl.barrier(item)
-
-        # 3. All the tile's weights, times this member's columns of the values.
-        sums = dl.private_array(columns * lanes, q.dtype)
-        for c in dl.static_range(columns):
-            dl.store(sums, c * lanes, shrink * dl.load(result, c * lanes, lanes))
-        add_product(
-            sums, tile, member * columns, (1, width), weights, place, (columns, span, lanes)
-        )
-        dl.store(result, 0, dl.load(sums, 0, columns * lanes))
-
-    dl.barrier(item)
-    dl.store(weights, member * queries + place, total)
-    dl.barrier(item)
-    total = dl.full(lanes, 0, q.dtype)
-    for other in range(team):
-        total += dl.load(weights, other * queries + place, lanes)
-    for c in dl.static_range(columns):
-        values = dl.load(result, c * lanes, lanes) / total
-        dl.store(out, mine + member * columns + c, values, step=width, count=present)
+    # Later queries see more keys, so their groups go first.
+    first = rows * (item.get_group_range(0) - 1 - item.get_group_id(0))
+    head = item.get_group_id(1)
+    keys, values = dl.local_tile((span, width), k.dtype), dl.local_tile((span, width), v.dtype)
+    queries = dl.load_tile(q[head], (first, 0), (rows, width))
+    top, total = dl.full_tile((rows, 1), -math.inf, q.dtype), dl.full_tile((rows, 1), 0, q.dtype)
+    result = dl.full_tile((rows, width), 0, q.dtype)
+    for start in range(0, min(first + rows, k.shape[1]), span):
+        dl.barrier(item)  # nobody still reads the old keys and values
+        dl.copy_tile(keys, k[head], (start, 0))
+        dl.copy_tile(values, v[head], (start, 0))
+        dl.barrier(item)  # the new ones have arrived
+        scores = dl.dot(queries, keys.T) * (1 / math.sqrt(q.shape[2]))
+        if start + span > first:
+            seen = dl.column_numbers(span) + start <= dl.row_numbers() + first
+            scores = dl.where(seen, scores, -math.inf)
+        larger = max(top, dl.row_max(scores))
+        weights, shrink, top = math.exp(scores - larger), math.exp(top - larger), larger
+        total = shrink * total + dl.row_sum(weights)
+        result = dl.dot(weights, values, shrink * result)
+    dl.store_tile(out[head], (first, 0), result / total)
 
 
 @dk.custom_op("tutorial::attention")
 def attention(q: dk.Array, k: dk.Array, v: dk.Array) -> dk.Array:
-    if q.ndim != 3 or not q.shape == k.shape == v.shape or q.shape[2] not in (16, 32, 64, 128):
+    if q.ndim != 3 or not q.shape == k.shape == v.shape or not 0 < q.shape[2] <= 128:
         raise ValueError(
-            "expected one shape (heads, length, width), with a width of 16, 32, 64 or 128, "
+            "expected one shape (heads, length, width), with a width up to 128, "
             f"got {q.shape}, {k.shape} and {v.shape}"
         )
-    if not q.dtype == k.dtype == v.dtype or q.dtype not in (np.float32, np.float64):
-        raise TypeError(f"expected all float32 or all float64, got {q.dtype, k.dtype, v.dtype}")
+    if not q.dtype == k.dtype == v.dtype or q.dtype.kind != "f":
+        raise TypeError(f"expected one type of float, got {q.dtype, k.dtype, v.dtype}")
     (heads, length, width), out = q.shape, dk.empty(q.shape, q.dtype, dk.device_of(q))
 
-    def grid(given: dict) -> tuple[int, int, int]:
-        queries = given["queries"]
-        return -(-length // queries), heads * given["team"], queries // given["lanes"]
+    def tiles(given: dict) -> dk.Tiles:
+        return dk.Tiles((-(-length // given["rows"]), heads), given["rows"])
 
-    q, k, v = (x if x.flags.c_contiguous else dk.copy(x) for x in (q, k, v))
-    dk.launch(attention_kernel, grid, q, k, v, out, width=width)
+    dk.launch(attention_kernel, tiles, q, k, v, out, width=width + -width % 16)
     return out
 
 

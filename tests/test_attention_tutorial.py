@@ -11,14 +11,14 @@ from examples.attention import attention, plain_attention
 from tests.support import ROOT, assert_close, host_only, not_on_windows, run_python
 
 
-def inputs(device, heads, length, width=16):
+def inputs(device, heads, length, width=12):
     return [
         dk.asarray(x, device=device)
         for x in np.random.default_rng(length).standard_normal((3, heads, length, width), "f4")
     ]
 
 
-@pytest.mark.parametrize("config", example.CONFIGS, ids=lambda config: config["queries"])
+@pytest.mark.parametrize("config", example.CONFIGS, ids=lambda config: config["rows"])
 def test_each_config_attends_at_any_length(config, device, monkeypatch):
     alone = dk.autotune([config])(example.attention_kernel.py_func)
     monkeypatch.setattr(example, "attention_kernel", alone)
@@ -55,7 +55,7 @@ for length in (512, 8192):
 
 def test_bad_shapes_and_types_are_named(device):
     q, k, v = inputs(device, 1, 4)
-    with pytest.raises(ValueError, match=r"\(1, 3, 16\)"):
+    with pytest.raises(ValueError, match=r"\(1, 3, 12\)"):
         attention(q, k[:, :3], v)
     with pytest.raises(TypeError, match="int32"):
         attention(q, k, dk.astype(v, "int32"))
