@@ -41,9 +41,9 @@ def attention(mixed, heads, positions, cache):
     q, k, v = (x.reshape(batch, length, heads, -1).swapaxes(1, 2) for x in dk.split(mixed, 3, -1))
     if cache:
         cache[:] = k, v = [dk.index_add(old, positions, new, 2) for old, new in zip(cache, (k, v))]
-    visible = dk.arange(k.shape[2]) <= positions[:, None]
-    scores = dk.where(visible, q @ dk.matrix_transpose(k) * q.shape[-1] ** -0.5, -math.inf)
-    return (dk.softmax(scores) @ v).swapaxes(1, 2).reshape(batch, length, -1)
+    visible = dk.arange(k.shape[2]) <= positions[:, None] if cache else None
+    attended = dk.nn.attention(q, k, v, causal=not cache, mask=visible)
+    return attended.swapaxes(1, 2).reshape(batch, length, -1)
 
 
 def layer_count(params):

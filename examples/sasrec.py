@@ -1,7 +1,5 @@
 """SASRec (Kang and McAuley, 2018): causal attention over a user's items predicts the next one."""
 
-import math
-
 import numpy as np
 
 import dpkernels as dk
@@ -38,11 +36,10 @@ def states(params, x, key=None):
     def dropped(x, number):
         return x if key is None else dk.nn.dropout(dk.random.fold_in(key, number), x, DROPOUT)
 
-    earlier = dk.arange(CONTEXT) <= dk.arange(CONTEXT)[:, None]
     x = dropped(dk.layer_norm(x + params["positions"]), 0)
     for n in range(LAYERS):
-        q, k, v = dk.split(dk.layer_norm(x) @ params[f"mix{n}"], 3, -1)
-        x = x + dk.softmax(dk.where(earlier, q @ k.mT * WIDTH**-0.5, -math.inf)) @ v
+        q, k, v = dk.split((dk.layer_norm(x) @ params[f"mix{n}"])[:, None], 3, -1)  # one head
+        x = x + dk.nn.attention(q, k, v, causal=True)[:, 0]
         hidden = dk.relu(dk.layer_norm(x) @ params[f"in{n}"])
         x = x + dropped(hidden @ params[f"out{n}"], n + 1)
     return dk.layer_norm(x)
