@@ -1,18 +1,16 @@
 """Continue a prompt with GPT-2's published weights, from Hugging Face's hub or from a folder."""
 
 import argparse
-import json
-from pathlib import Path
 
-from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 import dpkernels as dk
 
 if __package__:
-    from examples import gpt2
+    from examples import gpt2, hub
 else:
     import gpt2
+    import hub
 
 ARCHITECTURE = {
     "model_type": "gpt2",
@@ -24,17 +22,10 @@ ARCHITECTURE = {
 }
 
 
-def file_of(model, name):
-    return Path(model, name) if Path(model).is_dir() else Path(hf_hub_download(model, name))
-
-
 def pretrained(model):
     """Its parameters and its configuration."""
-    config = json.loads(file_of(model, "config.json").read_bytes())
-    for name, value in ARCHITECTURE.items():
-        if config.get(name, value) != value:
-            raise ValueError(f"{model} has {name} = {config[name]!r}, and GPT-2 {value!r}")
-    tensors = dk.load(file_of(model, "model.safetensors"))
+    config = hub.configuration(model, ARCHITECTURE)
+    tensors = dk.load(hub.file_of(model, "model.safetensors"))
     masks = (".attn.bias", ".attn.masked_bias")
     return {
         name.removeprefix("transformer."): dk.astype(tensor, dk.float32)
@@ -54,7 +45,7 @@ def main():
     if options.tokens < 0 or not options.temperature >= 0:
         parser.error("--tokens and --temperature must be at least 0")
     params, config = pretrained(options.model)
-    tokenizer = Tokenizer.from_file(str(file_of(options.model, "tokenizer.json")))
+    tokenizer = Tokenizer.from_file(str(hub.file_of(options.model, "tokenizer.json")))
     prompt, end = tokenizer.encode(options.prompt).ids, config["eos_token_id"]
     if len(prompt) > config["n_positions"]:
         parser.error(f"the prompt has {len(prompt)} tokens, past {config['n_positions']}")

@@ -1,8 +1,10 @@
 """The examples and the documentation's code, run as a user would."""
 
+import json
 import operator
 import re
 
+import numpy as np
 import pytest
 
 import dpkernels as dk
@@ -96,6 +98,36 @@ def test_generating_from_a_cache_agrees_with_whole_passes():
     tokens += gpt2.continued(params, 2, tokens, 30)
     whole = dk.jit(gpt2.logits, 1)(params, 2, dk.asarray([tokens[:12]]))
     assert len(tokens) == 32 and dk.asnumpy(whole)[0, 1:].argmax(-1).tolist() == tokens[2:13]
+
+
+def test_a_picture_is_classified_by_a_resnet_in_a_folder(tmp_path, rng):
+    from PIL import Image
+
+    def layer(name, filters, channels, size):
+        shapes = {"convolution.weight": (filters, channels, size, size)}
+        shapes |= {
+            f"normalization.{x}": filters for x in ("weight", "bias", "running_mean", "running_var")
+        }
+        return {f"resnet.{name}.{part}": rng.random(shape, "f4") for part, shape in shapes.items()}
+
+    tensors = layer("embedder.embedder", 4, 3, 7)
+    for stage in (f"encoder.stages.{n}.layers.0" for n in range(2)):
+        for name, size in [("layer.0", 1), ("layer.1", 3), ("layer.2", 1), ("shortcut", 1)]:
+            tensors |= layer(f"{stage}.{name}", 4, 4, size)
+    tensors |= {
+        "classifier.1.weight": np.zeros((6, 4), "f4"),
+        "classifier.1.bias": np.zeros(6, "f4"),
+    }
+    tensors["classifier.1.weight"][4] = 1
+    dk.save(tmp_path / "model.safetensors", tensors)
+    config = {"depths": [1, 1], "id2label": dict(enumerate("abcdef"))}
+    recipe = {"size": 32, "crop_pct": 0.9, "resample": 3, "image_mean": 0, "image_std": 1}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(recipe))
+    Image.new("LA", (50, 70), 200).save(tmp_path / "grey.png")
+    command = [EXAMPLES / "classify_picture.py", "--model", tmp_path]
+    assert run_python(*command, tmp_path / "grey.png").stdout.startswith("100.0%  e\n")
+    assert "cannot identify" in run_python(*command, tmp_path / "config.json", check=False).stderr
 
 
 def test_dynamics_conserve_energy_and_relaxing_lowers_it(tmp_path):
