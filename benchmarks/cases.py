@@ -143,15 +143,52 @@ _TRANSFORMING = [
 ]
 
 
-_ATTENTION = _case(
-    "causal attention, length 2,048",
-    "attention",
-    {"length": 2048},
-    ("torch, unfused", 2),
-    ("torch's fused SDPA", None, "peers", "fused_attention"),
-    ("length 8,192", None, "ours", "attention", {"length": 8192}),
-    memory=True,
-)
+def _attention(target: float | None) -> Case:
+    return _case(
+        "causal attention, length 2,048",
+        "attention",
+        {"length": 2048},
+        ("torch", target),
+        ("the tutorial's kernel", None, "ours", "tutorial_attention"),
+        ("length 8,192", None, "ours", "attention", {"length": 8192}),
+        memory=True,
+    )
+
+
+def _beside_torch(
+    name: str, function: str, parameters: dict[str, Any], target: float | None
+) -> Case:
+    eager = ("torch", target, "peers", function, {"eager": True})
+    return _case(name, function, parameters, ("torch.compile", None), eager)
+
+
+_SMALL_CNN = _beside_torch("jit: a small CNN's gradient", "small_cnn", {"batch": 128}, None)
+_HALF = {"size": 4096, "dtype": "float16"}
+_ON_MATRIX_UNITS = [
+    _case("float16 product, 4,096", "product", _HALF, ("torch", 0.95)),
+    _case(
+        "TF32 product, 4,096",
+        "product",
+        {**_HALF, "dtype": "float32", "precision": "tf32"},
+        ("torch", 0.95),
+    ),
+    _case(
+        "float16 product in tiles, 4,096",
+        "tiled_product",
+        _HALF,
+        ("cuBLAS", 0.45, "ours", "product"),
+    ),
+    *(
+        _case(
+            f"float16 attention{' and gradient' * gradient}, 8,192",
+            "attention",
+            {"length": 8192, "dtype": "float16", "gradient": gradient},
+            ("torch's flash", target, "peers", "attention", {"way": "FLASH_ATTENTION"}),
+            ("torch's cuDNN", None, "peers", "attention", {"way": "CUDNN_ATTENTION"}),
+        )
+        for gradient, target in [(False, 0.8), (True, 0.6)]
+    ),
+]
 _CHECKS = [
     _case(
         f"checked {name}",
@@ -159,7 +196,7 @@ _CHECKS = [
         {"name": name, "length": length},
         ("checked=False", None, "ours", "tutorial", {"checked": False}),
     )
-    for name, length in [("muladd", 4096), ("row_norms", 4096), ("attention", 2048)]
+    for name, length in [("muladd", 4096), ("row_norms", 4096)]
 ]
 
 
@@ -350,7 +387,9 @@ def on_cpu(avx512: bool) -> list[Case]:
         *_programs(on_gpu=False),
         *_DPEX,
         *_training(),
-        _ATTENTION,
+        _attention(1),
+        _beside_torch("jit: ResNet-50, one picture", "resnet", {}, 0.8)._replace(tolerance=1e-4),
+        _SMALL_CNN,
         *_CHECKS,
         _case("distilgpt2, logits of 128", "gpt2", {"tokens": 0}, ("transformers", None))._replace(
             tolerance=1e-4
@@ -415,6 +454,13 @@ def on_gpu() -> list[Case]:
             True,
             ("sevenn with OEQ", 5, *_OEQ),
             ("without a skin", None, "ours", "sevennet", {"skin": 0}),
+            (
+                "in TF32",
+                None,
+                "ours",
+                "with_precision",
+                {"function": "sevennet", "precision": "tf32"},
+            ),
             memory=True,
         ),
         _mace(
@@ -434,6 +480,8 @@ def on_gpu() -> list[Case]:
         *_BY_HAND,
         *_programs(on_gpu=True),
         *_training(),
-        _ATTENTION,
+        _attention(None),
+        *(each._replace(tolerance=3e-3) for each in _ON_MATRIX_UNITS),  # a few of float16's steps
+        _SMALL_CNN,
         *_CHECKS,
     ]

@@ -13,6 +13,14 @@ import dpkernels as dk
 from benchmarks import programs, workloads
 from benchmarks.dpex_kernels import dpex_kernel  # noqa: F401
 from benchmarks.loops import first_scan_gradient, network_gradient, wave_gradient  # noqa: F401
+from benchmarks.matrix_units import (  # noqa: F401
+    attention,
+    product,
+    resnet,
+    small_cnn,
+    tiled_product,
+    tutorial_attention,
+)
 from dpkernels import o3
 
 Call = Callable[[], Any]
@@ -388,17 +396,10 @@ def sevennet_as_many(structures: int, checkpoint: str) -> Call:
     return lambda: step().shape and None
 
 
-def attention(length: int) -> Call:
-    from examples.attention import attention
-
-    q, k, v = _normal(*[(8, length, 64)] * 3)
-    return lambda: attention(q, k, v)
-
-
 def tutorial(name: str, length: int, checked: bool = True) -> Call:
     from benchmarks.tutorials import launcher
 
-    shapes = {"muladd": (length**2,), "row_norms": (length, length), "attention": (8, length, 64)}
+    shapes = {"muladd": (length**2,), "row_norms": (length, length)}
     return launcher(name, checked, *_normal(shapes[name]))
 
 
@@ -486,3 +487,14 @@ def program(name: str, scale: int) -> Call:
     solve = functools.partial(dk.linalg.solve_triangular, lower=True)
     lib = programs.Library(dk, dk.grad, dk.scan, dk.erf, row_max, dk.softmax, bordered, solve)
     return programs.call(lib, name, scale, dk.jit, dk.asarray)
+
+
+def with_precision(function: str, precision: str, **parameters: object) -> Call:
+    inner = globals()[function](**parameters)
+
+    @functools.wraps(inner, assigned=("cycle",), updated=())
+    def call() -> object:
+        with dk.matmul_precision(precision):
+            return inner()
+
+    return call

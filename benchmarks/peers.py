@@ -1,5 +1,6 @@
 """The peers' side of each workload. It runs in an environment with PyTorch, on its GPU if any."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable
@@ -383,16 +384,55 @@ def symmetrix(repeats: list[int], checkpoint: str) -> Call:
     return workloads.Stepping(atoms)
 
 
-def attention(length: int) -> Call:
-    """Unfused, with the mask made once, and no pass over the scores that can be spared."""
-    q, k, v = _normal(*[(8, length, 64)] * 3)
-    mask = torch.full((length, length), -torch.inf, device=DEVICE).triu(1)
-    return lambda: torch.softmax(torch.baddbmm(mask, q, k.mT, alpha=1 / 8), -1) @ v
+def product(size: int, dtype: str, precision: str = "float32") -> Call:
+    a, b = (x.to(getattr(torch, dtype)) for x in _normal((size, size), (size, size)))
+
+    def call() -> torch.Tensor:
+        torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+        out = a @ b
+        torch.backends.cuda.matmul.allow_tf32 = False
+        return out
+
+    return call
 
 
-def fused_attention(length: int) -> Call:
-    q, k, v = _normal(*[(1, 8, length, 64)] * 3)
-    return lambda: torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+def attention(length: int, dtype: str = "float32", gradient: bool = False, way: str = "") -> Call:
+    """By torch's fused kernel of that name, or of its own choice."""
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    *given, pull = (x.to(getattr(torch, dtype)) for x in _normal(*[(1, 8, length, 64)] * 4))
+    given = [each.requires_grad_(gradient) for each in given]
+
+    def call() -> torch.Tensor:
+        with sdpa_kernel(getattr(SDPBackend, way)) if way else contextlib.nullcontext():
+            out = torch.nn.functional.scaled_dot_product_attention(*given, is_causal=True)
+        return torch.autograd.grad(out, given, pull)[1] if gradient else out
+
+    return call
+
+
+def resnet(eager: bool = False) -> Call:
+    from transformers import ResNetForImageClassification
+
+    model = (
+        ResNetForImageClassification.from_pretrained(workloads.PUBLISHED_RESNET).to(DEVICE).eval()
+    )
+    (picture,), logits = _normal((1, 3, 224, 224)), _compiled(lambda x: model(x).logits, eager)
+    return torch.inference_mode()(lambda: logits(picture))
+
+
+def small_cnn(batch: int, eager: bool = False) -> Call:
+    x, *weights = _normal((batch, 1, 28, 28), *workloads.SMALL_CNN)
+    weights, nn = [each.requires_grad_() for each in weights], torch.nn.functional
+    torch.backends.cudnn.allow_tf32 = False
+
+    def loss(weights: list[torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+        for weight in weights[:-1]:
+            x = nn.max_pool2d(torch.relu(nn.conv2d(x, weight, padding=1)), 2)
+        return torch.mean((x.reshape(batch, -1) @ weights[-1]) ** 2)
+
+    compiled = _compiled(loss, eager)
+    return lambda: torch.autograd.grad(compiled(weights, x), weights)[0]
 
 
 def top_k(rows: int, size: int, k: int) -> Call:

@@ -153,6 +153,8 @@ class Stepping:
         return self._atoms.get_forces()
 
 
+SMALL_CNN = (16, 1, 3, 3), (32, 16, 3, 3), (32 * 7 * 7, 10)
+PUBLISHED_RESNET = "microsoft/resnet-50"
 PUBLISHED_GPT2 = "distilbert/distilgpt2"
 PROMPT = [464, 3139, 286, 4881, 318]  # "The capital of France is"
 
