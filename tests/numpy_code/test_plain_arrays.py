@@ -132,7 +132,7 @@ def test_scipy_and_scikit_learn(tmp_path):
             lambda x: abs(decomposition.PCA(2, svd_solver="full").fit_transform(x)),
             lambda x: linear_model.Ridge(solver="svd").fit(x, x[:, 0] ** 2).predict(x),
             lambda x: preprocessing.MinMaxScaler().fit_transform(x),
-            lambda x: LinearDiscriminantAnalysis().fit(x, x[:, 0] > 1).decision_function(x),
+            lambda x: LinearDiscriminantAnalysis().fit(x, 1 * (x[:, 0] > 1)).decision_function(x),
             lambda x: metrics.r2_score(x[:, 0], x[:, 1]), metrics.pairwise.cosine_similarity,
         ]
         sklearn.set_config(array_api_dispatch=True)
