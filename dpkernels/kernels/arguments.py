@@ -31,6 +31,14 @@ def _int64(value: int) -> int:
 _REAL, _IMAGINARY = operator.attrgetter("real"), operator.attrgetter("imag")
 
 
+def local_memory(value: object) -> tuple[str, tuple[int, ...]] | None:
+    """The type and the shape of a `LocalAccessor`: ours, or numba-dpex's."""
+    if type(value).__name__ != "LocalAccessor":
+        return None
+    fields = {name.lstrip("_"): field for name, field in vars(value).items()}
+    return np.dtype(fields["dtype"]).name, tuple(fields["shape"])
+
+
 def _scalar(value: Any, values: list[Any]) -> type | tuple:
     """Append a by-value argument's numbers, and return its part of the signature."""
     kind = type(example(value))
@@ -53,9 +61,8 @@ def _scalar(value: Any, values: list[Any]) -> type | tuple:
         return np.float32 if kind is np.float16 else kind
     if value is None:
         return ("none",)
-    if kind.__name__ == "LocalAccessor":  # ours, or numba-dpex's
-        fields = {name.lstrip("_"): field for name, field in vars(value).items()}
-        return ("local", np.dtype(fields["dtype"]).name, tuple(fields["shape"]))
+    if local := local_memory(value):
+        return ("local", *local)
     cure = "; copy it over with dk.asarray" if isinstance(value, np.ndarray) else ""
     if isinstance(value, list):
         cure = "; make it a tuple, or an array with dk.asarray"

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from dpkernels.compiler.request import CapturedFunction, Encoded
+from dpkernels.kernels.arguments import local_memory
 from dpkernels.kernels.capture import Capture
 from dpkernels.language.source import definition, dotted_name, parameters_of
 from dpkernels.runtime import arrays
@@ -311,8 +312,8 @@ def _argument(value: object) -> Known:
         return tuple(map(_argument, value))
     if reader := arrays.readers[type(value)]:
         return Memory(reader.describe(value).shape or (1,))
-    if type(value).__name__ == "LocalAccessor":
-        return Memory(tuple(value._shape))  # type: ignore[attr-defined]
+    if local := local_memory(value):
+        return Memory(local[1])
     return _constant(["literal", value])
 
 

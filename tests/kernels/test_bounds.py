@@ -8,6 +8,7 @@ import pytest
 
 import dpkernels as dk
 from dpkernels import language as dl
+from dpkernels.dpex import kernel_api
 from dpkernels.kernels import bounds
 from tests.support import assert_equal, host_only
 
@@ -82,6 +83,12 @@ def maybe_unassigned(item, x, n):
 def test_what_is_proven(function, items, n, wanted):
     capture, given = dk.kernel(function).captured(), {"x": dk.zeros(8), "n": n}
     assert bounds.stays_inside(capture, (items,), (4,), given) == wanted
+
+
+@pytest.mark.parametrize("size", [3, 4])
+def test_a_local_accessor_is_known_by_its_shape(size):
+    given = {"x": kernel_api.LocalAccessor(size, "f4"), "n": 1}
+    assert bounds.stays_inside(dk.kernel(plain).captured(), (4,), (4,), given) == (size == 4)
 
 
 def random_kernel(rng):
