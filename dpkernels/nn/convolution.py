@@ -59,10 +59,9 @@ def _joined(parts: list[Array]) -> Array:
 
 @custom_op("dk::_conv", prepared=True)
 def _conv(x: Array, weight: Array, sliding: Sliding, groups: int) -> Array:
-    if not len(x):
-        shape = 0, len(weight), *sliding.places(sliding.padded(x.shape))
-        return arrays.allocate(shape, x.dtype, arrays.device_of(x))
     filters, places = _filters(weight, groups), sliding.places(sliding.padded(x.shape))
+    if not len(x):
+        return arrays.allocate((0, len(weight), *places), x.dtype, arrays.device_of(x))
     parts = []
     for part in split(x, _cuts(x, sliding), 0):
         product = matmul(filters, _columns(part, sliding, groups))

@@ -137,11 +137,8 @@ def _obtained(
     helper: Compiler | None = None,
 ) -> Binary | None:
     """For the first target. A bundle gets that for the last."""
-    described, recording, target = (
-        json.dumps(request, sort_keys=True),
-        bundle.recording(),
-        targets[0],
-    )
+    described = json.dumps(request, sort_keys=True)
+    recording, target = bundle.recording(), targets[0]
     keys = {each: _key(described, each) for each in targets}
     found = {each: binary for each in targets if (binary := _stored(name, keys[each], each))}
     if missing := [each for each in targets if each not in found]:

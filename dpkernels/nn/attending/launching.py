@@ -45,9 +45,8 @@ def _launch(kernel: Kernel, given: Sequence[Array | None], scale: float, causal:
     together = max(heads, 1) if on_gpu else 1
     exp2 = kernels.plain_exp2 if on_gpu else kernels.flushing_exp2
     found = map(arrays.describe, (q, k, v, q if mask is None else mask, *others))
-    strided = [
-        dataclasses.replace(x, contiguous=False) for x in found
-    ]  # one kernel for all layouts
+    # With strides, one kernel serves every layout.
+    strided = [dataclasses.replace(x, contiguous=False) for x in found]
     shift, is_long = k.shape[2] - q.shape[2] * causal, length >= _LONG
     tf32 = q.dtype == np.float32 and modes.precision_now() != "float32"
 
