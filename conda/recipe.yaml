@@ -24,6 +24,7 @@ requirements:
     - pip
     - numpy
     - platformdirs >=3
+    - psutil >=5.9
     - level-zero
 
 tests:

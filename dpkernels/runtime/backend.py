@@ -227,6 +227,10 @@ class Backend(ABC):
         """`run` takes one pointer more, to `length` words of zeros. If its kernel sets the first,
         `report` gets them: `at_once`, or at the latest with the next read or wait."""
 
+    @abstractmethod
+    def free_bytes(self) -> int:
+        """The memory that new arrays could take now, as far as the driver tells."""
+
     def scratch(self, nbytes: int) -> Callable[[], Array]:
         """An allocator of a program's temporary memory."""
         return self.allocator((nbytes,), np.dtype(np.uint8))

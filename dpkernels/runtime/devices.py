@@ -126,6 +126,14 @@ def default_device() -> Device:
     raise _not_found(f"DPKERNELS_DEVICE={chosen} matches no device" if chosen else "no device")
 
 
+def device_in_turn(place: int, like: Device | None = None) -> Device:
+    """For the ranks of one host, which take its devices of the default's kind in turn."""
+    backend = (like or default_device()).filter_string.rpartition(":")[0]
+    allowed = devices((like is None and settings.device_filter()) or backend)
+    alike = [each for each in allowed if each.filter_string.startswith(backend)]
+    return alike[place % len(alike)]
+
+
 def synchronize(device: DeviceLike = None) -> None:
     """Wait until a device has done what was asked of it: by default, the default device."""
     _selected(device).synchronize()

@@ -64,7 +64,8 @@ class Pullback:
     def aux(self, apart: bool = False) -> Tree:
         return substituted(self._aux, self._apart if apart else self._leave)
 
-    def pull(self, cotangent: Tree, consume: bool = False) -> tuple:
+    def pull(self, cotangent: Tree, consume: bool = False, zeros: bool = True) -> tuple:
+        """Without `zeros`, an input that the outputs do not depend on gets None."""
         pending, owned, tape = Pending(), Owned(), self._tape
 
         def seed(output: Tree, given: Tree) -> None:
@@ -86,6 +87,8 @@ class Pullback:
         def collect(traced: Taped, original: object) -> Tree:
             gradient = found[traced.slot]
             levels = [original.level] if isinstance(original, Tracer) else []
+            if gradient is None and not zeros:
+                return None
             if gradient is None:
                 gradient = zeros_like(traced)
                 levels += siblings if arrays.is_device_array(original) else []

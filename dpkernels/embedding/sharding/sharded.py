@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dpkernels import settings
 from dpkernels.core.placement import Placement
 from dpkernels.core.tracer import Tracer, as_constant, open_levels
 from dpkernels.embedding import checkpoint
@@ -81,20 +80,6 @@ def _plan(spec: Spec, ranks: int, given: object) -> ShardingPlan:
     return ShardingPlan(spec.shapes, ranks, ["row"] * len(spec.shapes) if given == "row" else given)  # type: ignore[arg-type]
 
 
-def _device(given: object, place: int) -> Device:
-    """Unless told otherwise, the ranks of a host take its GPUs in turn."""
-    if given is not None:
-        return devices.device(given)
-    first = devices.default_device()
-    backend = first.filter_string.rpartition(":")[0]
-    alike = [
-        each
-        for each in devices.devices(settings.device_filter() or backend)
-        if each.filter_string.startswith(backend)
-    ]
-    return alike[place % len(alike)]
-
-
 class ShardedEmbedding:
     """Like TableBatchedEmbedding, but each rank holds part of the rows and passes its own batch.
 
@@ -152,7 +137,8 @@ class ShardedEmbedding:
                 )
         with mpi.together():
             shards = self.plan._shards(mpi.rank)
-            self._storage = Storage(spec, shards, _device(device, place), rounding)
+            chosen = devices.device_in_turn(place) if device is None else devices.device(device)
+            self._storage = Storage(spec, shards, chosen, rounding)
         self._last_lookup: _Traded | None = None
         self._whole_tables = packed(spec.shapes)[0]
         self._routes = routing.routes_of(self.plan, spec.feature_table_map)

@@ -7,7 +7,7 @@ import numpy as np
 from dpkernels.runtime import arrays
 from dpkernels.runtime.backend import Device
 from dpkernels.runtime.geometry import Array
-from dpkernels.runtime.programs.recording import current_recording, perform
+from dpkernels.runtime.programs.recording import current_recording, perform, staged
 from dpkernels.runtime.programs.steps import Step, StepKind
 
 
@@ -40,6 +40,24 @@ class Alarm:
                 relied_on=relied_on,
             )
         )
+
+
+@staged
+def checks_as_flag(beside: Array) -> Array:
+    """As a compiled function's last call: its index checks so far neither wait for the device nor
+    raise, and the result is not zero if one has failed. Uncompiled, they have raised by now."""
+    device, flag = arrays.device_of(beside), arrays.empty(1, np.int32, arrays.device_of(beside))
+    shared = Alarm(device).flag
+    if (recording := current_recording()) is not None:
+        recording.steps[:] = [
+            step
+            for step in recording.steps
+            if step.kind is not StepKind.CHECK
+            or step.relied_on
+            or step.arrays[0].owner is not shared.owner
+        ]
+    arrays.copy_bytes(arrays.describe(flag), shared)
+    return flag
 
 
 def expect_integers(caller: str, name: str, indices: Array) -> None:

@@ -156,12 +156,18 @@ class RowIndex(NamedTuple):
         """For the body of an op."""
         if self.groups is not None:
             return self.groups
-        device, records = arrays.device_of(self.records), arrays.empty_like(self.records)
+        records = arrays.empty_like(self.records)
         arrays.copy_bytes(arrays.describe(records), arrays.describe(self.records))
-        records = sort_records(records, min(self.rows + 1, MAX_KEYS))
-        starts = arrays.empty(self.rows + 1, np.int64, device)
-        launch(find_starts, self.rows + 1, records, starts)
-        return Groups(records, starts)
+        return self._groups_of(sort_records(records, min(self.rows + 1, MAX_KEYS)))
+
+    def in_order(self) -> RowIndex:
+        """With its groups, for row numbers that never fall."""
+        return self._replace(groups=self._groups_of(self.records))
+
+    def _groups_of(self, ordered: Array) -> Groups:
+        starts = arrays.empty(self.rows + 1, np.int64, arrays.device_of(ordered))
+        launch(find_starts, self.rows + 1, ordered, starts)
+        return Groups(ordered, starts)
 
     def to_numpy(self) -> np.ndarray:
         return arrays.asnumpy(self.records) >> POSITION_BITS

@@ -121,6 +121,12 @@ def _index_edges(
     return _link_edges(*_ends(rows, cols, nodes, senders, live))
 
 
+def edges_in_order(rows: Array, cols: Array, nodes: int, senders: int, live: Array) -> Edges:
+    """For rows that rise up to the padding, which starts at the one element of `live`."""
+    receiving, sending = _ends(rows, cols, nodes, senders, live)
+    return _assembled(_link_edges(receiving.in_order(), sending), nodes, senders, True)
+
+
 @_link_edges.register_reference
 def _links_reference(a: RowIndex, b: RowIndex) -> tuple:
     return _reference(a.to_numpy(), b.to_numpy(), a.rows, b.rows, None)
@@ -231,6 +237,10 @@ class Graph(Holder, Immutable):
 
     def __reduce__(self) -> tuple[Callable[..., "Graph"], tuple[object, ...]]:
         return Graph.holding, (self.held,)
+
+    def for_senders(self, x: Array) -> Array:
+        """What a convolution reads for x. A part of a larger graph adds its ghosts' rows here."""
+        return x
 
     def edges(self, device: Device) -> Edges:
         if device.context not in self._placed:

@@ -203,6 +203,7 @@ class TensorProductConv:
         name, graph = "TensorProductConv", rows if isinstance(rows, Graph) else None
         if (graph is None) == (cols is None):
             raise TypeError(f"{name}: pass either a Graph, or both rows and cols")
+        x = x if graph is None else graph.for_senders(x)
         call = Placement(name, x=x, y=y, w=w, rows=None if graph else rows, cols=cols)
         x, y, w, rows, cols = call.arrays
         w = self.tp._checked(name, x, y, w)

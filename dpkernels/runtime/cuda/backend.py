@@ -115,6 +115,10 @@ class CudaDevice(Device):
 
         return function if self._alone else switched
 
+    def free_bytes(self) -> int:
+        idle = self.on_own_card(cupy.get_default_memory_pool().free_bytes)()
+        return self.on_own_card(runtime.memGetInfo)()[0] + idle
+
     def scratch(self, nbytes: int) -> Callable[[], Array]:
         def allocate() -> Array:
             captures.keep_with_graph(array := cupy.ndarray(nbytes, np.uint8))

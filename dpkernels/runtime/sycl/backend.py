@@ -173,6 +173,15 @@ class SyclDevice(Device):
             self.queue.wait()  # which also frees the queue's record of the call
         return result
 
+    def free_bytes(self) -> int:
+        import psutil
+
+        if self.kind == "cpu":
+            return psutil.virtual_memory().available
+        hardware = self.queue.sycl_device
+        free = dpctl.utils.intel_device_info(hardware).get("free_memory", hardware.global_mem_size)
+        return min(free, self._largest_allocation)
+
     def _allocate(self, nbytes: int) -> dpctl.memory.MemoryUSMDevice:
         try:
             memory = MEMORY_CLASSES[self._usm_type](nbytes, queue=self.queue, alignment=64)
