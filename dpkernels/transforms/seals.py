@@ -5,19 +5,21 @@ saved, and again when it has been used. No copy is kept, since that could double
 """
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from dpkernels import language as dl
-from dpkernels.functions.elementwise.catalogue import copy
+from dpkernels.functions.elementwise.catalogue import contiguous, copy
 from dpkernels.kernels.kernel import serial_kernel
+from dpkernels.kernels.launch import launch
 from dpkernels.kernels.submission import prepare
 from dpkernels.language.types import Item, Lanes, Memory
 from dpkernels.runtime import arrays, modes, writes
 from dpkernels.runtime.backend import Device, Run
 from dpkernels.runtime.geometry import Array
+from dpkernels.runtime.programs.recording import staged
 from dpkernels.runtime.programs.virtual import real_view
 from dpkernels.runtime.strided import Strided
 from dpkernels.runtime.traced import Traced
@@ -72,6 +74,21 @@ def _digester(device: Device, identity: int, tuning: str, words: int, rest: int)
         shape = {"lanes": lanes, "team": team, "turns": turns}
         launch = prepare(digest, units * team, given | shape, team if team > 1 else None).launch
     return launch.run if launch else None
+
+
+@staged
+def digests(watched: Sequence[Array]) -> Array:
+    """One for each array. They are all on one device."""
+    device = arrays.device_of(watched[0])
+    found, (lanes, team, turns) = arrays.zeros(len(watched), _WORD, device), _SHAPES[device.tuning]
+    for number, array in enumerate(map(contiguous, watched)):
+        count = (size := array.size * array.dtype.itemsize) // _WORD.itemsize
+        words = arrays.view(array, (count,), dtype=_WORD)
+        rest = arrays.describe(arrays.view(array, (size,), dtype=_BYTE)).flat(4 * count, size)
+        given = words, rest, arrays.describe(found).flat(number, number + 1), lanes, team, turns
+        units = count // (lanes * team * turns) + 1
+        launch(digest, units * team, *given, local_size=team if team > 1 else None)
+    return found
 
 
 class Seal(NamedTuple):

@@ -180,7 +180,7 @@ class SyclDevice(Device):
             return psutil.virtual_memory().available
         hardware = self.queue.sycl_device
         free = dpctl.utils.intel_device_info(hardware).get("free_memory", hardware.global_mem_size)
-        return min(free, self._largest_allocation)
+        return int(min(free, self._largest_allocation))
 
     def _allocate(self, nbytes: int) -> dpctl.memory.MemoryUSMDevice:
         try:

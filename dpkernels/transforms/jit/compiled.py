@@ -18,6 +18,7 @@ from dpkernels.core.tracer import (
     open_levels,
 )
 from dpkernels.functions.views import integers
+from dpkernels.kernels.store.ahead import with_parallel_compiles
 from dpkernels.plumbing import branches, trees
 from dpkernels.plumbing.pickling import Immutable, reduce_decorated
 from dpkernels.plumbing.trees import substituted
@@ -73,12 +74,13 @@ class _Traces(Programs):
         names: set[str],
         retracing: diagnosis.Retracing,
         capacity: Capacity,
+        traces_again: bool,
         kinds: tuple[tuple[bool, bool], ...] = (),
     ) -> None:
         """`kinds` says of each array among the arguments whether it stands for NumPy's, and whether
         for a number."""
         self._traced, self._name, self._static = function, name, (numbers, names)
-        self.retracing, self._kinds = retracing, kinds
+        self.retracing, self._kinds, self._traces_again = retracing, kinds, traces_again
         super().__init__(lambda given, named: function(*given, **named), [], {}, capacity)
 
     def virtual(self, recording: Recording, signers: list[Signers], given: tuple) -> list:
@@ -121,10 +123,14 @@ class _Traces(Programs):
         self.retracing.note(dict(zip(labels[::-1], key[::-1])))
 
     def _miss(self, key: tuple, signers: list[Signers], given: tuple, names: tuple) -> object:
-        compilation = self.traced(signers, given, names)
+        def lowered() -> Compilation:
+            if not (compilation := self.traced(signers, given, names)).closes_over_tracers:
+                compilation.program()
+            return compilation
+
+        compilation = with_parallel_compiles(lowered) if self._traces_again else lowered()
         if compilation.closes_over_tracers:
             return compilation.transformed(given)
-        compilation.program()
         self._note_trace(key, len(given), names)
         return self.first_run(key, compilation, given)
 
@@ -150,19 +156,23 @@ class Compiled(Immutable, Generic[T]):
         static_argnames: Sequence[str] = (),
         is_users: bool = True,
         inlines: bool = False,
+        traces_again: bool = False,
     ) -> None:
         """Only the user's own function warns of retracing. One that `inlines` is a plain function
-        under other transformations, which is cheaper where shapes keep changing."""
+        under other transformations, which is cheaper where shapes keep changing. One that
+        `traces_again` does so after its ops' kernels have been compiled side by side."""
         functools.update_wrapper(self, function, updated=())
         self._function, self._options = (
             function,
-            (static_argnums, static_argnames, is_users, inlines),
+            (static_argnums, static_argnames, is_users, inlines, traces_again),
         )
         self._inlines = inlines
         self._name = getattr(function, "__name__", type(function).__name__)
         numbers, names = diagnosis.statics(function, static_argnums, static_argnames)
         shared = diagnosis.Retracing(self._name, is_users), Capacity(MOST_PROGRAMS)
-        make = functools.partial(_Traces, function, self._name, numbers, names, *shared)
+        make = functools.partial(
+            _Traces, function, self._name, numbers, names, *shared, traces_again
+        )
         self._traces_for = functools.lru_cache(MOST_PROGRAMS)(make)
         self._traces, self.inlined_function = make(), function
 
