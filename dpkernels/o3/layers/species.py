@@ -10,7 +10,7 @@ import numpy as np
 
 from dpkernels.core.placement import Placement
 from dpkernels.core.registry import custom_op
-from dpkernels.functions.elementwise.catalogue import contiguous, total
+from dpkernels.functions.elementwise.catalogue import contiguous, positive, total
 from dpkernels.functions.indexing.grouping import RowIndex
 from dpkernels.functions.indexing.sorting import POSITION_BITS, POSITION_MASK
 from dpkernels.functions.views import folded, unfolded
@@ -29,6 +29,8 @@ from dpkernels.runtime.geometry import Array
 _NAME = "SpeciesLinear"
 _VECTOR_BYTES = 64
 _MOST_SUMS = 16  # vectors, in a CPU's registers
+_QUAD = 4  # numbers that a GPU loads at once
+_TEAM = 32  # members that a GPU runs for all rows before the next, so their weights stay cached
 
 
 @functools.cache
@@ -86,20 +88,26 @@ class _Writer(Source):
         self.line(f"{sums} = {step}({sums}, {weights}, {features})")
 
     def output(self, z: Segment) -> None:
-        wide = self.vector * (_MOST_SUMS // z.dim if self.vector > 1 else 1)
+        wide = self.vector * (_MOST_SUMS // z.dim if self.vector > 1 else _QUAD)
         lanes, sums = _lanes(z.mul, min(wide, 4 * self.vector)), self.name("sums")
         for _ in self.members_for(z.mul, lanes):
             self.line(f"{sums} = {self.zeros(z.dim, lanes, 'out')}")
             for path in (path for path in self.form.paths if path.z == z):
-                with self.block(f"for u in range({path.x.mul})"):
-                    weights = self.weights(path, "u", "made", lanes)
-                    self.accumulate(sums, path, weights, self.features(X, path.x, "u", 1))
+                step = 1 if self.vector > 1 else _lanes(path.x.mul, _QUAD)
+                with self.block(f"for u in range(0, {path.x.mul}, {step})"):
+                    self.line(
+                        f"{(given := self.name('given'))} = {self.features(X, path.x, 'u', step)}"
+                    )
+                    for n in range(step):
+                        lane = "".join(f"{given}[{i}][{n}], " for i in range(path.x.dim))
+                        weights = self.weights(path, f"(u + {n})", "made", lanes)
+                        self.accumulate(sums, path, weights, f"({lane})" if step > 1 else given)
             self.store(Z, z, sums)
 
     def input_gradient(self, x: Segment) -> None:
-        """Vectors run along a row of weights, and their lanes are summed."""
+        """On a CPU. Vectors run along a row of weights, and their lanes are summed."""
         paths, sums = [path for path in self.form.paths if path.x == x], self.name("sums")
-        lanes = min(_lanes(path.z.mul, max(self.vector, 4)) for path in paths)
+        lanes = min(_lanes(path.z.mul, self.vector) for path in paths)
         for _ in self.members_for(x.mul, 1):
             self.line(f"{sums} = {self.zeros(x.dim, lanes, 'out')}")
             for path in paths:
@@ -128,12 +136,20 @@ class _Writer(Source):
             )
 
 
+def _by_teams(wanted: int, tuning: str) -> bool:
+    return tuning == "gpu" and wanted != W
+
+
 @functools.cache
 def _kernel(form: Form, wanted: int, tuning: str, itemsize: int) -> tuple[Kernel, int]:
     source = _Writer(form, tuning, itemsize)
     name = {Z: "species_linear", X: "species_input_gradient", W: "species_weight_gradient"}[wanted]
     with source.block(f"def {name}(item, x, w, z, records, starts, out)"):
-        source.line("row, member = item.get_id(0), item.get_id(1)")
+        if _by_teams(wanted, tuning):
+            source.line(f"row, member = item.get_id(1) // {_TEAM}, item.get_id(1) % {_TEAM}")
+            source.line(f"member += item.get_id(0) * {_TEAM}")
+        else:
+            source.line("row, member = item.get_id(0), item.get_id(1)")
         if wanted == W:
             for path in form.paths:
                 source.weight_gradient(path)
@@ -142,6 +158,18 @@ def _kernel(form: Form, wanted: int, tuning: str, itemsize: int) -> tuple[Kernel
             for segment in dict.fromkeys(path.z if wanted == Z else path.x for path in form.paths):
                 (source.output if wanted == Z else source.input_gradient)(segment)
     return source.kernel(name), source.members
+
+
+def _transposed(form: Form, w: Array) -> tuple[Form, Array]:
+    """The layer from z to x. A GPU's neighbouring work-items must read neighbouring weights."""
+    turned = arrays.empty_like(w := contiguous(w))
+    for path in form.paths:
+        assert path.w is not None
+        rows, columns, shape = path.x.mul, path.z.mul, (len(w), path.z.mul, path.x.mul)
+        source = arrays.view(w, shape, (form.dims[W], 1, columns), path.w.offset)
+        positive(source, arrays.view(turned, shape, (form.dims[W], rows, 1), path.w.offset))
+    paths = tuple(path._replace(x=path.z, z=path.x) for path in form.paths)
+    return form_of(paths, (form.dims[Z], 1, form.dims[W], form.dims[X]), False), turned
 
 
 def _shapes(form: Form, species: RowIndex) -> dict[int, tuple[int, int]]:
@@ -160,10 +188,14 @@ def mix_by_species(
         raise ValueError(f"{_NAME}: {first.shape} and {second.shape} do not fit the layer")
     out = (arrays.allocate if form.covers(wanted) else arrays.zeros)(shapes[wanted], dtype, device)
     if form.paths:
+        if wanted == X and device.tuning == "gpu":
+            (form, w), x, z, wanted = _transposed(form, w), z, None, Z
         kernel, members = _kernel(form, wanted, device.tuning, dtype.itemsize)
         index = species.grouped() if wanted == W else (species.records, None)
         inputs = [None if each is None else contiguous(each) for each in (x, w, z)]
-        launch(kernel, (len(out), members), *inputs, *index, out)
+        teams = -(-members // _TEAM), len(out) * _TEAM
+        extent = teams if _by_teams(wanted, device.tuning) else (len(out), members)
+        launch(kernel, extent, *inputs, *index, out)
     return out
 
 
