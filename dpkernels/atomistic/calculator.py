@@ -7,35 +7,23 @@ from typing import ClassVar
 import numpy as np
 from ase import Atoms
 from ase.calculators.calculator import Calculator, all_changes
-from ase.stress import full_3x3_to_voigt_6_stress
 from numpy.typing import DTypeLike
 
+import dpkernels as dk
 from dpkernels.atomistic.mace.model import MACE
 from dpkernels.atomistic.neighbours.skin import NeighbourList
 from dpkernels.atomistic.potential import Potential
 from dpkernels.atomistic.pretrained import Pretrained
-from dpkernels.atomistic.refining import Verdicts
+from dpkernels.atomistic.results import NOT_FINITE, Results, is_finite, results_of
 from dpkernels.atomistic.sevennet.model import SevenNet
-from dpkernels.atomistic.stepping import Stepper
-from dpkernels.atomistic.structure import capacity_for
-from dpkernels.extending import DeviceLike, Digests
+from dpkernels.atomistic.stepping.field import ForceField, Weights
+from dpkernels.atomistic.stepping.sites import Sites
+from dpkernels.atomistic.structure import capacity_for, listed_atoms, species_of
+from dpkernels.extending import DeviceLike
+from dpkernels.plumbing.choices import choice
 
-Results = dict[str, float | np.ndarray]
-
-_BATCH_ATOMS = 50_000
+_BATCH_ATOMS = 16_384
 _PREDICTING = ("predict", "atomic_energies", "prepare")
-
-
-def _results(
-    structures: Sequence[Atoms], energies: np.ndarray, forces: np.ndarray, virials: np.ndarray
-) -> Iterator[Results]:
-    volumes = np.abs(np.linalg.det([atoms.cell.array for atoms in structures]))
-    end = 0
-    for atoms, volume, virial in zip(structures, volumes, full_3x3_to_voigt_6_stress(virials)):
-        own = slice(end, end := end + len(atoms))
-        energy = float(energies[own].sum())
-        found: Results = {"energy": energy, "free_energy": energy, "energies": energies[own]}
-        yield {**found, "forces": forces[own], **({"stress": virial / volume} if volume else {})}
 
 
 def _batches(structures: Sequence[Atoms]) -> Iterator[Sequence[Atoms]]:
@@ -49,28 +37,19 @@ def _batches(structures: Sequence[Atoms]) -> Iterator[Sequence[Atoms]]:
         yield structures[first:]
 
 
-def _filled_up(structures: Sequence[Atoms], cutoff: float) -> list[Atoms]:
-    """With a last structure of lone atoms, so that batches come in few sizes and meet calls that
-    are already prepared."""
-    size = sum(map(len, structures))
-    positions = np.outer(np.arange(capacity_for(size + 1) - size), [2 * cutoff, 0, 0])
-    return [*structures, Atoms(np.resize(structures[0].numbers[:1], len(positions)), positions)]
+class _Memory:
+    """What a calculator keeps of its model, and of the last structure."""
 
+    def __init__(self, field: ForceField, neighbours: NeighbourList) -> None:
+        self.field, self.neighbours = field, neighbours
+        self._last: tuple[np.ndarray, int | None, np.ndarray, Sites] | None = None
 
-class _Weights:
-    """A model's parameters as they were for a result."""
-
-    def __init__(self, model: Potential) -> None:
-        self._model, self._params = model, dict(model.params)
-        self._digests = Digests(self._params.values())
-
-    def are_those_of(self, model: Potential) -> bool:
-        same = model is self._model and model.params.keys() == self._params.keys()
-        return (
-            same
-            and all(x is self._params[name] for name, x in model.params.items())
-            and self._digests.unchanged()
-        )
+    def sites(self, structures: Sequence[Atoms], room: int | None) -> tuple[np.ndarray, Sites]:
+        numbers, model = np.concatenate([x.numbers for x in structures]), self.field.model
+        if not self._last or room != self._last[1] or not np.array_equal(self._last[0], numbers):
+            species = species_of(numbers, model.element_rows)
+            self._last = numbers, room, species, Sites.of(model, species, room)
+        return self._last[2:]
 
 
 def _expect_no_overrides(model: Potential) -> None:
@@ -87,7 +66,8 @@ class PotentialCalculator(Calculator):
 
     With `jit`, each size of structure is traced once and then replayed. `splines` stand in for the
     radial networks only where they agree with them, and by default only in float32 and where the
-    structure is large enough to repay them. `skin` is in angstroms.
+    structure is large enough to repay them. `skin` is in angstroms. A structure that would take
+    much memory is computed in chunks, of at most `chunk` atoms if that is given.
     """
 
     implemented_properties: ClassVar[list[str]] = [
@@ -96,11 +76,13 @@ class PotentialCalculator(Calculator):
         "energies",
         "forces",
         "stress",
+        "stresses",
     ]
     _splines: bool | None = None
     _skin = 1.0
-    _memory: tuple[Stepper, NeighbourList] | None = None
-    _weights: _Weights | None = None
+    _chunk: int | None = None
+    _memory: _Memory | None = None
+    _weights: Weights | None = None
 
     def __init__(
         self,
@@ -111,6 +93,7 @@ class PotentialCalculator(Calculator):
         jit: bool = True,
         splines: bool | None = None,
         skin: float = 1.0,
+        chunk: int | None = None,
         **options: object,
     ) -> None:
         super().__init__(**options)  # which takes its own options, and passes the rest to `set`
@@ -118,12 +101,8 @@ class PotentialCalculator(Calculator):
             raise TypeError(f"{type(self).__name__}: expected a Potential, got {model!r}")
         if isinstance(model, Pretrained):
             _ = model._output
-        self.model, self._jit, self._splines, self._skin = (
-            model.to(device, dtype),
-            jit,
-            splines,
-            skin,
-        )
+        self.model = model.to(device, dtype)
+        self._jit, self._splines, self._skin, self._chunk = jit, splines, skin, chunk
         self._recalled()
 
     def __getstate__(self) -> dict[str, object]:
@@ -137,40 +116,39 @@ class PotentialCalculator(Calculator):
             )
         return {}
 
-    def _neighbours(self, skin: float) -> NeighbourList:
-        return NeighbourList(self.model.cutoff, skin, self.model.device, self.model.dtype)
+    def _neighbours(self, skin: float | None = None) -> NeighbourList:
+        model, skin = self.model, self._skin if skin is None else skin
+        return NeighbourList(model.cutoff, skin, model.device, model.dtype)
 
-    def _recalled(self) -> tuple[Stepper, NeighbourList]:
-        if self._memory is None or self._memory[0].model is not self.model:
+    def _recalled(self) -> _Memory:
+        if self._memory is None or self._memory.field.model is not self.model:
             _expect_no_overrides(self.model)
-            stepper = Stepper(self.model, self._jit, self._splines)
-            self._memory = stepper, self._neighbours(self._skin)
+            field = ForceField(self.model, self._jit, self._splines, self._chunk)
+            self._memory = _Memory(field, self._neighbours())
         return self._memory
 
-    def _compute(self, structures: Sequence[Atoms], neighbours: NeighbourList) -> list[Results]:
-        model, stepper = self.model, self._recalled()[0]
-        with model._naming_the_fault(structures):
-            elements, pairs = stepper.elements(structures), neighbours.pairs(structures)
-        energies, forces, virials = stepper(elements, pairs)
-        if model.reference_energies is not None:
-            energies += np.asarray(model.reference_energies)[elements.species]
-        firsts = np.cumsum([0, *map(len, structures[:-1])])
-        return list(_results(structures, energies, forces, np.add.reduceat(virials, firsts)))
+    def _compute(
+        self, structures: Sequence[Atoms], neighbours: NeighbourList, room: int | None = None
+    ) -> list[Results]:
+        memory = self._recalled()
+        pairs, shortest = neighbours.pairs_of(structures, room)
+        species, sites = memory.sites(structures, room)
+        tallies = dk.asnumpy(memory.field.checked(sites, pairs, shortest))
+        return list(results_of(self.model, structures, species, tallies))
 
     def calculate(
         self, atoms: Atoms = None, properties: object = None, system_changes: object = all_changes
     ) -> None:
         self.results: Results = {}
         super().calculate(atoms, properties, system_changes)
-        (self.results,) = self._compute([self.atoms], self._recalled()[1])
-        self._weights = _Weights(self.model)
+        self._weights = Weights(self.model)  # first, while the device is idle
+        (self.results,) = self._compute([self.atoms], self._recalled().neighbours)
 
     def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
         """ASE's changes, or else "parameters" if the model has changed since the last result."""
         changes = super().check_state(atoms, tol)
         if changes or self._weights is None or self._weights.are_those_of(self.model):
             return changes
-        self._recalled()[0].verdicts = Verdicts()
         return ["parameters"]
 
     def get_property(
@@ -179,17 +157,29 @@ class PotentialCalculator(Calculator):
         """Without atoms, ASE would not ask what has changed."""
         return super().get_property(name, self.atoms if atoms is None else atoms, allow_calculation)
 
-    def evaluate(self, structures: Iterable[Atoms]) -> list[Results]:
-        """A dict like `results` for each structure. They are computed together."""
-        listed = [structures] if isinstance(structures, Atoms) else list(structures)
-        if wrong := [each for each in listed if not isinstance(each, Atoms)]:
-            raise TypeError(f"evaluate: expected ASE atoms, got {type(wrong[0]).__name__}")
-        found: list[Results] = []
-        with self.model._naming_the_fault(listed):
-            for batch in _batches(listed):
-                filled = _filled_up(batch, self.model.cutoff)
-                found += self._compute(filled, self._neighbours(0))[:-1]
-        return found
+    def _evaluated(self, structures: Sequence[Atoms]) -> list[Results]:
+        """Batches are padded to few sizes, so that they meet programs that are already traced."""
+        neighbours = self._neighbours(0)
+        return [
+            results
+            for batch in _batches(structures)
+            for results in self._compute(batch, neighbours, capacity_for(sum(map(len, batch))))
+        ]
+
+    def evaluate(self, structures: Iterable[Atoms], errors: str = "raise") -> list[Results]:
+        """A dict like `results` for each structure. They are computed together.
+
+        With `errors="report"`, a structure that cannot be computed gets `{"error": the reason}`.
+        """
+        listed = listed_atoms("evaluate", structures)
+        if choice("evaluate", "errors", errors, ("raise", "report")) == "raise":
+            with self.model._naming_the_fault(listed):
+                return self._evaluated(listed)
+        faults = [self.model._fault_of(atoms) for atoms in listed]
+        sound = [atoms for atoms, fault in zip(listed, faults) if fault is None]
+        failed: Results = {"error": NOT_FINITE}
+        found = (each if is_finite(each) else {**failed} for each in self._evaluated(sound))
+        return [next(found) if fault is None else {"error": fault} for fault in faults]
 
     def get_hessian(self, atoms: Atoms | None = None) -> np.ndarray:
         """(3N, 3N), in eV per square angstrom, from the exact networks."""

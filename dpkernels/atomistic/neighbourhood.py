@@ -1,11 +1,10 @@
 """What a potential sees of a structure, and the sums over neighbours that it is built from."""
 
+import enum
 import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
-
-import numpy as np
 
 import dpkernels as dk
 from dpkernels import Array, o3
@@ -20,34 +19,47 @@ from dpkernels.extending import (
 )
 
 SILU_GAIN = Activation(dk.silu).gain
-_TYPICAL_NEIGHBOURS = 40
 
 
-class Composition(NamedTuple):
-    present: Array  # the rows of the elements that occur
-    kinds: Array  # each atom's place among them
+class Pairing(enum.IntEnum):
+    """How a radial function depends on the elements of an edge's two atoms."""
+
+    NONE = 0
+    UNORDERED = 1
+    ORDERED = 2
 
 
-class RadialTable(NamedTuple):
-    """What one convolution reads. While probing, with the network's own rows at the probes."""
-
-    rows: Array
-    by_pairs: bool
-    probed: tuple[Array, Array] | None
+class TableLayout(NamedTuple):
+    knots: Knots
+    pairing: Pairing
+    kinds: int  # the elements that there are tables for
 
 
 class Tabulation(NamedTuple):
-    knots: Knots
-    composition: Composition
-    probing: bool
-    tables: list[RadialTable]  # as they are made
+    layout: TableLayout
+    kinds: Array  # each atom's place among those elements
+    tables: Sequence[Array | None]  # for each convolution in turn, its pairs' tables end to end
 
-    def repays_pairs(self) -> bool:
-        """Whether a table for each pair of elements has fewer rows than there are edges."""
-        kinds, atoms = map(len, self.composition)
-        return (
-            kinds == 1 or math.comb(kinds + 1, 2) * self.knots.rows <= _TYPICAL_NEIGHBOURS * atoms
-        )
+
+class Boundary:
+    """How values of atoms cross between the parts of a structure. This one is of a whole."""
+
+    def sent(self, per_atom: Array) -> Array:
+        """With rows for the ghosts too."""
+        return per_atom
+
+    def kept(self, per_atom: Array) -> Array:
+        return per_atom
+
+
+WHOLE = Boundary()
+
+
+class _GraphOfPart(o3.Graph):
+    boundary = WHOLE
+
+    def for_senders(self, x: Array) -> Array:
+        return self.boundary.sent(x)
 
 
 @dk.fuse
@@ -56,14 +68,19 @@ def _activated(x: Symbol, scale: float, gain: float) -> Symbol:
 
 
 @dk.fuse
-def _first_row(row: Symbol, a: Symbol, b: Symbol, rows: int) -> Symbol:
+def _row_of_unordered(row: Symbol, a: Symbol, b: Symbol, rows: int) -> Symbol:
     high, low = dk.maximum(a, b), dk.minimum(a, b)
     return row + (high * (high + 1) // 2 + low) * rows
 
 
-def _hidden(matrices: Sequence[Array], scale: float, x: Array) -> Array:
-    """e3nn keeps weights at unit variance, and divides by the root of the fan-in where they act.
-    The scale rides on the last activation, where it costs nothing."""
+@dk.fuse
+def _row_of_ordered(row: Symbol, a: Symbol, b: Symbol, rows: int, kinds: int) -> Symbol:
+    return row + (a * kinds + b) * rows
+
+
+def hidden_layers(matrices: Sequence[Array], scale: float, x: Array) -> Array:
+    """What the last matrix acts on. e3nn keeps weights at unit variance, and divides by the root
+    of the fan-in where they act. The scale rides on the last activation, where it costs nothing."""
     *inner, last = matrices
     scale /= math.sqrt(len(last))
     for n, matrix in enumerate(inner, 1):
@@ -72,18 +89,44 @@ def _hidden(matrices: Sequence[Array], scale: float, x: Array) -> Array:
     return x if inner else dk.multiply(x, scale)
 
 
+class RadialNetwork(NamedTuple):
+    product: o3.TensorProduct  # whose weights it makes
+    basis: "RadialBasis"
+    matrices: Sequence[Array]
+    scale: float
+
+    @property
+    def is_tabulable(self) -> bool:
+        return tabulated_form(self.product) is not None
+
+    def hidden(self, x: Array) -> Array:
+        return hidden_layers(self.matrices, self.scale, x)
+
+
 class Neighbourhood:
     """Edge e brings a message from an atom to a neighbour, and `vectors[e]` points at the sender.
-    Some edges may be padding, which `sum` and `convolve` leave out."""
+    Some edges may be padding, which `sum` and `convolve` leave out.
 
-    def __init__(self, structure: Structure, tabulation: Tabulation | None = None) -> None:
+    The atoms may be one part of a larger structure: a chunk, or what a rank of LAMMPS owns. A
+    convolution then fetches its senders' features from the other parts.
+    """
+
+    def __init__(
+        self, structure: Structure, tabulation: Tabulation | None = None, boundary: Boundary = WHOLE
+    ) -> None:
         self.species, self.vectors, self.graph = (
             structure.species,
             structure.vectors,
             structure.graph,
         )
-        self._structure, self._tabulation = structure, tabulation
+        self._structure, self._tabulation, self._boundary = structure, tabulation, boundary
         self._edges = self.graph.edges(dk.device_of(self.vectors))
+        self._tables = iter(tabulation.tables if tabulation else ())
+        self._networks: list[RadialNetwork] = []  # of the convolutions so far
+        if boundary is not WHOLE:
+            part = _GraphOfPart.holding([self._edges])
+            part.boundary = boundary  # type: ignore[attr-defined]
+            self.species, self.graph = self.species[: part.num_nodes], part
 
     @functools.cached_property
     def lengths(self) -> Array:
@@ -92,22 +135,39 @@ class Neighbourhood:
 
     def at_ends(self, per_element: Array) -> tuple[Array, Array]:
         """Columns with the value for each edge's receiver, and for its sender."""
-        return self._at_ends(dk.reshape(dk.take(per_element, self.species), (-1, 1)))
+        return self._at_ends(dk.take(per_element, self._structure.species))
 
     def _at_ends(self, per_atom: Array) -> tuple[Array, Array]:
-        structure = self._structure
-        return dk.take(per_atom, structure.receivers, 0), dk.take(per_atom, structure.senders, 0)
+        column, structure = dk.reshape(per_atom, (-1, 1)), self._structure
+        return dk.take(column, structure.receivers, 0), dk.take(column, structure.senders, 0)
 
     def sum(self, per_edge: Array) -> Array:
         """For each atom, over the edges that it receives."""
         return sum_rows(per_edge, self._edges.receivers)
+
+    def kept(self, per_atom: Array) -> Array:
+        """The same values. Chunks store them, and so need not compute them again for each of the
+        convolutions that follow."""
+        return self._boundary.kept(per_atom)
 
     def radial_basis(
         self, function: Callable[..., Array], per_element: Array | None = None
     ) -> "RadialBasis":
         """`function(r)` makes a row of each length in a column. With `per_element` it is
         `function(r, s)`, where s is the sum of that array's values for the two atoms."""
-        return RadialBasis(self, function, per_element)
+        if per_element is None:
+            return RadialBasis(self, Pairing.NONE, lambda r, at_ends: function(r))
+        return RadialBasis(
+            self, Pairing.UNORDERED, lambda r, at_ends: function(r, dk.add(*at_ends(per_element)))
+        )
+
+    def pair_basis(self, function: Callable[[Array, Array, Array], Array]) -> "RadialBasis":
+        """`function(r, a, b)` also gets the species of each receiver and each sender, flat."""
+
+        def of_ends(r: Array, at_ends: "AtEnds") -> Array:
+            return function(r, *(dk.reshape(each, -1) for each in at_ends(None)))
+
+        return RadialBasis(self, Pairing.ORDERED, of_ends)
 
     def convolve(
         self,
@@ -120,68 +180,60 @@ class Neighbourhood:
     ) -> Array:
         """Sum product(x of the sender, y, w) over each atom's edges, times `scale`. A network of
         these matrices, with SiLU between them, makes w of the basis."""
-        network = functools.partial(_hidden, matrices, scale)
-        if basis._tabulation is None or (form := tabulated_form(product)) is None:
-            w = dk.matmul(network(basis.values), matrices[-1])
-            return o3.TensorProductConv(product)(x, y, w, self.graph)
-        values, slopes = basis._at_knots
-        probed = None
-        with dk.matmul_precision("float32"):  # splines are checked to far finer than TF32
-            table = dk.matmul(Knots.table(*dk.jvp(network, (values,), (slopes,))), matrices[-1])
-            if basis._tabulation.probing:
-                values, slopes = basis._at(basis._tabulation.knots.probes)
-                probed = dk.jvp(lambda x: dk.matmul(network(x), matrices[-1]), (values,), (slopes,))
-        basis._tabulation.tables.append(RadialTable(table, basis._per_element is not None, probed))
-        rows, shares = basis._located
-        return tabulated_convolution(x, y, shares, rows, table, form, self._edges)
+        self._networks.append(network := RadialNetwork(product, basis, matrices, scale))
+        return self._convolved(self._boundary.sent(x), y, network)
 
-
-class RadialBasis:
-    """`values` has a row for each edge. A convolution may read splines instead: one table, or one
-    for each pair of elements, unless those would have more rows than there are edges."""
-
-    def __init__(
-        self, edges: Neighbourhood, function: Callable[..., Array], per_element: Array | None
-    ) -> None:
-        self._edges, self._function, self._per_element = edges, function, per_element
-        self._tabulation = tabulation = edges._tabulation
-        self._kinds = 1
-        if tabulation is not None and per_element is not None:
-            self._kinds = len(tabulation.composition.present)
-            self._tabulation = tabulation if tabulation.repays_pairs() else None
-
-    @functools.cached_property
-    def values(self) -> Array:
-        if self._per_element is None:
-            return self._function(self._edges.lengths)
-        return self._function(self._edges.lengths, dk.add(*self._edges.at_ends(self._per_element)))
-
-    @functools.cached_property
-    def _at_knots(self) -> tuple[Array, Array]:
-        assert self._tabulation is not None
-        return self._at(self._tabulation.knots.points)
-
-    def _at(self, lengths: np.ndarray) -> tuple[Array, Array]:
-        """Values and slopes per step, for each pair of elements in turn."""
-        assert self._tabulation is not None
-        (knots, composition, *_), like = self._tabulation, self._edges.vectors
-        pairs, sums = np.tril_indices(self._kinds), []
-        points = np.tile(lengths, len(pairs[0]))[:, None]
-        r, step = (
-            dk.asarray(each, like.dtype, dk.device_of(like))
-            for each in (points, np.full_like(points, knots.step))
-        )
-        if self._per_element is not None:
-            own = dk.take(self._per_element, composition.present)
-            ends = (np.repeat(each, len(lengths))[:, None] for each in pairs)
-            sums = [dk.add(*(dk.take(own, each) for each in ends))]
-        return dk.jvp(lambda r: self._function(r, *sums), (r,), (step,))
+    def _convolved(self, sent: Array, y: Array, network: RadialNetwork) -> Array:
+        product = network.product
+        table, form = next(self._tables, None), tabulated_form(product)
+        if table is None or form is None or table.shape[1] != product.weight_numel:
+            w = dk.matmul(network.hidden(network.basis.values), network.matrices[-1])
+            return o3.TensorProductConv(product)(sent, y, w, self._structure.graph)
+        rows, shares = self._located
+        return tabulated_convolution(sent, y, shares, rows, table, form, self._edges)
 
     @functools.cached_property
     def _located(self) -> tuple[Array, Array]:
         assert self._tabulation is not None
-        knots, composition, *_ = self._tabulation
-        rows, shares = knots.locate(self._edges.lengths)
-        if self._kinds > 1:
-            rows = _first_row(rows, *self._edges._at_ends(composition.kinds), knots.rows)
+        (knots, pairing, count), kinds, _ = self._tabulation
+        rows, shares = knots.locate(self.lengths)
+        if count > 1:
+            a, b = (dk.reshape(each, -1) for each in self._at_ends(kinds))
+            if pairing is Pairing.ORDERED:
+                return _row_of_ordered(rows, a, b, knots.rows, count), shares
+            return _row_of_unordered(rows, a, b, knots.rows), shares
         return rows, shares
+
+
+# From a value for each element, or None for its species, to a column for each of the two atoms.
+AtEnds = Callable[[Array | None], tuple[Array, Array]]
+
+
+class RadialBasis:
+    """`values` has a row for each edge. A convolution may read splines instead."""
+
+    def __init__(
+        self, edges: Neighbourhood, pairing: Pairing, function: Callable[[Array, AtEnds], Array]
+    ) -> None:
+        self._edges, self._pairing, self._function = edges, pairing, function
+
+    @functools.cached_property
+    def values(self) -> Array:
+        edges = self._edges
+
+        def at_ends(per_element: Array | None) -> tuple[Array, Array]:
+            if per_element is None:
+                return edges._at_ends(edges._structure.species)
+            return edges.at_ends(per_element)
+
+        return self._function(edges.lengths, at_ends)
+
+    def _at(self, r: Array, receivers: Array, senders: Array) -> Array:
+        """For columns of lengths and of species."""
+
+        def at_ends(per_element: Array | None) -> tuple[Array, Array]:
+            if per_element is None:
+                return receivers, senders
+            return dk.take(per_element, receivers), dk.take(per_element, senders)
+
+        return self._function(r, at_ends)

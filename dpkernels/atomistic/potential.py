@@ -14,10 +14,10 @@ from numpy.typing import DTypeLike
 
 import dpkernels as dk
 from dpkernels import Array
-from dpkernels.atomistic.neighbourhood import Neighbourhood, Tabulation
+from dpkernels.atomistic.neighbourhood import Neighbourhood
 from dpkernels.atomistic.neighbours.skin import NeighbourList
 from dpkernels.atomistic.structure import Batch, Structure, host_edges, neighbour_graph, species_of
-from dpkernels.extending import DeviceLike, sum_rows
+from dpkernels.extending import DeviceLike, sum_rows, untraced
 
 Params = Mapping[str, Array]
 Structures: TypeAlias = Structure | Batch | Atoms
@@ -134,6 +134,23 @@ class Potential(abc.ABC):
             atoms, self.element_rows, self.cutoff, self.device, padded, self.dtype
         )
 
+    def _site_energies(self, params: Params, edges: Neighbourhood) -> Array:
+        if (energies := self.site_energies(params, edges)).shape != edges.species.shape:
+            raise ValueError(
+                f"{type(self).__name__}.site_energies must give one energy for each atom, "
+                f"of shape {edges.species.shape}, got {energies.shape}"
+            )
+        return energies
+
+    def _fault_of(self, atoms: Atoms) -> str | None:
+        """Why the structure cannot be computed, found on the host."""
+        try:
+            species_of(atoms.numbers, self.element_rows)
+            host_edges(atoms, self.cutoff)
+        except ValueError as error:
+            return str(error)
+        return None
+
     @contextlib.contextmanager
     def _naming_the_fault(self, structures: Sequence[Atoms]) -> Iterator[None]:
         """Structures are checked together. If that fails, one by one."""
@@ -141,21 +158,18 @@ class Potential(abc.ABC):
             yield
         except ValueError:
             for number, atoms in enumerate(structures):
-                try:
-                    species_of(atoms.numbers, self.element_rows)
-                    host_edges(atoms, self.cutoff)
-                except ValueError as error:
+                if (fault := self._fault_of(atoms)) is not None:
                     which = f"structure {number}: " * (len(structures) > 1)
-                    raise ValueError(f"{which}{error}") from None
+                    raise ValueError(f"{which}{fault}") from None
             raise
 
     def batch(self, structures: Sequence[Atoms]) -> Batch:
         """Several structures as one graph, for training."""
         if not len(structures):
             raise ValueError("a batch needs at least one structure")
-        with self._naming_the_fault(structures):
+        with self._naming_the_fault(structures), untraced():
             species = species_of(np.concatenate([x.numbers for x in structures]), self.element_rows)
-            pairs = NeighbourList(self.cutoff, 0, self.device, self.dtype).pairs(structures)
+            pairs, _ = NeighbourList(self.cutoff, 0, self.device, self.dtype).pairs_of(structures)
         owners = np.repeat(np.arange(len(structures)), [len(atoms) for atoms in structures])
         placed = [dk.asarray(each, np.int64, self.device) for each in (species, owners)]
         sizes = dk.asarray([len(atoms) for atoms in structures], self.dtype, self.device)
@@ -163,7 +177,7 @@ class Potential(abc.ABC):
 
     def atomic_energies(self, params: Params, structure: Structures) -> Array:
         structure = self.prepare(structure)
-        energies = self.site_energies(params, Neighbourhood(structure))
+        energies = self._site_energies(params, Neighbourhood(structure))
         if self.reference_energies is None:
             return energies
         references = dk.asarray(self.reference_energies, self.dtype, self.device)
@@ -174,31 +188,16 @@ class Potential(abc.ABC):
         energies = self.atomic_energies(params, structure)
         return structure.totals(energies) if isinstance(structure, Batch) else dk.sum(energies)
 
-    def _pulls(
-        self, params: Params, structure: Structure, tabulation: Tabulation | None, whole: bool
-    ) -> tuple[Array, Array]:
-        """The gradient in the edges' vectors, and the atoms' `whole` energies or site energies."""
-
-        def total(vectors: Array) -> tuple[Array, Array]:
-            moved = structure._replace(vectors=vectors)
-            if whole:
-                energies = self.atomic_energies(params, moved)
-            else:
-                energies = self.site_energies(params, Neighbourhood(moved, tabulation))
-            if energies.shape != structure.species.shape:
-                raise ValueError(
-                    f"{type(self).__name__}.site_energies must give one energy for each atom, "
-                    f"of shape {structure.species.shape}, got {energies.shape}"
-                )
-            return dk.sum(energies), energies
-
-        return dk.grad(total, has_aux=True)(structure.vectors)
-
     def predict(self, params: Params, structure: Structures) -> Prediction:
         """Per-atom energies, forces and the virial, each differentiable with respect to `params`.
         A batch has a virial for each structure."""
         graph = self.prepare(structure)
-        pulls, energies = self._pulls(params, graph, None, whole=True)
+
+        def total(vectors: Array) -> tuple[Array, Array]:
+            energies = self.atomic_energies(params, graph._replace(vectors=vectors))
+            return dk.sum(energies), energies
+
+        pulls, energies = dk.grad(total, has_aux=True)(graph.vectors)
         if isinstance(structure, Batch):
             virial = structure.totals(atomic_virials(pulls, graph))
         else:

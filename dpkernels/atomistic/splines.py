@@ -6,6 +6,7 @@ float32's rounding by the step, as those of a spline through values do. A table 
 each knot: its slope, its value and the slope half a step on. An interval takes four adjacent rows.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -64,14 +65,15 @@ class Knots(NamedTuple):
         """A few points in each interval."""
         return self.first + self.step * np.add.outer(np.arange(self.intervals), PROBES).ravel()
 
-    def at_probes(self, table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def at_probes(self, table: Array) -> list[Array]:
         """A table's values and its slopes per step, by interval, probe and column."""
-        windows = np.lib.stride_tricks.sliding_window_view(table.astype(np.float64), 4, 0)
-        rows = windows[::ROWS_PER_KNOT][: self.intervals].swapaxes(1, 2)
-        cubics = _CUBICS, np.polynomial.polynomial.polyder(_CUBICS)
-        shares = np.vstack([np.polynomial.polynomial.polyval(PROBES, c).T for c in cubics])
-        both = np.ascontiguousarray(shares) @ rows
-        return both[:, : len(PROBES)], both[:, len(PROBES) :]
+        rows = [table[k::ROWS_PER_KNOT][: self.intervals, None] for k in range(len(_CUBICS))]
+        found = []
+        for cubics in (_CUBICS, np.polynomial.polynomial.polyder(_CUBICS)):
+            at_probes = np.polynomial.polynomial.polyval(PROBES, cubics)[:, :, None]
+            shares = dk.asarray(at_probes, table.dtype, dk.device_of(table))
+            found.append(functools.reduce(dk.add, (row * shares[k] for k, row in enumerate(rows))))
+        return found
 
     @staticmethod
     def table(values: Array, slopes: Array) -> Array:

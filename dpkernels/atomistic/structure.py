@@ -1,6 +1,6 @@
 """Atoms as a graph of neighbours."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -41,6 +41,13 @@ class Batch(NamedTuple):
 
     def totals(self, per_atom: Array) -> Array:
         return dk.segment_sum(per_atom, self.owners, len(self.sizes))
+
+
+def listed_atoms(caller: str, structures: Atoms | Iterable[Atoms]) -> list[Atoms]:
+    listed = [structures] if isinstance(structures, Atoms) else list(structures)
+    if wrong := [each for each in listed if not isinstance(each, Atoms)]:
+        raise TypeError(f"{caller}: expected ASE atoms, got {type(wrong[0]).__name__}")
+    return listed
 
 
 def box_of(atoms: Atoms) -> np.ndarray:

@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import dpkernels as dk
+from dpkernels import o3
 from tests.support import DATA
 
 ase = pytest.importorskip("ase")
@@ -52,3 +54,21 @@ def assert_results(found, wanted, tolerance):
 def results_of(calculator, atoms):
     calculator.calculate(atoms)
     return calculator.results
+
+
+class ThreeHops(atomistic.Potential):
+    """A user's model, which keeps nothing, convolves over the bare graph, and ends abruptly."""
+
+    def __init__(self, device=None, dtype="float64"):
+        rng = np.random.default_rng(0)
+        params = {"embedding": rng.standard_normal((3, 4)), "rates": rng.uniform(0.3, 1, (1, 4))}
+        product = o3.ChannelwiseTensorProduct("4x0e", "0e", shared_weights=False)
+        self.convolution = o3.TensorProductConv(product)
+        super().__init__(params, [14, 1, 8], 3.5, device, dtype)
+
+    def site_energies(self, params, edges):
+        x, r = dk.take(params["embedding"], edges.species, 0), edges.lengths
+        w = dk.exp(-r * params["rates"]) * (r - self.cutoff) ** 2
+        for _ in range(3):
+            x = x + dk.tanh(self.convolution(x, dk.ones_like(r), w, edges.graph))
+        return (dk.sum(x * x, 1) + 30 * edges.sum((r - self.cutoff) ** 4 / r**4)[:, 0]) / 10

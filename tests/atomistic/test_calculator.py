@@ -5,6 +5,7 @@ import pytest
 
 import dpkernels as dk
 from dpkernels.atomistic import calculator as calculator_module
+from dpkernels.atomistic.neighbours import candidates
 from dpkernels.kernels.store import bundle
 from dpkernels.o3.product import tabulated
 from tests.atomistic.models import ase, assert_results, atomistic, crystal, mace, results_of
@@ -16,6 +17,10 @@ bulk = pytest.importorskip("ase.build").bulk
 @pytest.fixture
 def model():
     return mace("mpa", dk.default_device(), head="scan")
+
+
+def searches(calculator):
+    return int(calculator._memory.neighbours.found.states[0, candidates.SEARCHES])
 
 
 def history():
@@ -40,12 +45,14 @@ def history():
 
 def test_no_bit_depends_on_what_came_before(model):
     seasoned, fresh = atomistic.MACECalculator(model), atomistic.MACECalculator(model, skin=0)
+    counts = []
     for atoms in history():
         fresh._memory = None
         found, wanted = results_of(seasoned, atoms), results_of(fresh, atoms)
         for name in wanted:
             assert_equal(found[name], wanted[name])
-    assert 3 <= seasoned._memory[1].searches <= 6
+        counts.append(searches(seasoned))
+    assert 3 <= max(counts) <= 6
 
 
 def test_dynamics_conserves_energy():
@@ -63,7 +70,7 @@ def test_dynamics_conserves_energy():
         [(atoms.get_total_energy(), atoms.get_kinetic_energy()) for _ in run]
     ).T
     assert np.ptp(total) < 1e-3 * np.ptp(kinetic)
-    assert 2 < atoms.calc._memory[1].searches < 20
+    assert 2 < searches(atoms.calc) < 20
 
 
 def test_the_splines_error(device):

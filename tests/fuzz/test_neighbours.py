@@ -30,10 +30,10 @@ def test_the_same_edges_as_vesin(device, seed):
     neighbours = skin.NeighbourList(cutoff, rng.choice([0, 0.5, 1.5]), device, np.dtype("f8"))
     firsts = np.cumsum([0, *map(len, structures)])
     for _ in range(12):
-        found = neighbours.pairs(structures)
+        found, _ = neighbours.pairs_of(structures)
         each = [host_edges(atoms, cutoff) for atoms in structures]
         wanted = [in_order(i + first, j + first, d) for (i, j, d), first in zip(each, firsts)]
-        ours = in_order(*(dk.asnumpy(x)[: found.used] for x in found[:3]))
+        ours = in_order(*(dk.asnumpy(x)[: int(found.used[0])] for x in found[:3]))
         np.testing.assert_allclose(ours, np.concatenate(wanted), rtol=0, atol=1e-8)
         for atoms in structures:
             strain = np.eye(3) + rng.normal(0, rng.choice([0, 0.001, 0.03]), (3, 3))

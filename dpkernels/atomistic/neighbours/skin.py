@@ -3,84 +3,131 @@ when an atom that is no candidate could have come within it."""
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 from ase import Atoms
 
-import dpkernels as dk
-from dpkernels import Array, o3
-from dpkernels.atomistic.neighbours.cells import Cells
-from dpkernels.atomistic.neighbours.kernels import Frames, Grid, candidates_within, edges_within
-from dpkernels.atomistic.structure import Structure
-from dpkernels.extending import Device, edges_of
+from dpkernels.atomistic.neighbours.candidates import (
+    MARGIN,
+    MOST_IMAGES,
+    Candidates,
+    search_where_stale,
+)
+from dpkernels.atomistic.neighbours.coordinates import Frames, boxes_of, lengths_on, positions_of
+from dpkernels.atomistic.neighbours.selection import (
+    MOST_EDGES,
+    Facts,
+    Pairs,
+    Survey,
+    listed,
+    surveyed,
+)
+from dpkernels.atomistic.structure import MAX_CROWDING, capacity_for, host_edges, refuse_crowding
+from dpkernels.extending import Device, compiled
 
-_MARGIN = 1e-3  # angstroms, for rounding
-
-
-class Pairs(NamedTuple):
-    """Edges in the order of their receivers. Those past `used` are padding."""
-
-    receivers: Array
-    senders: Array
-    vectors: Array
-    used: int
-
-    def structure(self, species: Array) -> Structure:
-        edges = edges_of(self.receivers, self.senders, len(species), len(species), self.used)
-        return Structure(species, *self[:3], o3.Graph.holding([edges]))
+_FIRST_ROOM = 32
 
 
-class _Search(NamedTuple):
-    cells: Cells  # with wrapped fractions
-    owners: Array
-    found: tuple[Array, Array]
+def _searched(
+    frames: Frames, found: Candidates, cutoff: float, radius: float, real: np.dtype
+) -> Survey:
+    search_where_stale(frames, found, cutoff, radius)
+    return surveyed(frames, found, cutoff, real)
+
+
+def _with_pairs(
+    frames: Frames, found: Candidates, cutoff: float, radius: float, real: np.dtype, capacity: int
+) -> tuple[Survey, Pairs]:
+    survey = _searched(frames, found, cutoff, radius, real)
+    return survey, listed(frames, found, survey.places, cutoff, real, capacity)
+
+
+_survey, _pairs = compiled(_searched, (2, 3, 4)), compiled(listed, (3, 4, 5))
+_survey_and_pairs = compiled(_with_pairs, (2, 3, 4, 5))
 
 
 class NeighbourList:
+    """Of the `frames` that it was last given, whose arrays the caller may change in place."""
+
+    frames: Frames
+    found: Candidates
+
     def __init__(self, cutoff: float, skin: float, device: Device, dtype: np.dtype) -> None:
         if not 0 <= skin < math.inf:
             raise ValueError(f"the skin must be a length of at least 0, got {skin}")
-        self._cutoff, self._radius = cutoff, cutoff + skin + 2 * _MARGIN
+        self.cutoff, self.radius = cutoff, cutoff + skin + 2 * MARGIN
         self._device, self._precision = device, dtype
-        self._last: _Search | None = None
-        self.searches = 0
+        self.room = _FIRST_ROOM  # for one atom's candidates
+        self._layout: list[tuple[int, bytes]] = []
+        self._cells: list[bytes] = []
 
-    def _wraps_if_current(self, cells: Cells) -> np.ndarray | None:
-        """A pair that was at least the radius apart is now at least that, times the cell's least
-        stretch, less both atoms' moves."""
-        if self._last is None:
-            return None
-        then = self._last.cells
-        if not (np.array_equal(then.counts, cells.counts) and np.array_equal(then.pbc, cells.pbc)):
-            return None
-        wraps = cells.wraps(near=then.fractions)
-        stretch = np.linalg.svd(np.linalg.solve(then.boxes, cells.boxes), compute_uv=False)[:, -1]
-        nearest = stretch * self._radius - 2 * cells.farthest(
-            cells.fractions - wraps - then.fractions
-        )
-        return wraps if (nearest >= self._cutoff + _MARGIN).all() else None
+    def start(self, frames: Frames) -> None:
+        self.frames, self.found, self._layout = frames, Candidates.empty(frames, self.room), []
 
-    def _frames(self, cells: Cells, wraps: np.ndarray, owners: Array) -> Frames:
-        places, bases = cells.places(wraps)
-        on_device = dk.asarray(places, device=self._device)
-        return Frames(
-            on_device, owners, dk.asarray(bases.astype(self._precision), device=self._device)
-        )
-
-    def pairs(self, structures: Sequence[Atoms]) -> Pairs:
-        """The structures' atoms are numbered end to end."""
-        cells = Cells.of(structures)
-        if (wraps := self._wraps_if_current(cells)) is not None and self._last is not None:
-            frames = self._frames(cells, wraps, self._last.owners)
+    def place(self, structures: Sequence[Atoms], atoms: int | None = None) -> None:
+        """With room for so many atoms. Earlier candidates are kept if they may still serve."""
+        positions, device = positions_of(structures), self._device
+        layout = [(len(each), each.pbc.tobytes()) for each in structures]
+        cells = [each.cell.array.tobytes() for each in structures]
+        if layout == self._layout and atoms is None:
+            self.frames = self.frames._replace(positions=lengths_on(device, positions))
+            if cells != self._cells:
+                boxes = lengths_on(device, boxes_of(structures, self.radius))
+                self.frames = self.frames._replace(boxes=boxes)
         else:
-            cells.refuse_crowding(structures, self._cutoff)
-            self._last, wraps = None, cells.wraps()
-            frames = self._frames(cells, wraps, dk.asarray(cells.owners, np.int64, self._device))
-            grid = Grid(*(dk.asarray(x, np.int64, self._device) for x in cells.grid(self._radius)))
-            wrapped = cells._replace(fractions=cells.fractions - wraps)
-            self._last = _Search(
-                wrapped, frames.owners, candidates_within(frames, grid, self._radius)
+            geometry = boxes_of(structures, self.radius), np.array([x.pbc for x in structures])
+            room = None if atoms is None else (atoms, capacity_for(len(structures)))
+            self.start(Frames.of(device, positions, *geometry, [*map(len, structures)], room))
+        self._layout, self._cells = layout if atoms is None else [], cells
+
+    def survey(self) -> Survey:
+        return _survey(self.frames, self.found, self.cutoff, self.radius, self._precision)
+
+    def pairs(self, survey: Survey, capacity: int) -> Pairs:
+        arguments = (survey.places, self.cutoff, self._precision, capacity)
+        return _pairs(self.frames, self.found, *arguments)
+
+    def survey_and_pairs(self, capacity: int) -> tuple[Survey, Pairs]:
+        arguments = (self.cutoff, self.radius, self._precision, capacity)
+        return _survey_and_pairs(self.frames, self.found, *arguments)
+
+    def make_room(self, most: int) -> None:
+        self.room = capacity_for(most + most // 8)
+        self.found = Candidates.empty(self.frames, self.room)
+
+    @staticmethod
+    def suspects(facts: Facts) -> np.ndarray:
+        """The structures that `expect_usable` may refuse."""
+        return np.flatnonzero(facts.faulty | (facts.most > MAX_CROWDING // 2))
+
+    def expect_usable(self, atoms: Atoms, is_faulty: bool) -> None:
+        (box,) = boxes_of([atoms], 1)
+        refuse_crowding(atoms.positions, box, atoms.pbc, self.cutoff)
+        if is_faulty:
+            host_edges(atoms, self.cutoff)
+            raise ValueError(
+                f"the cutoff and skin of {self.radius:g} angstroms span too many cells; "
+                f"the limit is {MOST_IMAGES - 1}"
             )
-            self.searches += 1
-        return Pairs(*edges_within(frames, *self._last.found, self._cutoff))
+
+    def counted(self, structures: Sequence[Atoms]) -> tuple[Survey, Facts]:
+        """With room for all candidates. The structures are those placed, and name a fault."""
+        while True:
+            facts = Facts.of(survey := self.survey())
+            for number in self.suspects(facts):
+                if number < len(structures):
+                    self.expect_usable(structures[number], facts.faulty[number])
+            if (most := int(facts.most.max())) <= self.room:
+                break
+            self.make_room(most)
+        if facts.ends[-1] > MOST_EDGES:
+            raise ValueError(f"the structures have more than {MOST_EDGES:,} pairs of neighbours")
+        return survey, facts
+
+    def pairs_of(
+        self, structures: Sequence[Atoms], atoms: int | None = None
+    ) -> tuple[Pairs, float]:
+        """The edges, padded to a size that follows from their number, and the shortest length."""
+        self.place(structures, atoms)
+        survey, facts = self.counted(structures)
+        return self.pairs(survey, capacity_for(int(facts.ends[-1]))), float(facts.shortest.min())

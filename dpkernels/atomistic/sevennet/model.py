@@ -103,11 +103,12 @@ class SevenNet(Pretrained):
         for number, (layer, denominator) in enumerate(zip(self._layers, settings.denominators)):
             own = of_layer(params, number)
             network = [own[f"radial{n}"] for n in range(len(settings.radial_widths) + 1)]
+            kept = layer.skip(x, own["skip"], *[species] * isinstance(layer.skip, o3.SpeciesLinear))
+            kept = edges.kept(kept) if number else kept
             sent = layer.before(x, own["before"], bias(own, "before"))
             received = edges.convolve(
                 layer.product, sent, harmonics, basis, network, 1 / denominator
             )
-            kept = layer.skip(x, own["skip"], *[species] * isinstance(layer.skip, o3.SpeciesLinear))
             x = layer.gate(dk.add(layer.after(received, own["after"], bias(own, "after")), kept))
 
         first, second = params["readout.0"], params["readout.1"]

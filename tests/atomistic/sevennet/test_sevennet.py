@@ -72,7 +72,7 @@ def test_a_changing_edge_count_meets_few_programs(model):
         counts.add(model.prepare(moved).graph.num_edges)
         assert_close(compiled.get_forces(moved), eager.get_forces(moved), 1e-4)
     ways = 2 if bundle.recording() else 1  # a bundle gets the networks too
-    assert len(compiled._memory[0]._compiled.args[0]._traces.cache) / ways <= 2 < len(counts)
+    assert len(compiled._memory.field._step._traces.cache) / ways <= 2 < len(counts)
 
 
 def test_forces_match_finite_differences(model, rng):
