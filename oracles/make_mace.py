@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from ase import Atoms
 from ase.build import bulk
-from e3nn import o3
+from e3nn import nn, o3
 from mace import modules
 from mace.calculators import MACECalculator
 
@@ -19,6 +19,7 @@ BLOCK = {
     "residual": modules.RealAgnosticResidualInteractionBlock,
     "density": modules.RealAgnosticDensityInteractionBlock,
     "density-residual": modules.RealAgnosticDensityResidualInteractionBlock,
+    "nonlinear": modules.RealAgnosticResidualNonLinearInteractionBlock,
 }
 SMALL = {"hidden_irreps": "4x0e", "max_ell": 1, "correlation": 2}
 MODELS = {
@@ -41,6 +42,23 @@ MODELS = {
         "correlation": [4, 1, 4],
         "num_interactions": 3,
         "scaled": False,
+    },
+    "mh": {
+        "blocks": ("nonlinear", "nonlinear"),
+        "max_ell": 2,
+        "edge_irreps": o3.Irreps("2x0e+2x1o"),
+        "apply_cutoff": False,
+        "use_agnostic_product": True,
+        "readout_cls": modules.NonLinearBiasReadoutBlock,
+        "pair_repulsion": True,
+        "distance_transform": "Agnesi",
+        "heads": ["pbe", "scan"],
+    },
+    "mixed": {
+        **SMALL,
+        "blocks": ("density", "nonlinear"),
+        "apply_cutoff": False,
+        "use_last_readout_only": True,
     },
     "gaussian": {**SMALL, "blocks": ("plain", "plain"), "radial_type": "gaussian"},
 }
@@ -72,10 +90,24 @@ def build(blocks, hidden_irreps="4x0e+4x1o", heads=("Default",), scaled=True, **
     scales = rng.uniform(0.5, 1.5, (2, len(heads))).tolist()
     torch.manual_seed(0)
     model = modules.ScaleShiftMACE(*scales, **options) if scaled else modules.MACE(**options)
+    if "use_last_readout_only" in changes:  # as earlier releases built it
+        block = model.interactions[1]
+        gate, functions = block.equivariant_nonlin, torch.nn.functional
+        block.equivariant_nonlin = nn.Gate(
+            gate.irreps_scalars,
+            [functions.silu],
+            gate.irreps_gates,
+            [functions.sigmoid],
+            gate.irreps_gated,
+        )
     # As initialised, the messages are tiny and the higher orders vanish.
     with torch.no_grad():
         for name, weights in model.named_parameters():
-            if "conv_tp_weights.layer0" in name or "density_fn" in name:
+            if name.endswith(("bias", "beta")) or "_embedding.weight" in name:
+                weights.normal_(0.3, 0.3)
+            elif name.endswith("alpha") or (".net." in name and weights.ndim == 1):
+                weights.uniform_(1, 2)
+            elif "conv_tp_weights.layer0" in name or "density_fn" in name:
                 weights *= 3 if "distance_transform" not in changes else 1.5
             if "contractions" in name:
                 weights *= weights.shape[1] ** 0.5
@@ -93,7 +125,9 @@ def structures():
 def results(model, head):
     cases = {}
     for name, atoms in structures().items():
-        atoms.calc = MACECalculator(models=model, default_dtype="float64", head=head)
+        atoms.calc = MACECalculator(
+            models=model, default_dtype="float64", head=head, compute_atomic_stresses=True
+        )
         cases[name] = {
             "numbers": atoms.numbers.tolist(),
             "positions": atoms.positions.tolist(),
@@ -105,6 +139,7 @@ def results(model, head):
         }
         if atoms.pbc.all():
             cases[name]["stress"] = atoms.get_stress().tolist()
+            cases[name]["stresses"] = atoms.get_stresses().tolist()
             cases[name]["hessian"] = atoms.calc.get_hessian(atoms).reshape(12, 12).tolist()
     return cases
 
@@ -115,7 +150,8 @@ if __name__ == "__main__":
     for name, options in MODELS.items():
         model, saved = build(**options), io.BytesIO()
         torch.save(model, saved)
-        (FOLDER / f"mace-{name}.model.xz").write_bytes(lzma.compress(saved.getvalue()))
+        if not (path := FOLDER / f"mace-{name}.model.xz").exists():
+            path.write_bytes(lzma.compress(saved.getvalue()))
         if name != "gaussian":
             expected[name] = {head: results(model, head) for head in model.heads}
     (FOLDER / "mace.json").write_text(json.dumps(expected))

@@ -5,11 +5,20 @@ import math
 from dataclasses import dataclass
 from typing import TypedDict
 
+import dpkernels as dk
 from dpkernels import o3
 from dpkernels.extending import Shape
 
 
-class Interaction(TypedDict):
+class _Variants(TypedDict, total=False):
+    """Each is false where it is absent."""
+
+    nonlinear: bool  # networks with biases and norms that see both elements, and then a gate
+    agnostic: bool  # whether all elements share the contraction's weights
+    readout_biases: bool  # and a second hidden layer
+
+
+class Interaction(_Variants):
     given: str  # irreps: of the features that come in,
     sent: str  # of what goes along the edges,
     received: str  # of the sum over neighbours,
@@ -51,6 +60,7 @@ class Settings:
     interactions: list[Interaction]
     agnesi: Agnesi | None
     repulsion: Repulsion | None
+    envelope_last: bool = False  # on the networks' results, in place of the basis
 
     def __post_init__(self) -> None:
         sizes = [self.cutoff, self.envelope_power]
@@ -64,7 +74,19 @@ class Settings:
             raise ValueError("each head needs a reference energy for each element")
 
 
+DENSITY_WIDTH = 64
+
+
+def _gate_for(received: o3.Irreps) -> o3.Gate:
+    scalars, gated = ([x for x in received if (x.ir.l > 0) == above] for above in (False, True))
+    gates = [(mul, "0e") for mul, _ in gated]
+    activations = [dk.silu] * len(scalars), [dk.sigmoid] * len(gates)
+    return o3.Gate(scalars, activations[0], gates, activations[1], gated, layout="ir_mul")
+
+
 class Layer:
+    skip: o3.Linear | o3.SpeciesLinear
+
     def __init__(self, interaction: Interaction, harmonics: str, elements: int) -> None:
         given, sent, received, made = (
             o3.Irreps(interaction[name])  # type: ignore[literal-required]
@@ -74,11 +96,19 @@ class Layer:
             sent, harmonics, received, shared_weights=False, layout="ir_mul"
         )
         self.before = o3.Linear(given, sent, layout="ir_mul")
-        self.after = o3.Linear(self.product.irreps_out, received, layout="ir_mul")
-        ends = (given, made) if interaction["residual"] else (received, received)
-        self.skip = o3.SpeciesLinear(*ends, elements, layout="ir_mul")
+        if interaction.get("nonlinear"):
+            self.gate = _gate_for(received)
+            self.after = o3.Linear(self.product.irreps_out, self.gate.irreps_in, layout="ir_mul")
+            self.shortcut = o3.Linear(sent, self.gate.irreps_in, layout="ir_mul")
+            self.after_gate = o3.Linear(self.gate.irreps_out, received, layout="ir_mul")
+            self.skip = o3.Linear(given, made, layout="ir_mul")
+        else:
+            self.after = o3.Linear(self.product.irreps_out, received, layout="ir_mul")
+            ends = (given, made) if interaction["residual"] else (received, received)
+            self.skip = o3.SpeciesLinear(*ends, elements, layout="ir_mul")
+        rows = 1 if interaction.get("agnostic") else elements
         self.contraction = o3.SymmetricContraction(
-            received, made, interaction["correlation"], elements, layout="ir_mul"
+            received, made, interaction["correlation"], rows, layout="ir_mul"
         )
         self.mixing = o3.Linear(made, made, layout="ir_mul")
         self.channels = made[0].mul
@@ -92,6 +122,42 @@ def layers_of(settings: Settings) -> list[Layer]:
     ]
 
 
+def _normed_network(name: str, widths: list[int]) -> dict[str, Shape]:
+    shapes: dict[str, Shape] = {}
+    for n, shape in enumerate(itertools.pairwise(widths)):
+        vectors = ("bias", "gain", "offset") if n < len(widths) - 2 else ("bias",)
+        shapes |= {f"{name}{n}": shape, **{f"{name}{n}_{each}": shape[1:] for each in vectors}}
+    return shapes
+
+
+def _interaction_shapes(settings: Settings, layer: Layer, own: Interaction) -> dict[str, Shape]:
+    widths = [*own["radial_widths"], layer.product.weight_numel]
+    if not own.get("nonlinear"):
+        pairs = itertools.pairwise([settings.basis_size, *widths])
+        shapes: dict[str, Shape] = {f"radial{n}": shape for n, shape in enumerate(pairs)}
+        return shapes | ({"density": (settings.basis_size, 1)} if own["neighbours"] is None else {})
+    embedding = (len(settings.elements), layer.before.irreps_in[0].mul)
+    inputs = settings.basis_size + 2 * embedding[1]
+    return {
+        "source": embedding,
+        "target": embedding,
+        **_normed_network("radial", [inputs, *widths]),
+        **_normed_network("density", [inputs, DENSITY_WIDTH, 1]),
+        "alpha": (1,),
+        "beta": (1,),
+    }
+
+
+def _readout_shapes(heads: int, channels: int, own: Interaction) -> dict[str, Shape]:
+    if not (width := own["readout"]):
+        return {} if width is None else {"readout": (heads, channels, 1)}
+    shapes: dict[str, Shape] = {"readout": (heads, width, 1), "hidden": (heads, channels, width)}
+    if own.get("readout_biases"):
+        shapes.update(middle=(heads, width, width), middle_bias=(heads, width))
+        shapes.update(readout_bias=(heads, 1))
+    return shapes
+
+
 def parameter_shapes(settings: Settings, layers: list[Layer]) -> dict[str, Shape]:
     elements, heads = len(settings.elements), len(settings.heads)
     shapes: dict[str, Shape] = {
@@ -102,16 +168,11 @@ def parameter_shapes(settings: Settings, layers: list[Layer]) -> dict[str, Shape
     }
     for number, (layer, interaction) in enumerate(zip(layers, settings.interactions)):
         own: dict[str, Shape] = {
-            name: (getattr(layer, name).weight_numel,) for name in ("before", "after", "mixing")
+            name: (part.weight_numel,) if isinstance(part, o3.Linear) else part.weight_shape
+            for name, part in vars(layer).items()
+            if isinstance(part, o3.Linear | o3.SpeciesLinear | o3.SymmetricContraction)
         }
-        own.update(skip=layer.skip.weight_shape, contraction=layer.contraction.weight_shape)
-        widths = [settings.basis_size, *interaction["radial_widths"], layer.product.weight_numel]
-        own.update({f"radial{n}": shape for n, shape in enumerate(itertools.pairwise(widths))})
-        if interaction["neighbours"] is None:
-            own["density"] = (settings.basis_size, 1)
-        if (width := interaction["readout"]) is not None:
-            own["readout"] = (heads, width or layer.channels, 1)
-        if width:
-            own["hidden"] = (heads, layer.channels, width)
+        own |= _interaction_shapes(settings, layer, interaction)
+        own |= _readout_shapes(heads, layer.channels, interaction)
         shapes.update({f"layer{number}.{name}": shape for name, shape in own.items()})
     return shapes

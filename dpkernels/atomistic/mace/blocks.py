@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+import dpkernels as dk
 from dpkernels import o3
 from dpkernels.atomistic.neighbourhood import SILU_GAIN
 from dpkernels.atomistic.torch_file import Stored, number
-from dpkernels.extending import path_values
+from dpkernels.extending import Activation, path_values
 
 _SPAN_TOLERANCE = 1e-5  # files in float32 round their U matrices
 Matrices = dict[o3.Irrep, np.ndarray]
@@ -53,8 +54,8 @@ def _paths(block: Stored) -> Iterator[tuple[int, int, np.ndarray]]:
         else:
             first, _, last, _, _, scale, shape = each.arguments
             scale /= math.sqrt(irreps_of(block["irreps_out"])[last].ir.dim)
-        if first < 0:
-            raise ValueError("a Linear has biases, which are not implemented")
+        if first < 0:  # a bias
+            continue
         own = number(scale) * weights[used : (used := used + math.prod(shape))].reshape(shape)
         yield first, last, np.moveaxis(own, 0, -2)
 
@@ -72,14 +73,23 @@ def matrices_of(block: Stored) -> Matrices:
     return found
 
 
-def linear_weights(block: Stored, ours: o3.Linear | o3.SpeciesLinear) -> np.ndarray:
+def biases_of(block: Stored) -> np.ndarray:
+    return np.asarray(block.get("bias", ()), np.float64)
+
+
+def linear_weights(
+    block: Stored, ours: o3.Linear | o3.SpeciesLinear, gains: tuple[float, float] = (1, 1)
+) -> np.ndarray:
+    """Times a gain for scalars, and another for the rest."""
     given, made, matrices = ours.irreps_in, ours.irreps_out, matrices_of(block)
+    if biases_of(block).size:
+        raise ValueError("a Linear outside the readout has biases, which are not implemented")
     wanted = {ir: (_count(given, ir), _count(made, ir)) for _, ir in made if _count(given, ir)}
     if wanted != {ir: matrix.shape[-2:] for ir, matrix in matrices.items()}:
         raise ValueError(f"a {block.kind} does not lead from {given} to {made}")
     pairs = itertools.product(zip(given, _channels(given)), zip(made, _channels(made)))
     pieces = [
-        math.sqrt(wanted[ir][0]) * matrices[ir][..., rows, columns]
+        math.sqrt(wanted[ir][0]) * gains[ir.l > 0] * matrices[ir][..., rows, columns]
         for ((_, ir), rows), ((_, out), columns) in pairs
         if ir == out
     ]
@@ -92,6 +102,36 @@ def activation_gain(activation: Stored | None) -> float:
         raise ValueError("only SiLU is implemented as an activation")
     assert activation is not None
     return number(activation["cst"]) / SILU_GAIN
+
+
+def gate_gains(gate: Stored) -> tuple[float, float]:
+    """Likewise, for the scalars and the gates of mace-torch's own gate or of e3nn's."""
+    if gate.kind == "Gate":
+        activations = (children(gate[name]["acts"]) for name in ("act_scalars", "act_gates"))
+        found = [{(x["f"].kind, number(x["cst"])) for x in each} for each in activations]
+    else:
+        names = ("scalar", "gate")
+        acting = [[x] if gate.get(f"_act_{x}") else [] for x in names]
+        found = [{(gate[f"_act_{x}"].kind, gate[f"_{x}_cst"]) for x in each} for each in acting]
+    gains = []
+    for own, name, function in zip(found, ("silu", "sigmoid"), (dk.silu, dk.sigmoid)):
+        if len(own) > 1 or any(kind != name for kind, _ in own):
+            raise ValueError("only SiLU and the sigmoid are implemented in a gate")
+        gains.append(min(own)[1] / Activation(function).gain if own else 1)
+    return gains[0], gains[1]
+
+
+def normed_network_weights(network: Stored, name: str) -> dict[str, np.ndarray]:
+    modules = children(network["net"])
+    found: dict[str, np.ndarray] = {}
+    pattern = ["Linear", "LayerNorm", "SiLU"] * (len(modules) // 3) + ["Linear"]
+    if [x.kind for x in modules] != pattern or any(x["eps"] != 1e-5 for x in modules[1::3]):
+        raise ValueError("a radial network is not of Linear, LayerNorm and SiLU in turn")
+    for n, each in enumerate(modules[::3]):
+        found |= {f"{name}{n}": each["weight"].T, f"{name}{n}_bias": each["bias"]}
+    for n, each in enumerate(modules[1::3]):
+        found |= {f"{name}{n}_gain": each["weight"], f"{name}{n}_offset": each["bias"]}
+    return {name: np.asarray(value, np.float64) for name, value in found.items()}
 
 
 def network_weights(network: Stored) -> list[np.ndarray]:

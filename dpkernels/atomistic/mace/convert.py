@@ -24,15 +24,18 @@ _INTERACTIONS = [
     for density in ("", "Density")
     for residual in ("", "Residual")
 ]
+_INTERACTIONS.append(_NONLINEAR := "RealAgnosticResidualNonLinearInteractionBlock")
 _ADMITTED = {
     "__builtin__": "set slice",
-    "torch": "ModuleList ParameterList silu Tracer reduce_graph_module",
+    "torch": "ModuleList ParameterList silu Tracer reduce_graph_module Sequential Linear "
+    "LayerNorm SiLU sigmoid",
     "e3nn": "normalize2mom Activation FullyConnectedNet _Layer Irrep Irreps _MulIr Linear "
     "LinearSlices Instruction SphericalHarmonics _spherical_harmonics TensorProduct "
-    "FullyConnectedTensorProduct",
+    "FullyConnectedTensorProduct ElementwiseTensorProduct Gate _Sortcut Extract",
     "mace": "MACE ScaleShiftMACE AtomicEnergiesBlock EquivariantProductBasisBlock "
     "LinearNodeEmbeddingBlock LinearReadoutBlock NonLinearReadoutBlock RadialEmbeddingBlock "
     "ScaleShiftBlock reshape_irreps AgnesiTransform BesselBasis PolynomialCutoff ZBLBasis "
+    "NonLinearBiasReadoutBlock RadialMLP GatedEquivariantBlock "
     f"Contraction SymmetricContraction EmptyParam {' '.join(_INTERACTIONS)}",
 }
 _SCALAR = o3.Irrep("0e")
@@ -58,23 +61,30 @@ def _interaction(block: Stored, product: Stored, readout: Stored | None, heads: 
     contraction = product["symmetric_contractions"]
     hidden = readout and readout.get("linear_1")
     width = irreps_of(hidden["irreps_out"]).dim // heads if hidden else 0
+    if nonlinear := block.kind == _NONLINEAR:
+        widths = [len(each["weight"]) for each in children(block["conv_tp_weights"]["net"])[:-1:3]]
+    else:
+        widths = [each["h_out"] for each in children(block["conv_tp_weights"])[:-1]]
+    has_density = nonlinear or "Density" in block.kind
     return Interaction(
         given=str(irreps_of(block["linear_up"]["irreps_in"])),
         sent=str(irreps_of(block["linear_up"]["irreps_out"])),
-        received=str(irreps_of(block["linear"]["irreps_out"])),
+        received=str(irreps_of(block["linear_2" if nonlinear else "linear"]["irreps_out"])),
         made=str(irreps_of(contraction["irreps_out"])),
-        radial_widths=[each["h_out"] for each in children(block["conv_tp_weights"])[:-1]],
-        neighbours=None if "Density" in block.kind else number(block["avg_num_neighbors"]),
+        radial_widths=widths,
+        neighbours=None if has_density else number(block["avg_num_neighbors"]),
         residual="Residual" in block.kind,
         correlation=int(children(contraction["contractions"])[0]["correlation"]),
         readout=None if readout is None else width,
+        nonlinear=nonlinear,
+        agnostic=bool(product.get("use_agnostic_product")),
+        readout_biases=bool(readout and readout.get("linear_mid")),
     )
 
 
 def _settings(model: Stored) -> Settings:
     radial, harmonics = model["radial_embedding"], model["spherical_harmonics"]
     for name, given, wanted in (
-        ("apply_cutoff", radial.get("apply_cutoff", True), True),
         ("normalize", harmonics["normalize"], True),
         ("normalization", harmonics["normalization"], "component"),
         ("envelope's r_max", number(radial["cutoff_fn"]["r_max"]), number(model["r_max"])),
@@ -110,6 +120,7 @@ def _settings(model: Stored) -> Settings:
         interactions=[_interaction(*each, len(heads)) for each in zip(*parts, strict=True)],
         agnesi=agnesi,
         repulsion=repulsion,
+        envelope_last=not radial.get("apply_cutoff", True),
     )
 
 
@@ -120,32 +131,67 @@ def _readout_weights(block: Stored, heads: int) -> dict[str, np.ndarray]:
         return {"readout": matrix.T[:, :, None] * math.sqrt(len(matrix))}
     first, second = (blocks.matrices_of(block[f"linear_{n}"])[_SCALAR] for n in (1, 2))
     (activation,) = children(block["non_linearity"]["acts"])
-    own = np.einsum("hwh->hw", second.reshape(heads, -1, heads))
-    return {
+    gain, own = (
+        blocks.activation_gain(activation),
+        np.einsum("hwh->hw", second.reshape(heads, -1, heads)),
+    )
+    width = own.shape[1]
+    found = {
         "hidden": first.reshape(len(first), heads, -1).swapaxes(0, 1) * math.sqrt(len(first)),
-        "readout": own[:, :, None] * blocks.activation_gain(activation) * math.sqrt(own.shape[1]),
+        "readout": own[:, :, None] * gain * math.sqrt(width),
+    }
+    if middle := block.get("linear_mid"):
+        matrix = blocks.matrices_of(middle)[_SCALAR].reshape(heads, width, heads, width)
+        found["middle"] = np.einsum("hvhw->hvw", matrix) * gain * math.sqrt(width)
+        found["middle_bias"] = blocks.biases_of(middle).reshape(heads, width)
+        found["readout_bias"] = blocks.biases_of(block["linear_2"]).reshape(heads, 1)
+    return found
+
+
+def _linear_weights(layer: Layer, block: Stored) -> dict[str, np.ndarray]:
+    radial = blocks.network_weights(block["conv_tp_weights"])
+    found = {f"radial{depth}": matrix for depth, matrix in enumerate(radial)}
+    if "Density" in block.kind:
+        (found["density"],) = blocks.network_weights(block["density_fn"])
+    return {**found, "after": blocks.linear_weights(block["linear"], layer.after)}
+
+
+def _nonlinear_weights(layer: Layer, block: Stored) -> dict[str, np.ndarray]:
+    gains = blocks.gate_gains(block["equivariant_nonlin"])
+    source, target = (
+        blocks.matrices_of(block[f"{role}_embedding"])[_SCALAR] for role in ("source", "target")
+    )
+    return {
+        "source": source * math.sqrt(len(source)),
+        "target": target * math.sqrt(len(target)),
+        **blocks.normed_network_weights(block["conv_tp_weights"], "radial"),
+        **blocks.normed_network_weights(block["density_fn"], "density"),
+        **{name: np.reshape(block[name], 1) for name in ("alpha", "beta")},
+        "after": blocks.linear_weights(block["linear_1"], layer.after),
+        "shortcut": blocks.linear_weights(block["linear_res"], layer.shortcut),
+        "after_gate": blocks.linear_weights(block["linear_2"], layer.after_gate, gains),
     }
 
 
 def _layer_weights(
-    layer: Layer, block: Stored, product: Stored, read: Callable[[bytes], Stored]
+    layer: Layer, depth: int, block: Stored, product: Stored, read: Callable[[bytes], Stored]
 ) -> dict[str, np.ndarray]:
-    *radial, last = blocks.network_weights(block["conv_tp_weights"])
-    radial.append(blocks.in_our_paths(last, block["conv_tp"], layer.product, read))
+    found = (_nonlinear_weights if block.kind == _NONLINEAR else _linear_weights)(layer, block)
+    for name in found.keys() & {f"radial{depth}", f"radial{depth}_bias"}:
+        ordered = blocks.in_our_paths(
+            np.atleast_2d(found[name]), block["conv_tp"], layer.product, read
+        )
+        found[name] = ordered.reshape(found[name].shape)
     bypass_used = "Residual" not in block.kind or bool(product["use_sc"])
-    found = {
+    return {
+        **found,
         "before": blocks.linear_weights(block["linear_up"], layer.before),
-        "after": blocks.linear_weights(block["linear"], layer.after),
         "skip": blocks.linear_weights(block["skip_tp"], layer.skip) * bypass_used,
         "contraction": blocks.contraction_weights(
             product["symmetric_contractions"], layer.contraction
         ),
         "mixing": blocks.linear_weights(product["linear"], layer.mixing),
-        **{f"radial{depth}": matrix for depth, matrix in enumerate(radial)},
     }
-    if "Density" in block.kind:
-        (found["density"],) = blocks.network_weights(block["density_fn"])
-    return found
 
 
 def _converted(model: Stored, path: Path) -> tuple[Settings, dict[str, np.ndarray]]:
@@ -163,8 +209,13 @@ def _converted(model: Stored, path: Path) -> tuple[Settings, dict[str, np.ndarra
     }
     parts = children(model["interactions"]), children(model["products"]), _readouts(model)
     for n, (layer, block, product, readout) in enumerate(zip(layers_of(settings), *parts)):
+        depth = len(settings.interactions[n]["radial_widths"])
         own = _layer_weights(
-            layer, block, product, lambda data: read_torch_file(path, _admits_in_a_script, data)
+            layer,
+            depth,
+            block,
+            product,
+            lambda data: read_torch_file(path, _admits_in_a_script, data),
         )
         own.update(_readout_weights(readout, heads) if readout else {})
         params.update({f"layer{n}.{name}": value for name, value in own.items()})

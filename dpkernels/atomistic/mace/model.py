@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import os
 
@@ -11,50 +10,31 @@ from numpy.typing import DTypeLike
 
 import dpkernels as dk
 from dpkernels import Array, o3
-from dpkernels.atomistic.mace.architecture import Repulsion, Settings, layers_of, parameter_shapes
+from dpkernels.atomistic.mace.architecture import Interaction, Settings, layers_of, parameter_shapes
 from dpkernels.atomistic.mace.convert import read_mace
+from dpkernels.atomistic.mace.interactions import Messages, dense
+from dpkernels.atomistic.mace.radial import Radial, pair_energies
 from dpkernels.atomistic.neighbourhood import SILU_GAIN, Neighbourhood
 from dpkernels.atomistic.potential import Params, precision
 from dpkernels.atomistic.pretrained import Pretrained, of_layer
-from dpkernels.atomistic.radial import bessel, polynomial_cutoff
-from dpkernels.extending import DeviceLike, Symbol
+from dpkernels.extending import DeviceLike
 from dpkernels.plumbing.files import user_path
 from dpkernels.plumbing.tensor_files import refusing_damage
 
-_COULOMB, _BOHR = 14.3996, 0.529  # in eV and angstroms, as MACE rounds them
-_SCREENING_RATES = (3.2, 0.9423, 0.4028, 0.2016)
 
-
-@dk.fuse
-def _agnesi(r: Symbol, radii: Symbol, a: float, p: float, q: float) -> Symbol:
-    """a x**q / (1 + x**(q - p)), arranged so that nothing overflows as x = r / r0 falls."""
-    logarithm = dk.log(2 * r / radii)
-    return 1 / (1 + a * dk.exp(p * logarithm) / (1 + dk.exp((p - q) * logarithm)))
-
-
-@dk.fuse
-def _enveloped(
-    t: Symbol, r: Symbol, frequencies: Symbol, scale: float, cutoff: float, p: int
-) -> Symbol:
-    return scale * bessel(t, frequencies) * polynomial_cutoff(r, cutoff, p)
-
-
-@dk.fuse
-def _repulsion(
-    r: Symbol, charges: Symbol, screening: Symbol, reach: Symbol, p: int, *coefficients: float
-) -> Symbol:
-    shares = (c * dk.exp(-rate * r * screening) for c, rate in zip(coefficients, _SCREENING_RATES))
-    return _COULOMB / 2 * charges / r * sum(shares) * polynomial_cutoff(r, reach, p)
-
-
-def _dense(x: Array, matrix: Array) -> Array:
-    return dk.matmul(x, dk.divide(matrix, math.sqrt(len(matrix))))
+def _read_out(interaction: Interaction, own: Params, head: int, x: Array) -> Array:
+    if interaction["readout"]:
+        x = dk.multiply(dk.silu(dense(x, own["hidden"][head])), SILU_GAIN)
+    if not interaction.get("readout_biases"):
+        return dense(x, own["readout"][head])
+    x = dk.silu(dk.add(dense(x, own["middle"][head]), own["middle_bias"][head]))
+    return dk.add(dense(dk.multiply(x, SILU_GAIN), own["readout"][head]), own["readout_bias"][head])
 
 
 class MACE(Pretrained):
     """A model with several `heads` computes that of `head`, by default the one named Default."""
 
-    _FORMAT, _CHOICE = ("dpkernels.mace", 1), "head"
+    _FORMAT, _CHOICE = ("dpkernels.mace", 2), "head"
     _settings: Settings
 
     def __init__(
@@ -98,66 +78,40 @@ class MACE(Pretrained):
     def reference_energies(self) -> np.ndarray:  # type: ignore[override]
         return np.array(self._settings.reference_energies[self._output])
 
-    def _constant(self, values: object) -> Array:
-        return dk.asarray(np.array(values), self.dtype, self.device)
-
-    def _pair_energies(self, edges: Neighbourhood, repulsion: Repulsion) -> Array:
-        numbers = np.array(self._settings.elements, float)
-        screening = numbers ** repulsion["exponent"] / (repulsion["length"] * _BOHR)
-        return _repulsion(
-            edges.lengths,
-            dk.multiply(*edges.at_ends(self._constant(numbers))),
-            dk.add(*edges.at_ends(self._constant(screening))),
-            dk.add(*edges.at_ends(self._constant(repulsion["radii"]))),
-            repulsion["envelope_power"],
-            *repulsion["coefficients"],
-        )
-
-    def site_energies(self, params: Params, edges: Neighbourhood) -> Array:
-        settings, species, head = self._settings, edges.species, self._output
-        agnesi = settings.agnesi
-
-        def radial(r: Array, radii: Array | None = None) -> Array:
-            t = _agnesi(r, radii, agnesi["a"], agnesi["p"], agnesi["q"]) if agnesi else r
-            envelope = (settings.basis_scale, settings.cutoff, settings.envelope_power)
-            return _enveloped(t, r, params["frequencies"], *envelope)
-
-        basis = edges.radial_basis(radial, self._constant(agnesi["radii"]) if agnesi else None)
+    def _through_layers(self, params: Params, edges: Neighbourhood) -> tuple[list[Array], Array]:
+        """Each layer's features, and the sum of the readouts."""
+        settings, species = self._settings, edges.species
         degrees = [ir.l for _, ir in o3.Irreps(settings.harmonics)]
         harmonics = o3.spherical_harmonics(degrees, edges.vectors, True, "component")
+        radial = Radial(settings, params["frequencies"], edges)
+        messages, features, total = Messages(settings, edges, radial, harmonics), [], None
         x = dk.divide(dk.take(params["embedding"], species, 0), math.sqrt(len(settings.elements)))
-        terms = (
-            [edges.sum(self._pair_energies(edges, settings.repulsion))]
-            if settings.repulsion
-            else []
-        )
         for number, (layer, interaction) in enumerate(zip(self._layers, settings.interactions)):
-            own, neighbours = of_layer(params, number), interaction["neighbours"]
-            network = [own[f"radial{n}"] for n in range(len(interaction["radial_widths"]) + 1)]
-            sent = layer.before(x, own["before"])
-            received = edges.convolve(
-                layer.product, sent, harmonics, basis, network, 1 / (neighbours or 1)
-            )
-            received = layer.after(received, own["after"])
-            if neighbours is None:
-                density = dk.tanh(dk.square(_dense(basis.values, own["density"])))
-                received = dk.divide(received, dk.add(edges.sum(density), 1))
-            if not interaction["residual"]:
-                received = layer.skip(received, own["skip"], species)
+            own, bypass = of_layer(params, number), None
+            if interaction["residual"]:
+                bypass = layer.skip(x, own["skip"], *[species] * (not interaction.get("nonlinear")))
+                bypass = edges.kept(bypass) if number else bypass
+            total = None if total is None else edges.kept(total)
+            interact = messages.nonlinear if interaction.get("nonlinear") else messages.linear
+            received = interact(layer, interaction, own, layer.before(x, own["before"]))
             components = dk.reshape(received, (len(received), -1, layer.channels))
-            made = layer.mixing(
-                layer.contraction(components, own["contraction"], species), own["mixing"]
-            )
-            x = (
-                dk.add(made, layer.skip(x, own["skip"], species))
-                if interaction["residual"]
-                else made
-            )
+            rows = dk.zeros_like(species) if interaction.get("agnostic") else species
+            x = layer.mixing(layer.contraction(components, own["contraction"], rows), own["mixing"])
+            features.append(x := x if bypass is None else dk.add(x, bypass))
             if interaction["readout"] is not None:
-                scalars = x[:, : layer.channels]
-                if interaction["readout"]:
-                    scalars = dk.multiply(dk.silu(_dense(scalars, own["hidden"][head])), SILU_GAIN)
-                terms.append(_dense(scalars, own["readout"][head]))
-        shifts = dk.take(params["shift"][head], species)
-        total = dk.reshape(functools.reduce(dk.add, terms), -1)
-        return dk.muladd(total, params["scale"][head], shifts)
+                term = _read_out(interaction, own, self._output, x[:, : layer.channels])
+                total = term if total is None else dk.add(total, term)
+        assert total is not None
+        return features, total
+
+    def site_energies(self, params: Params, edges: Neighbourhood) -> Array:
+        settings, head, (_, total) = (
+            self._settings,
+            self._output,
+            self._through_layers(params, edges),
+        )
+        if settings.repulsion:
+            repulsion = pair_energies(edges, settings.elements, settings.repulsion)
+            total = dk.add(total, edges.sum(repulsion))
+        shifts = dk.take(params["shift"][head], edges.species)
+        return dk.muladd(dk.reshape(total, -1), params["scale"][head], shifts)

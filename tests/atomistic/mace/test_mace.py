@@ -18,7 +18,7 @@ from tests.atomistic.models import (
 from tests.support import DATA, assert_close
 
 
-@pytest.mark.parametrize("name", ["mp", "mpa", "l2", "unscaled"])
+@pytest.mark.parametrize("name", ["mp", "mpa", "l2", "unscaled", "mh", "mixed"])
 def test_agreement_with_mace_torch(name):
     model = mace(name, dk.default_device())
     for head, cases in expected("mace")[name].items():
@@ -40,8 +40,9 @@ def test_the_hessian():
     assert_close(calculator.get_hessian(atoms_of(case)), case["hessian"], 1e-9)
 
 
-def test_each_pair_of_elements_has_its_spline(device):
-    atoms, model = crystal((3, 4, 4)), mace("mpa", device, head="scan")
+@pytest.mark.parametrize("name", ["mpa", "mh"])
+def test_each_pair_of_elements_has_its_spline(device, name):
+    atoms, model = crystal((4, 4, 5)), mace(name, device, head="scan")
     exact = atomistic.MACECalculator(model, splines=False).get_forces(atoms)
     found = atomistic.MACECalculator(model).get_forces(atoms)
     assert_close(found, exact, 2e-4)
@@ -84,7 +85,7 @@ def test_saving_keeps_the_head_the_digits_and_any_change(tmp_path):
     assert found["energy"] == pytest.approx(case["energy"] + 4, abs=1e-5)
 
 
-@pytest.mark.parametrize("name", ["mace-v1", "sevennet-v2"])
+@pytest.mark.parametrize("name", ["mace-v1", "mace-v2", "sevennet-v2"])
 def test_a_released_format_opens_whole(name):
     model = atomistic.load_potential(DATA / "checkpoints" / f"{name}.safetensors")
     case = json.loads((DATA / "checkpoints" / f"{name}.json").read_text())
