@@ -22,6 +22,16 @@ MAX_DISTANCE = 1e8
 _LEAST_PADDING = 32
 
 
+class OverlapError(ValueError):
+    def __init__(self, atoms: tuple[int, int], distance: float) -> None:
+        super().__init__(atoms, distance)
+        self.atoms = atoms
+
+    def __str__(self) -> str:
+        (first, second), distance = self.args
+        return f"atoms {first} and {second} overlap: they are {distance:.2g} angstroms apart"
+
+
 class Structure(NamedTuple):
     """Edge e goes from atom `senders[e]` to `receivers[e]`; `vectors[e]` points at the sender."""
 
@@ -125,10 +135,7 @@ def host_edges(atoms: Atoms, cutoff: float) -> tuple[np.ndarray, np.ndarray, np.
     receivers, senders, vectors, lengths = search.compute(atoms.positions, box, atoms.pbc, "ijDd")
     if lengths.size and lengths.min() < OVERLAP:
         edge = lengths.argmin()
-        raise ValueError(
-            f"atoms {receivers[edge]} and {senders[edge]} overlap: "
-            f"they are {lengths[edge]:.2g} angstroms apart"
-        )
+        raise OverlapError((receivers[edge], senders[edge]), lengths[edge])
     return receivers.astype(np.int64), senders.astype(np.int64), vectors
 
 

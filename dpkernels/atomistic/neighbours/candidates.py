@@ -33,10 +33,11 @@ class Candidates(NamedTuple):
     boxes: Array
     wraps: Array  # (atoms, 3): the whole boxes that each lay outside its own
     counts: Array
-    packed: Array  # (atoms, room)
+    packed: Array  # (nodes, room)
 
     @staticmethod
-    def empty(frames: Frames, room: int) -> "Candidates":
+    def empty(frames: Frames, nodes: int, room: int) -> "Candidates":
+        """The atoms from `nodes` on are ghosts, which are found and do not search."""
         atoms, device = len(frames.owners), dk.device_of(frames.owners)
         states = np.zeros((len(frames.boxes), 4), np.int32)
         states[:, STALE] = 1
@@ -45,8 +46,8 @@ class Candidates(NamedTuple):
             dk.empty_like(frames.positions),
             dk.empty_like(frames.boxes),
             dk.empty((atoms, 3), np.int64, device),
-            dk.empty(atoms, np.int32, device),
-            dk.empty((atoms, room), np.int64, device),
+            dk.empty(nodes, np.int32, device),
+            dk.empty((nodes, room), np.int64, device),
         )
 
 
@@ -125,8 +126,8 @@ def _bucket(heads: Memory, owner: int, a: int, b: int, c: int) -> int:
 @serial_kernel
 def bin_atoms(
     item: Item, positions: Memory, boxes: Memory, periodic: Memory, owners: Memory,
-    inverses: Memory, grids: Memory, unit: float, states: Memory, wraps: Memory, bins: Memory,
-    heads: Memory, links: Memory,
+    inverses: Memory, grids: Memory, unit: float, states: Memory, then: Memory, wraps: Memory,
+    bins: Memory, heads: Memory, links: Memory,
 ) -> None:  # fmt: skip
     """Whole boxes are taken off exactly, and three times, since a fraction may be float32."""
     atom = item.get_id(0)
@@ -136,7 +137,8 @@ def bin_atoms(
     states[owner, MOST] = 0
     rest, fractions = dl.private_array(3, boxes.dtype), dl.private_array(3, inverses.dtype)
     for axis in range(3):
-        rest[axis], wraps[atom, axis] = positions[atom, axis], 0
+        rest[axis] = then[atom, axis] = positions[atom, axis]
+        wraps[atom, axis] = 0
     for _ in range(3):
         for side in range(3):
             fractions[side] = 0
@@ -182,7 +184,7 @@ def _sort(row: Memory, count: int) -> None:
 def find_candidates(
     item: Item, positions: Memory, boxes: Memory, periodic: Memory, owners: Memory, grids: Memory,
     wraps: Memory, bins: Memory, heads: Memory, links: Memory, radius: float, unit: float,
-    states: Memory, then: Memory, counts: Memory, packed: Memory,
+    states: Memory, counts: Memory, packed: Memory,
 ) -> None:  # fmt: skip
     atom, room, found = item.get_id(0), packed.shape[1], 0
     owner = owners[atom]
@@ -213,8 +215,6 @@ def find_candidates(
     counts[atom] = found * (found <= room)
     _sort(packed[atom], counts[atom])
     dl.atomic_max(states, (owner, MOST), dl.int32(found))
-    for axis in range(3):
-        then[atom, axis] = positions[atom, axis]
 
 
 @serial_kernel
@@ -244,9 +244,7 @@ def search_where_stale(frames: Frames, found: Candidates, cutoff: float, radius:
         note_moves, atoms, positions, owners, found.positions, strains, slacks, unit, states, heads
     )
     placed, table = (positions, boxes, periodic, owners), (found.wraps, bins, heads, links)
-    dk.launch(bin_atoms, atoms, *placed, inverses, grids, unit, states, *table)
-    dk.launch(
-        find_candidates, atoms, *placed, grids, *table, radius, unit, states, found.positions,
-        found.counts, found.packed,
-    )  # fmt: skip
+    dk.launch(bin_atoms, atoms, *placed, inverses, grids, unit, states, found.positions, *table)
+    given = (*placed, grids, *table, radius, unit, states, found.counts, found.packed)
+    dk.launch(find_candidates, len(found.counts), *given)
     dk.launch(end_search, structures, boxes, found.packed.shape[1], states, found.boxes)

@@ -103,7 +103,7 @@ def gather_facts(
 ) -> None:  # fmt: skip
     owner = item.get_id(0)
     facts[owner, _NEAREST] = _FAR - nearness[owner]
-    facts[owner, _END] = min(places[firsts[owner + 1] * room], MOST_EDGES + 1)
+    facts[owner, _END] = min(places[min(firsts[owner + 1] * room, places.size - 1)], MOST_EDGES + 1)
     facts[owner, _MOST] = states[owner, candidates.MOST]
     facts[owner, _LOST] = states[owner, candidates.LOST]
 

@@ -2,7 +2,7 @@
 when an atom that is no candidate could have come within it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from ase import Atoms
@@ -61,8 +61,9 @@ class NeighbourList:
         self._layout: list[tuple[int, bytes]] = []
         self._cells: list[bytes] = []
 
-    def start(self, frames: Frames) -> None:
-        self.frames, self.found, self._layout = frames, Candidates.empty(frames, self.room), []
+    def start(self, frames: Frames, nodes: int | None = None) -> None:
+        self.frames, self._layout = frames, []
+        self.found = Candidates.empty(frames, nodes or len(frames.owners), self.room)
 
     def place(self, structures: Sequence[Atoms], atoms: int | None = None) -> None:
         """With room for so many atoms. Earlier candidates are kept if they may still serve."""
@@ -93,7 +94,7 @@ class NeighbourList:
 
     def make_room(self, most: int) -> None:
         self.room = capacity_for(most + most // 8)
-        self.found = Candidates.empty(self.frames, self.room)
+        self.found = Candidates.empty(self.frames, len(self.found.counts), self.room)
 
     @staticmethod
     def suspects(facts: Facts) -> np.ndarray:
@@ -110,13 +111,12 @@ class NeighbourList:
                 f"the limit is {MOST_IMAGES - 1}"
             )
 
-    def counted(self, structures: Sequence[Atoms]) -> tuple[Survey, Facts]:
-        """With room for all candidates. The structures are those placed, and name a fault."""
+    def counted(self, structure: Callable[[int], Atoms]) -> tuple[Survey, Facts]:
+        """With room for all candidates. The function gives a structure, to name its fault."""
         while True:
             facts = Facts.of(survey := self.survey())
             for number in self.suspects(facts):
-                if number < len(structures):
-                    self.expect_usable(structures[number], facts.faulty[number])
+                self.expect_usable(structure(number), facts.faulty[number])
             if (most := int(facts.most.max())) <= self.room:
                 break
             self.make_room(most)
@@ -129,5 +129,5 @@ class NeighbourList:
     ) -> tuple[Pairs, float]:
         """The edges, padded to a size that follows from their number, and the shortest length."""
         self.place(structures, atoms)
-        survey, facts = self.counted(structures)
+        survey, facts = self.counted(structures.__getitem__)
         return self.pairs(survey, capacity_for(int(facts.ends[-1]))), float(facts.shortest.min())

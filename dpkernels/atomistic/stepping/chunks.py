@@ -162,7 +162,7 @@ class Chunked:
             if stage.end and all(each is None for each in slopes):
                 continue
             if halo and stage.end and slopes[-1] is not None:
-                slopes[-1] = halo.returned(slopes[-1], sites.nodes)
+                slopes[-1] = halo.returned(slopes[-1])
             for chunk in chunks:
                 *own, found = self._backward(
                     model, stage, whole._replace(stores=stores), chunk, slopes

@@ -11,7 +11,6 @@ import dpkernels as dk
 from dpkernels import Array
 from dpkernels.atomistic.neighbourhood import (
     WHOLE,
-    Boundary,
     Neighbourhood,
     RadialNetwork,
     TableLayout,
@@ -31,7 +30,6 @@ from dpkernels.atomistic.stepping.tables import (
     differ,
     marks_of,
 )
-from dpkernels.atomistic.structure import Structure
 from dpkernels.extending import Digests, checks_as_flag, compiled, is_bundling
 
 T = TypeVar("T")
@@ -87,37 +85,35 @@ class _Given(NamedTuple):
     pairs: Pairs
 
 
-def _pulled(
-    model: Potential, layout: TableLayout | None, given: _Given, nodes: int, boundary: Boundary
-) -> tuple[Array, Array, Structure, list[RadialNetwork]]:
-    structure, networks = given.pairs.structure(given.species, nodes), []
+def _tallied(
+    model: Potential, layout: TableLayout | None, given: _Given, halo: Halo | None
+) -> tuple[Array, list[RadialNetwork]]:
+    nodes, networks = len(given.species) - (len(halo.sources) if halo else 0), []
+    structure = given.pairs.structure(given.species, nodes)
     tabulation = tabulation_of(layout, given.kinds, given.tables)
 
     def total(vectors: Array) -> tuple[Array, Array]:
-        edges = Neighbourhood(structure._replace(vectors=vectors), tabulation, boundary)
+        edges = Neighbourhood(structure._replace(vectors=vectors), tabulation, halo or WHOLE)
         energies = model._site_energies(given.params, edges)
         networks.extend(edges._networks)
         return dk.sum(energies), energies
 
     pulls, energies = dk.grad(total, has_aux=True)(structure.vectors)
-    return energies, pulls, structure, networks
+    return tallied(energies, pulls, structure), networks
 
 
-def _pulls(
+def _checked_step(
     model: Potential, layout: TableLayout | None, shipping: Shipping | None, given: _Given,
-    wanted: Array | None,
-) -> tuple[Array, Array]:  # fmt: skip
-    nodes = len(given.species) - (shipping.ghosts if shipping else 0)
-    boundary = WHOLE if shipping is None or wanted is None else Halo(shipping, wanted)
-    return _pulled(model, layout, given, nodes, boundary)[:2]
+    rows: tuple[Array, Array] | None,
+) -> Array:  # fmt: skip
+    return _tallied(model, layout, given, rows and Halo(shipping, *rows))[0]
 
 
 def _step(
     model: Potential, layout: TableLayout | None, outline: Outline | None, given: _Given,
     marks: Marks | None,
 ) -> Found:  # fmt: skip
-    energies, pulls, structure, networks = _pulled(model, layout, given, len(given.species), WHOLE)
-    tallies = tallied(energies, pulls, structure)
+    tallies, networks = _tallied(model, layout, given, None)
     if marks is None:
         return Found(tallies, checks_as_flag(tallies))
     values = marks_of(networks, model.cutoff, marks.pairs, tallies)
@@ -126,7 +122,7 @@ def _step(
 
 
 def _tallies(energies: Array, pulls: Array, species: Array, pairs: Pairs) -> Array:
-    return tallied(energies, pulls, pairs.structure(species))
+    return tallied(energies, pulls, pairs.structure(species, len(energies)))
 
 
 def _uncompiled(function: Callable[..., T], static_argnums: Sequence[int]) -> Callable[..., T]:
@@ -141,7 +137,8 @@ class ForceField:
             raise ValueError(f"chunk must be at least one atom, got {chunk}")
         compile = compiled if jit else _uncompiled
         self.model, self._wants_splines, self._chunk = model, splines, chunk
-        self._step, self._pulls = compile(_step, (0, 1, 2)), compile(_pulls, (0, 1, 2))
+        self._step = compile(_step, (0, 1, 2))
+        self._checked_step = compile(_checked_step, (0, 1, 2))
         self._steps_see_marks = True  # unless they turn out to round them in their own way
         self._tallies = compile(_tallies, ())
         self._splines, self._chunked = Splines(model, compile), Chunked(model, compile)
@@ -185,16 +182,16 @@ class ForceField:
         layout, rows, _ = plan.tables or (None, (), 0)
         return layout, _Given(self.model.params, rows, sites.species, sites.kinds, pairs)
 
-    def pulls(
-        self, plan: Plan, sites: Sites, pairs: Pairs, halo: Halo | None = None
-    ) -> tuple[Array, Array]:
-        """The atoms' energies, and their gradient in the edges' vectors."""
+    def tallies(self, plan: Plan, sites: Sites, pairs: Pairs, halo: Halo | None = None) -> Array:
+        """It waits for the device, and takes the plan's tables on trust."""
         if plan.chunk is not None:
-            stub = self._splines.stub
-            return self._chunked.pulls(plan.chunk, stub, plan.tables, sites, pairs, halo)
+            found = self._chunked.pulls(
+                plan.chunk, self._splines.stub, plan.tables, sites, pairs, halo
+            )
+            return self._tallies(*found, sites.species, pairs)
         layout, given = self._given(plan, sites, pairs)
-        shipping, wanted = (halo.shipping, halo.wanted) if halo else (None, None)
-        return self._pulls(self.model, layout, shipping, given, wanted)
+        shipping, rows = (halo.shipping, (halo.wanted, halo.sources)) if halo else (None, None)
+        return self._checked_step(self.model, layout, shipping, given, rows)
 
     def found(self, plan: Plan, sites: Sites, pairs: Pairs) -> Found:
         """Without waiting for the device, unless it goes by chunks."""
@@ -203,8 +200,7 @@ class ForceField:
             outline = plan.marks and self._splines.outline
             return self._step(self.model, layout, outline, given, plan.marks)
         flag = dk.full(1, _STALE * self.renews_tables(plan), np.int32, device=self.model.device)
-        tallies = self._tallies(*self.pulls(plan, sites, pairs), sites.species, pairs)
-        return Found(tallies, flag)
+        return Found(self.tallies(plan, sites, pairs), flag)
 
     def mend(self, found: Found, plan: Plan, sites: Sites, pairs: Pairs) -> bool:
         """Whether the step must be planned and taken again. A bad index in the model raises."""
@@ -212,7 +208,7 @@ class ForceField:
             if plan.chunk is None and self._steps_see_marks:
                 self._steps_see_marks = self.renews_tables(plan)
         elif flag:
-            self.pulls(plan, sites, pairs)
+            self.tallies(plan, sites, pairs)
             raise RuntimeError(f"{type(self.model).__name__} met a bad index, which is gone")
         return bool(flag)
 

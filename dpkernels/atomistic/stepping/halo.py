@@ -1,4 +1,4 @@
-"""Features of ghosts that other processes own. They travel through the host, inside a step."""
+"""The features of ghosts. Those that other processes own travel through the host, inside a step."""
 
 import itertools
 import weakref
@@ -51,19 +51,28 @@ _carried.rules.blank = _blank  # so a rank that traces does not send what no oth
 
 class Shipping(NamedTuple):
     courier: int
-    ghosts: int
+    arrivals: int  # the rows that come
 
 
 class Halo(Boundary):
-    def __init__(self, shipping: Shipping, wanted: Array) -> None:
-        """`wanted` lists the atoms that are others' ghosts, in the courier's order."""
-        self.shipping, self.wanted = shipping, wanted
+    def __init__(self, shipping: Shipping | None, wanted: Array, sources: Array) -> None:
+        """`wanted` lists the atoms whose rows the courier takes away. `sources` gives each ghost's
+        row, among the own atoms' and then those that come."""
+        self.shipping, self.wanted, self.sources = shipping, wanted, sources
 
     def sent(self, per_atom: Array) -> Array:
-        ghosts = _carried(dk.take(per_atom, self.wanted, 0), *self.shipping, False)
-        return dk.concatenate([per_atom, ghosts])
+        known = per_atom
+        if self.shipping:
+            arrived = _carried(dk.take(per_atom, self.wanted, 0), *self.shipping, False)
+            known = dk.concatenate([per_atom, arrived])
+        return dk.concatenate([per_atom, dk.take(known, self.sources, 0)])
 
-    def returned(self, gradient: Array, nodes: int) -> Array:
+    def returned(self, gradient: Array) -> Array:
         """The transpose of `sent`."""
-        home = _carried(gradient[nodes:], self.shipping.courier, len(self.wanted), True)
-        return dk.add(gradient[:nodes], dk.segment_sum(home, self.wanted, nodes))
+        nodes, (courier, arrivals) = len(gradient) - len(self.sources), self.shipping or (0, 0)
+        known = dk.segment_sum(gradient[nodes:], self.sources, nodes + arrivals)
+        own = dk.add(gradient[:nodes], known[:nodes])
+        if not self.shipping:
+            return own
+        home = _carried(known[nodes:], courier, len(self.wanted), True)
+        return dk.add(own, dk.segment_sum(home, self.wanted, nodes))

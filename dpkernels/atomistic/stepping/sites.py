@@ -52,5 +52,7 @@ def tallied(energies: Array, pulls: Array, structure: Structure) -> Array:
     halves = [(vectors[:, i] * pulls[:, j] + vectors[:, j] * pulls[:, i]) / 4 for i, j in _VOIGT]
     per_edge = dk.concatenate([pulls, dk.stack(halves, 1)], 1)
     received, sent = sum_rows(per_edge, edges.receivers), sum_rows(per_edge, edges.senders)
+    if ghosts := len(sent) - len(received):
+        received, energies = dk.pad(received, ((0, ghosts), (0, 0))), dk.pad(energies, (0, ghosts))
     forces, virials = received[:, :3] - sent[:, :3], received[:, 3:] + sent[:, 3:]
     return dk.concatenate([energies[:, None], forces, virials], 1)

@@ -188,7 +188,7 @@ def mix_by_species(
         raise ValueError(f"{_NAME}: {first.shape} and {second.shape} do not fit the layer")
     out = (arrays.allocate if form.covers(wanted) else arrays.zeros)(shapes[wanted], dtype, device)
     if form.paths:
-        if wanted == X and device.tuning == "gpu":
+        if wanted == X and device.tuning == "gpu" and w is not None:
             (form, w), x, z, wanted = _transposed(form, w), z, None, Z
         kernel, members = _kernel(form, wanted, device.tuning, dtype.itemsize)
         index = species.grouped() if wanted == W else (species.records, None)

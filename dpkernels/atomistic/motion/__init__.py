@@ -1,0 +1,1 @@
+"""Moving atoms on the device: dynamics, and relaxation."""
