@@ -6,10 +6,11 @@ WEIGHTS = build/sevennet/sevennet-0.pth
 MACE = build/mace/mpa.model
 RATINGS = build/movielens/ml-100k.inter
 EXTRAS = examples,atomistic,mpi,test,lint,docs
+CONDA ?= $(firstword $(shell command -v micromamba mamba conda) micromamba)
 ROUNDS ?= 40
 SEED ?= 1
 
-.PHONY: demo test fuzz platforms lint reference bench weights ratings packages gpu-bundle
+.PHONY: demo test test-lammps fuzz platforms lint reference bench weights ratings packages gpu-bundle
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -17,6 +18,10 @@ demo: $(VENV)/installed
 test: $(VENV)/installed $(WEIGHTS) $(RATINGS)
 	$(BIN)/python -m compileall -q dpkernels
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+# The potentials inside conda-forge's LAMMPS, which CONDA installs in an environment of its own.
+test-lammps: .venv-lammps/installed
+	.venv-lammps/bin/python -m pytest -q tests/atomistic/lammps
 
 # The fuzzers of `make test`, for many more seeds. Their kernels stay out of the cache.
 fuzz: $(VENV)/installed
@@ -40,9 +45,13 @@ lint: $(VENV)/installed
 reference: $(VENV)/installed
 	$(BIN)/python -W ignore docs/reference.py build/reference
 
-bench: $(VENV)/installed .venv-peers/installed .venv-current/installed $(WEIGHTS) $(MACE)
+bench: $(VENV)/installed .venv-peers/installed .venv-current/installed .venv-lammps/installed \
+		.venv-torchsim/installed $(WEIGHTS) $(MACE)
 	$(BIN)/python -m benchmarks.start_up
 	$(BIN)/mpiexec -n 2 $(BIN)/python -m mpi4py -m benchmarks.sharding
+	.venv-lammps/bin/mpirun --allow-run-as-root --bind-to none -n 2 .venv-lammps/bin/python -m benchmarks.in_lammps
+	$(BIN)/python -m benchmarks.relaxing --torchsim .venv-torchsim/bin/python
+	$(BIN)/python -m benchmarks.large_structure 20
 	$(BIN)/python -m benchmarks.run --peers .venv-peers/bin/python \
 		--current .venv-current/bin/python --chart docs/speed.png
 
@@ -73,10 +82,24 @@ $(VENV)/installed: pyproject.toml _dpkernels_loader.py _dpkernels_loader.pth
 	.venv-current/bin/dpkernels compiler install
 	touch $@
 
+.venv-lammps/installed: pyproject.toml | $(VENV)/installed
+	rm -rf .venv-lammps
+	$(CONDA) create --quiet -y -p $(CURDIR)/.venv-lammps --override-channels -c conda-forge \
+		python=3.11 'lammps>=2025=cpu*openmpi*' mpi4py
+	$(BIN)/uv pip install --quiet --python .venv-lammps/bin/python -e '.[atomistic]' pytest pytest-timeout
+	touch $@
+
 .venv-peers/installed: benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python -m pip install --quiet -r $<
 	.venv-peers/bin/python -m pip install --quiet --no-deps mace-torch==0.3.17
+	touch $@
+
+# TorchSim needs Python 3.12.
+.venv-torchsim/installed: | $(VENV)/installed
+	rm -rf .venv-torchsim
+	.ci/new-environment 3.12 .venv-torchsim
+	$(BIN)/uv pip install --quiet --python .venv-torchsim/bin/python torch==2.13.0 torch-sim-atomistic==0.8.0 sevenn==0.13.0
 	touch $@
 
 $(MACE): benchmarks/mace_model.py | .venv-peers/installed

@@ -10,11 +10,14 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         f"dpkernels.atomistic needs {error.name}: install the extra 'atomistic', "
-        "which is ase and vesin",
+        "which is ase, vesin and tqdm",
         name=error.name,
     ) from None
+from dpkernels.atomistic import lammps
 from dpkernels.atomistic.loading import load_potential
 from dpkernels.atomistic.mace.model import MACE
+from dpkernels.atomistic.motion.relaxation import relax
+from dpkernels.atomistic.motion.trajectories import dynamics
 from dpkernels.atomistic.neighbourhood import Neighbourhood
 from dpkernels.atomistic.potential import Potential, Prediction
 from dpkernels.atomistic.radial import bessel, polynomial_cutoff, xplor_cutoff
@@ -33,7 +36,10 @@ __all__ = [
     "SevenNetCalculator",
     "Structure",
     "bessel",
+    "dynamics",
+    "lammps",
     "load_potential",
     "polynomial_cutoff",
+    "relax",
     "xplor_cutoff",
 ]

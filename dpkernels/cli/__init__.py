@@ -64,6 +64,17 @@ def _compiler(options: argparse.Namespace) -> int:
     return 0
 
 
+def _lammps(options: argparse.Namespace) -> int:
+    try:
+        from dpkernels.atomistic import lammps
+    except ModuleNotFoundError as error:
+        raise RuntimeError(str(error)) from None
+
+    chosen = {name: getattr(options, name) for name in ("head", "device", "dtype", "chunk")}
+    lammps.run_input(options.input, options.model, options.rest, **chosen)
+    return 0
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="dpkernels", description="Array kernels for CPUs and GPUs."
@@ -104,6 +115,21 @@ def _parser() -> argparse.ArgumentParser:
     )
     command.add_argument("script", nargs=argparse.REMAINDER, help="SCRIPT [ARGS...]")
     command.set_defaults(run=bundling.run)
+
+    command = commands.add_parser(
+        "lammps",
+        help="run a LAMMPS input file with a potential, under mpirun too",
+        epilog="The input names the model by `pair_style dpkernels`, and each atom "
+        "type's element by a line such as `pair_coeff * * Na Cl`.",
+    )
+    command.add_argument("--head", help="MACE's head or SevenNet's modality")
+    command.add_argument("--device", help="by default, the ranks of a host take its GPUs in turn")
+    command.add_argument("--dtype", choices=["float32", "float64"])
+    command.add_argument("--chunk", type=int, help="the most atoms to compute at once")
+    command.add_argument("model", help="a file of MACE or SevenNet, or a name such as 7net-0")
+    command.add_argument("input", type=os.path.expanduser, help="the input file")
+    command.add_argument("rest", nargs=argparse.REMAINDER, help="LAMMPS's options, such as -var")
+    command.set_defaults(run=_lammps)
     return parser
 
 
