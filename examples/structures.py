@@ -60,9 +60,13 @@ def atoms_of(block):
     return atoms
 
 
-def read_structure(name):
-    """The last structure in a file, or the one that "file@number" selects."""
-    path, index = Path(name).expanduser(), -1
+def selected(structures, index):
+    return structures[index] if isinstance(index, slice) else [structures[index]]
+
+
+def read_structures(name):
+    """All the structures in a file, or those that "file@number" or "file@start:stop" selects."""
+    path, index = Path(name).expanduser(), slice(None)
     if not path.exists() and "@" in path.name:
         stem, _, number = path.name.rpartition("@")
         path, index = path.with_name(stem), string2index(number)
@@ -82,11 +86,15 @@ def read_structure(name):
                     ]
                 if not blocks:
                     raise ValueError("it lists no atom sites")
-                return atoms_of(blocks[index])
-            atoms = ase.io.read(source, index, do_not_split_by_at_sign=True)
-        if np.any(shares := atoms.arrays.get("occupancy", 0)):  # as in a PDB file, where 0 is unset
-            refuse_disorder(shares)
-        return atoms
+                return [atoms_of(block) for block in selected(blocks, index)]
+            structures = ase.io.read(source, index, do_not_split_by_at_sign=True)
+        structures = structures if isinstance(index, slice) else [structures]
+        for atoms in structures:
+            if np.any(shares := atoms.arrays.get("occupancy", 0)):  # in a PDB file, 0 is unset
+                refuse_disorder(shares)
+        if not structures:
+            raise ValueError("it holds no structure")
+        return structures
     except Exception as error:  # each of ASE's readers fails in its own way
         cause = error if type(error) is ValueError else f"{type(error).__name__}: {error}"
         raise ValueError(f"cannot read {path}: {cause}") from None

@@ -154,6 +154,24 @@ def test_dynamics_conserve_energy_and_relaxing_lowers_it(tmp_path):
     }
 
 
+def test_a_file_of_many_structures(tmp_path):
+    from ase.io import read
+
+    from tests.atomistic.models import unpacked
+
+    frames = ["2\n\nO 0 0 0\nH 0 0 1.05\n", "1\n\nHe 0 0 0\n", "3\n\nO 0 0 0\nH 0 0 1\nH 1 0 0\n"]
+    (tmp_path / "many.xyz").write_text("".join(frames))
+    command = [EXAMPLES / "simulate.py", unpacked("mace-unscaled.model"), "--steps=4"]
+    printed = run_python(*command[:2], "many.xyz", command[2], "--relax", cwd=tmp_path).stdout
+    assert "1 He failed: atom 0 is He" in printed and len(numbers(r"fell by (\S+)", printed)) == 2
+    options = ["many.xyz@::2", command[2], "--every=2", "--friction=0.01"]
+    run_python(*command[:2], *options, cwd=tmp_path)
+    written = read(tmp_path / "simulation" / "trajectory.traj", ":")
+    assert [(len(x), x.info["step"]) for x in written] == [
+        (n, t) for t in (0, 2, 4) for n in (2, 3)
+    ]
+
+
 def test_fine_tuning_lowers_the_force_error(tmp_path):
     printed = run_python(
         EXAMPLES / "finetune.py", sevennet_checkpoint("sevennet-0"), "--steps", 4, cwd=tmp_path
@@ -214,7 +232,7 @@ SHOUTED = UNTYPED.replace("Na1", "NA1").replace("Cl1", "CL1")
 
 
 def test_structure_files_as_people_save_them(tmp_path):
-    from examples.structures import read_structure
+    from examples.structures import read_structures
 
     for name, text in [
         ("plain.cif", CIF),
@@ -225,9 +243,9 @@ def test_structure_files_as_people_save_them(tmp_path):
         ("formula.cif", SHOUTED.replace("loop_", "_chemical_formula_sum 'CL NA'\nloop_")),
     ]:
         (tmp_path / name).write_bytes(text.encode())
-        assert read_structure(tmp_path / name).get_chemical_formula() == "Cl4Na4", name
+        assert read_structures(tmp_path / name)[0].get_chemical_formula() == "Cl4Na4", name
     (tmp_path / "marked.xyz").write_bytes("\ufeff1\n\nCL 0 0 0\n".encode())
-    assert read_structure(f"{tmp_path}/marked.xyz@0").get_chemical_formula() == "Cl"
+    assert read_structures(f"{tmp_path}/marked.xyz@0")[0].get_chemical_formula() == "Cl"
     for text, message in [
         (CIF.replace("0 0 0 1.0", "0 0 0 0.5\nK1 K 0 0 0 0.5"), "disordered.*occupancy of 0.5"),
         (CIF + "K1 K 0 0 0 1.0\n", "disordered: K shares"),
@@ -235,6 +253,6 @@ def test_structure_files_as_people_save_them(tmp_path):
     ]:
         (tmp_path / "bad.cif").write_text(text)
         with pytest.raises(ValueError, match=message):
-            read_structure(tmp_path / "bad.cif")
+            read_structures(tmp_path / "bad.cif")
     done = run_python(EXAMPLES / "simulate.py", "model", "--temperature=-5", check=False)
     assert "--temperature: must be finite and at least 0" in done.stderr
