@@ -463,8 +463,16 @@ def on_gpu() -> list[Case]:
             ),
             memory=True,
         ),
+        _case(
+            "100 steps of dynamics, SevenNet-0, 216 atoms",
+            "sevennet_dynamics",
+            {**_SEVENNET, "steps": 100},
+            ("through ASE", 2, "ours", "sevennet_dynamics_in_ase"),
+        ),
+        _mace([3, 3, 3], ("symmetrix-xl", 1.5, "peers", "symmetrix")),
         _mace(
             [11, 11, 11],
+            ("symmetrix-xl", 2, "peers", "symmetrix"),
             ("cuEquivariance", None, "peers", "mace", {"enable_cueq": True}),
             ("106,480 atoms", None, "ours", "mace", {"repeats": [11, 22, 55]}),
         ),

@@ -382,6 +382,32 @@ def mace(repeats: list[int], checkpoint: str, **options: object) -> Call:
     return workloads.Stepping(atoms)
 
 
+def sevennet_dynamics(repeats: list[int], checkpoint: str, steps: int) -> Call:
+    from ase.units import fs
+
+    from dpkernels.atomistic import SevenNetCalculator, dynamics
+
+    atoms = workloads.warm(workloads.rock_salt(repeats))
+    frames = dynamics(SevenNetCalculator(checkpoint), atoms, 10**9, fs, every=steps)
+    return lambda: next(frames).get_forces()
+
+
+def sevennet_dynamics_in_ase(repeats: list[int], checkpoint: str, steps: int) -> Call:
+    from ase.md import VelocityVerlet
+    from ase.units import fs
+
+    from dpkernels.atomistic import SevenNetCalculator
+
+    atoms = workloads.warm(workloads.rock_salt(repeats))
+    atoms.calc, integrator = SevenNetCalculator(checkpoint), VelocityVerlet(atoms, fs)
+
+    def frame() -> np.ndarray:
+        integrator.run(steps)
+        return atoms.get_forces()
+
+    return frame
+
+
 def sevennet_batch(structures: int, checkpoint: str) -> Call:
     from dpkernels.atomistic import SevenNetCalculator
 

@@ -135,6 +135,39 @@ def small_crystals(count: int) -> list[Any]:
     return found
 
 
+# Compounds and their lattice constants, in angstroms.
+_PROTOTYPES = {
+    "rocksalt": {"NaCl": 5.6, "MgO": 4.2, "LiF": 4.0, "TiN": 4.2, "KBr": 6.6, "PbS": 5.9},
+    "zincblende": {"GaAs": 5.7, "SiC": 4.4, "ZnS": 5.4, "InP": 5.9, "Si2": 5.4, "CdTe": 6.5},
+    "cesiumchloride": {"NiAl": 2.9, "CsI": 4.6, "CuZn": 3.0, "TiFe": 3.0},
+    "fluorite": {"CaF2": 5.5, "ZrO2": 5.1, "SiMg2": 6.4, "OLi2": 4.6},
+}
+
+
+def unrelaxed_crystals(count: int) -> list[Any]:
+    """Cells of 2 to 20 atoms of twenty compounds, strained by 3% and rattled by 0.1 angstroms."""
+    from ase.build import bulk
+
+    rng, found = np.random.default_rng(0), []
+    kinds = [(x, kind, a) for kind, each in _PROTOTYPES.items() for x, a in each.items()]
+    while len(found) < count:
+        formula, kind, a = kinds[rng.integers(len(kinds))]
+        atoms = bulk(formula, kind, a=a).repeat(rng.integers(1, 4, 3))
+        if len(atoms) <= 20:
+            atoms.set_cell(atoms.cell @ (np.eye(3) + rng.normal(0, 0.03, (3, 3))), scale_atoms=True)
+            atoms.rattle(0.1, rng=rng)
+            found.append(atoms)
+    return found
+
+
+def warm(atoms: Any, kelvin: float = 600) -> Any:
+    from ase.units import kB
+
+    spread = np.sqrt(atoms.get_masses() * kB * kelvin)[:, None]
+    atoms.set_momenta(spread * np.random.default_rng(0).standard_normal((len(atoms), 3)))
+    return atoms
+
+
 class Stepping:
     """Each call moves the atoms, and has ASE compute the forces. Beside its own small swing, each
     atom follows a shear wave of up to 0.8 angstroms, so lists of neighbours must be rebuilt."""
