@@ -13,10 +13,10 @@ from ase.data import atomic_numbers, chemical_symbols
 
 from dpkernels.atomistic.calculator import PotentialCalculator
 from dpkernels.atomistic.lammps.pair_style import PairStyle, expect_settings, unknown_element
-from dpkernels.atomistic.lammps.ranks import ending_all, ending_together, take_share_of_host
 from dpkernels.atomistic.loading import load_potential
 from dpkernels.atomistic.potential import Potential
 from dpkernels.atomistic.pretrained import Pretrained
+from dpkernels.atomistic.ranks import ending_all, ending_together, take_share_of_host
 from dpkernels.extending import device_in_turn
 
 if TYPE_CHECKING:

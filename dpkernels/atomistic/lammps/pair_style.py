@@ -12,9 +12,9 @@ from ase.data import chemical_symbols
 
 from dpkernels.atomistic.calculator import PotentialCalculator
 from dpkernels.atomistic.lammps.domain import Domain
-from dpkernels.atomistic.lammps.ranks import ending_all
 from dpkernels.atomistic.lammps.routes import Routes
 from dpkernels.atomistic.lammps.virials import tally_virials
+from dpkernels.atomistic.ranks import ending_all
 from dpkernels.atomistic.stepping.sites import ENERGY, FORCE, VIRIAL
 
 if TYPE_CHECKING:

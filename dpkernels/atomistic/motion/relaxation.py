@@ -9,14 +9,14 @@ import numpy as np
 from ase import Atoms
 from tqdm.auto import tqdm
 
-from dpkernels.atomistic.calculator import PotentialCalculator
-from dpkernels.atomistic.motion import lbfgs
-from dpkernels.atomistic.motion.arguments import (
+from dpkernels.atomistic.arguments import (
     expect_amount,
     expect_calculator,
     expect_count,
     free_atoms,
 )
+from dpkernels.atomistic.calculator import PotentialCalculator
+from dpkernels.atomistic.motion import lbfgs
 from dpkernels.atomistic.motion.batch import Batch, Entry, Progress
 from dpkernels.atomistic.neighbours.coordinates import boxes_of
 from dpkernels.atomistic.neighbours.selection import Facts, limits_of

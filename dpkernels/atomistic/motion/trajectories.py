@@ -9,14 +9,15 @@ import numpy as np
 from ase import Atoms, units
 
 import dpkernels as dk
-from dpkernels.atomistic.calculator import PotentialCalculator
-from dpkernels.atomistic.motion import verlet
-from dpkernels.atomistic.motion.arguments import (
+from dpkernels.atomistic.arguments import (
     expect_amount,
     expect_calculator,
     expect_count,
     free_atoms,
 )
+from dpkernels.atomistic.calculator import PotentialCalculator
+from dpkernels.atomistic.committee import Mean
+from dpkernels.atomistic.motion import verlet
 from dpkernels.atomistic.motion.verlet import FAULT, LEFT, STEP, WAITING
 from dpkernels.atomistic.neighbours.coordinates import angstroms_of, unit_on
 from dpkernels.atomistic.neighbours.selection import Facts, limits_of
@@ -62,6 +63,7 @@ class _Run:
     ) -> None:
         self._field, self._neighbours = calculator._recalled().field, calculator._neighbours()
         model, self._integrator = self._field.model, integrator
+        self._committee = calculator if isinstance(model, Mean) else None
         self._structures = [atoms.copy() for atoms in structures]
         with model._naming_the_fault(structures):
             numbers = np.concatenate([atoms.numbers for atoms in structures])
@@ -160,6 +162,8 @@ class _Run:
         moved, tallies = self._moved(), dk.asnumpy(self._tallies)
         for atoms, step in zip(moved, self._clocks[:, STEP].tolist()):
             atoms.info["step"] = step
+        if self._committee:
+            return [*map(with_results, moved, self._committee.evaluate(moved))]
         return [
             *map(with_results, moved, results_of(self._field.model, moved, self._species, tallies))
         ]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from dpkernels.atomistic.lammps.ranks import share_of
+from dpkernels.atomistic.ranks import share_of
 from dpkernels.runtime import devices
 from tests.atomistic.models import ThreeHops, atomistic, crystal, results_of, unpacked
 from tests.support import ROOT, environment, host_only

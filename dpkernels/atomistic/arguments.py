@@ -1,4 +1,4 @@
-"""What `dynamics` and `relax` both take."""
+"""Checks of the arguments of `dynamics`, `relax` and `fit`."""
 
 import math
 import numbers

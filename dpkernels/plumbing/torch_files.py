@@ -16,7 +16,7 @@ import numpy as np
 
 Admits = Callable[[str, str], bool]
 
-_STORAGES = {
+STORAGES = {
     "FloatStorage": "<f4",
     "DoubleStorage": "<f8",
     "HalfStorage": "<f2",
@@ -46,14 +46,19 @@ class Stored:
     """Stands for an object or a call that the file names: it keeps their data, and does nothing.
     Indexing finds an attribute, or a module's child, parameter or buffer."""
 
+    module: str
     kind: str
     arguments: tuple[Any, ...]
     state: Any = None
+    was_called = False  # and not only made, as pickle makes an instance
 
     def __new__(cls, *arguments: object) -> "Stored":
         made = super().__new__(cls)
         made.arguments = arguments
         return made
+
+    def __init__(self, *arguments: object) -> None:
+        self.was_called = True
 
     def __setstate__(self, state: object) -> None:
         self.state = state
@@ -66,6 +71,20 @@ class Stored:
         if (found := self.get(name)) is None:
             raise KeyError(f"{self.kind}.{name}")
         return found
+
+
+def placeholder(module: str, name: str) -> type[Stored]:
+    return type(name, (Stored,), {"module": module, "kind": name})
+
+
+class Parameter(np.ndarray):
+    requires_grad = True
+
+
+def _parameter(tensor: np.ndarray, requires_grad: object, *unused: object) -> Parameter:
+    found = tensor.view(Parameter)
+    found.requires_grad = bool(requires_grad)
+    return found
 
 
 def number(value: object) -> float:
@@ -108,19 +127,19 @@ class _Unpickler(pickle.Unpickler):
             return collections.OrderedDict
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
             return lambda *arguments: _tensor(*arguments)
-        if module == "torch" and name in _STORAGES:
-            return _STORAGES[name]
+        if module == "torch" and name in STORAGES:
+            return STORAGES[name]
         if (module, name) == ("torch._utils", "_rebuild_parameter"):
-            return lambda tensor, *unused: tensor
+            return lambda *arguments: _parameter(*arguments)
         if (module, name) == ("_codecs", "encode"):
             return lambda text, _: text.encode("latin-1")
         if f"{module}.{name}" in _PLACEHOLDERS or self._admits(module, name):
-            return type(name, (Stored,), {"kind": name})  # its own, as the file may alter it
+            return placeholder(module, name)  # its own, as the file may alter it
         raise pickle.UnpicklingError(f"it refers to {module}.{name}, which is not implemented")
 
     def persistent_load(self, identity: Any) -> np.ndarray:
         kind, dtype, key, _device, count = identity
-        if kind != "storage" or dtype not in _STORAGES.values():
+        if kind != "storage" or dtype not in STORAGES.values():
             raise pickle.UnpicklingError(f"it refers to an unknown {kind!r}")
         return np.frombuffer(self._read(key), dtype, count)
 

@@ -67,12 +67,12 @@ def ending_together(comm: "Intracomm | None") -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def ending_all(comm: "Intracomm | None") -> Iterator[None]:
-    """Around a block in which other ranks may wait for this one."""
+def ending_all(comm: "Intracomm | None", unless: type | tuple[()] = ()) -> Iterator[None]:
+    """Around a block in which other ranks may wait for this one. All raise `unless` alike."""
     try:
         yield
-    except BaseException:
-        if comm is not None:
+    except BaseException as error:
+        if comm is not None and not isinstance(error, unless):
             print(f"dpkernels: rank {comm.Get_rank()} failed, which ends all:", file=sys.stderr)
             traceback.print_exc()
             sys.stderr.flush()

@@ -1,0 +1,1 @@
+"""Training sets, read as people save them."""
