@@ -1,5 +1,6 @@
 """The small models with random weights, and their authors' results for them."""
 
+import copy
 import functools
 import json
 import lzma
@@ -72,3 +73,28 @@ class ThreeHops(atomistic.Potential):
         for _ in range(3):
             x = x + dk.tanh(self.convolution(x, dk.ones_like(r), w, edges.graph))
         return (dk.sum(x * x, 1) + 30 * edges.sum((r - self.cutoff) ** 4 / r**4)[:, 0]) / 10
+
+
+def labelled(teacher, count=12, offsets=None):
+    """Model-labelled crystals and clusters, whose energies hold a constant for each element."""
+    rng, structures = np.random.default_rng(0), []
+    for number in range(count):
+        atoms = crystal((1, 1, 1 + number % 2), number)
+        atoms.numbers, atoms.pbc = rng.choice([1, 8, 14], len(atoms)), number % 3 > 0
+        atoms.cell[:] *= number % 3 > 0
+        structures.append(atoms)
+    for atoms, found in zip(
+        structures, atomistic.PotentialCalculator(teacher).evaluate(structures)
+    ):
+        energy = found["energy"] + sum((offsets or {}).get(z, 0) for z in atoms.numbers)
+        atoms.info.update(REF_energy=energy, REF_stress=found.get("stress"))
+        atoms.arrays["REF_forces"] = found["forces"]
+    return atomistic.read_dataset(structures)
+
+
+def shaken(model, amount=0.2):
+    rng, other = np.random.default_rng(1), copy.deepcopy(model)
+    for name in sorted(model.params.keys() - {"frequencies", "scale"}):
+        noise = 1 + amount * rng.standard_normal(model.params[name].shape)
+        other.params[name] = dk.multiply(model.params[name], noise.astype(model.dtype))
+    return other
