@@ -137,6 +137,8 @@ def results(model, head):
             "energies": atoms.calc.results["energies"].tolist(),
             "forces": atoms.get_forces().tolist(),
         }
+        cases[name]["descriptors"] = atoms.calc.get_descriptors(atoms).tolist()
+        cases[name]["features"] = atoms.calc.get_descriptors(atoms, False).tolist()
         if atoms.pbc.all():
             cases[name]["stress"] = atoms.get_stress().tolist()
             cases[name]["stresses"] = atoms.get_stresses().tolist()

@@ -14,6 +14,8 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from None
 from dpkernels.atomistic import lammps
+from dpkernels.atomistic.data.dataset import Dataset, Example
+from dpkernels.atomistic.data.reading import read_dataset
 from dpkernels.atomistic.loading import load_potential
 from dpkernels.atomistic.mace.model import MACE
 from dpkernels.atomistic.motion.relaxation import relax
@@ -23,10 +25,15 @@ from dpkernels.atomistic.potential import Potential, Prediction
 from dpkernels.atomistic.radial import bessel, polynomial_cutoff, xplor_cutoff
 from dpkernels.atomistic.sevennet.model import SevenNet
 from dpkernels.atomistic.structure import Batch, Structure
+from dpkernels.atomistic.training.fitting import errors_of, fit
+from dpkernels.atomistic.training.run import DivergenceError
 
 __all__ = [
     "MACE",
     "Batch",
+    "Dataset",
+    "DivergenceError",
+    "Example",
     "MACECalculator",
     "Neighbourhood",
     "Potential",
@@ -37,9 +44,12 @@ __all__ = [
     "Structure",
     "bessel",
     "dynamics",
+    "errors_of",
+    "fit",
     "lammps",
     "load_potential",
     "polynomial_cutoff",
+    "read_dataset",
     "relax",
     "xplor_cutoff",
 ]

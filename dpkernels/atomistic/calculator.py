@@ -1,6 +1,5 @@
 """The ASE calculators."""
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import ClassVar
 
@@ -10,6 +9,7 @@ from ase.calculators.calculator import Calculator, all_changes
 from numpy.typing import DTypeLike
 
 import dpkernels as dk
+from dpkernels.atomistic.committee import Mean, verdict_of
 from dpkernels.atomistic.mace.model import MACE
 from dpkernels.atomistic.neighbours.skin import NeighbourList
 from dpkernels.atomistic.potential import Potential
@@ -21,8 +21,16 @@ from dpkernels.atomistic.stepping.sites import Sites
 from dpkernels.atomistic.structure import capacity_for, listed_atoms, species_of
 from dpkernels.extending import DeviceLike
 from dpkernels.plumbing.choices import choice
+from dpkernels.plumbing.files import PathLike
 
 _BATCH_ATOMS = 16_384
+_IN_MACE_TORCH = {
+    "model_paths": "pass the path, or a list of them, as the first argument, `model`",
+    "models": "pass the model, or a list of them, as the first argument, `model`",
+    "default_dtype": "pass `dtype`",
+    "compute_atomic_stresses": "every result has `stresses`",
+    "enable_cueq": "leave it out, as the fast kernels always run",
+}
 _PREDICTING = ("predict", "atomic_energies", "prepare")
 
 
@@ -40,8 +48,10 @@ def _batches(structures: Sequence[Atoms]) -> Iterator[Sequence[Atoms]]:
 class _Memory:
     """What a calculator keeps of its model, and of the last structure."""
 
-    def __init__(self, field: ForceField, neighbours: NeighbourList) -> None:
-        self.field, self.neighbours = field, neighbours
+    def __init__(
+        self, field: ForceField, members: list[ForceField], neighbours: NeighbourList
+    ) -> None:
+        self.field, self.members, self.neighbours = field, members or [field], neighbours
         self._last: tuple[np.ndarray, int | None, np.ndarray, Sites] | None = None
 
     def sites(self, structures: Sequence[Atoms], room: int | None) -> tuple[np.ndarray, Sites]:
@@ -68,6 +78,8 @@ class PotentialCalculator(Calculator):
     radial networks only where they agree with them, and by default only in float32 and where the
     structure is large enough to repay them. `skin` is in angstroms. A structure that would take
     much memory is computed in chunks, of at most `chunk` atoms if that is given.
+
+    A list of models is a committee. Its results are their means, with keys such as "energy_var".
     """
 
     implemented_properties: ClassVar[list[str]] = [
@@ -86,7 +98,7 @@ class PotentialCalculator(Calculator):
 
     def __init__(
         self,
-        model: Potential,
+        model: Potential | Sequence[Potential],
         device: DeviceLike = None,
         dtype: DTypeLike = None,
         *,
@@ -97,11 +109,18 @@ class PotentialCalculator(Calculator):
         **options: object,
     ) -> None:
         super().__init__(**options)  # which takes its own options, and passes the rest to `set`
-        if not isinstance(model, Potential):
-            raise TypeError(f"{type(self).__name__}: expected a Potential, got {model!r}")
-        if isinstance(model, Pretrained):
-            _ = model._output
-        self.model = model.to(device, dtype)
+        members: list = list(model) if isinstance(model, list | tuple) and model else [model]
+        for each in members:
+            if not isinstance(each, Potential):
+                raise TypeError(f"{type(self).__name__}: expected a Potential, got {each!r}")
+            if isinstance(each, Pretrained):
+                _ = each._output
+        first = members[0].to(device, dtype)
+        others = [each.to(first.device, first.dtype) for each in members[1:]]
+        self.model: Potential = Mean([first, *others]) if others else first
+        if others:
+            spreads = [f"{x}_{y}" for x in ("energy", "forces", "stress") for y in ("comm", "var")]
+            self.implemented_properties = [*self.implemented_properties, *spreads]  # type: ignore[misc]
         self._jit, self._splines, self._skin, self._chunk = jit, splines, skin, chunk
         self._recalled()
 
@@ -109,6 +128,9 @@ class PotentialCalculator(Calculator):
         return {**vars(self), "_memory": None, "_weights": None}
 
     def set(self, **parameters: object) -> dict[str, object]:
+        if theirs := sorted(_IN_MACE_TORCH.keys() & parameters.keys()):
+            cures = ". It has ".join(f"no {name}; {_IN_MACE_TORCH[name]}" for name in theirs)
+            raise TypeError(f"{type(self).__name__} has {cures}")
         if parameters:
             raise TypeError(
                 f"{type(self).__name__} has no option {', '.join(parameters)}; see its signature, "
@@ -122,9 +144,11 @@ class PotentialCalculator(Calculator):
 
     def _recalled(self) -> _Memory:
         if self._memory is None or self._memory.field.model is not self.model:
-            _expect_no_overrides(self.model)
-            field = ForceField(self.model, self._jit, self._splines, self._chunk)
-            self._memory = _Memory(field, self._neighbours())
+            models = [self.model, *(self.model.members if isinstance(self.model, Mean) else ())]
+            for each in models:
+                _expect_no_overrides(each)
+            field, *members = (ForceField(x, self._jit, self._splines, self._chunk) for x in models)
+            self._memory = _Memory(field, members, self._neighbours())
         return self._memory
 
     def _compute(
@@ -133,8 +157,11 @@ class PotentialCalculator(Calculator):
         memory = self._recalled()
         pairs, shortest = neighbours.pairs_of(structures, room)
         species, sites = memory.sites(structures, room)
-        tallies = dk.asnumpy(memory.field.checked(sites, pairs, shortest))
-        return list(results_of(self.model, structures, species, tallies))
+        opinions = [
+            results_of(x.model, structures, species, dk.asnumpy(x.checked(sites, pairs, shortest)))
+            for x in memory.members
+        ]
+        return list(map(verdict_of, zip(*opinions)))
 
     def calculate(
         self, atoms: Atoms = None, properties: object = None, system_changes: object = all_changes
@@ -188,33 +215,56 @@ class PotentialCalculator(Calculator):
         return self.model.hessian(self.model.params, self.atoms if atoms is None else atoms)
 
 
+def _opened(
+    kind: type[MACE] | type[SevenNet], given: object, device: DeviceLike, dtype: DTypeLike,
+    output: str | None,
+) -> list[Potential]:  # fmt: skip
+    listed = given if isinstance(given, list | tuple) else [] if given is None else [given]
+    precision = "float32" if dtype is None else dtype
+    models = [x if isinstance(x, kind) else kind.load(x, device, precision) for x in listed]  # type: ignore[arg-type]
+    return [each._choosing(output) for each in models]
+
+
 class SevenNetCalculator(PotentialCalculator):
-    """Takes a SevenNet, a checkpoint's path, or a name such as "7net-0"."""
+    """Takes a SevenNet, a checkpoint's path, or a name such as "7net-0"; or a list of them."""
 
     def __init__(
         self,
-        model: SevenNet | str | os.PathLike,
+        model: SevenNet | PathLike | Sequence[SevenNet | PathLike],
         device: DeviceLike = None,
         dtype: DTypeLike = None,
         modal: str | None = None,
         **options: object,
     ) -> None:
-        if not isinstance(model, SevenNet):
-            model = SevenNet.load(model, device, "float32" if dtype is None else dtype)
-        super().__init__(model._choosing(modal), device, dtype, **options)  # type: ignore[arg-type]
+        super().__init__(_opened(SevenNet, model, device, dtype, modal), device, dtype, **options)  # type: ignore[arg-type]
 
 
 class MACECalculator(PotentialCalculator):
-    """Takes a MACE, or the path of its authors' `.model` file or of a saved one."""
+    """Takes a MACE, the path of its authors' `.model` file or of a saved one, or a list."""
 
     def __init__(
         self,
-        model: MACE | str | os.PathLike,
+        model: MACE | PathLike | Sequence[MACE | PathLike] | None = None,
         device: DeviceLike = None,
         dtype: DTypeLike = None,
         head: str | None = None,
         **options: object,
     ) -> None:
-        if not isinstance(model, MACE):
-            model = MACE.load(model, device, "float32" if dtype is None else dtype)
-        super().__init__(model._choosing(head), device, dtype, **options)  # type: ignore[arg-type]
+        super().__init__(_opened(MACE, model, device, dtype, head), device, dtype, **options)  # type: ignore[arg-type]
+
+    def get_descriptors(
+        self, atoms: Atoms | None = None, invariants_only: bool = True, num_layers: int = -1
+    ) -> np.ndarray | list[np.ndarray]:
+        """A row for each atom, of its features after the first `num_layers` layers, or after all.
+        A committee gives a list."""
+        if (atoms := self.atoms if atoms is None else atoms) is None:
+            raise ValueError("get_descriptors needs atoms, as the calculator has seen none")
+        found = []
+        for model in getattr(self.model, "members", [self.model]):
+            layers = model.descriptors(model.params, atoms, invariants_only)
+            if num_layers not in (-1, *range(1, len(layers) + 1)):
+                raise ValueError(f"num_layers must be -1, or 1 to {len(layers)}, got {num_layers}")
+            found.append(
+                np.hstack([*map(dk.asnumpy, layers[: None if num_layers < 0 else num_layers])])
+            )
+        return found if len(found) > 1 else found[0]

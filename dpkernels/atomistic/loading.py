@@ -7,9 +7,9 @@ from numpy.typing import DTypeLike
 from dpkernels.atomistic.mace.model import MACE
 from dpkernels.atomistic.sevennet.model import SevenNet
 from dpkernels.atomistic.sevennet.names import checkpoint_path
-from dpkernels.atomistic.torch_file import is_torch_file, read_torch_file
 from dpkernels.extending import DeviceLike
 from dpkernels.plumbing.tensor_files import open_tensors
+from dpkernels.plumbing.torch_files import is_torch_file, read_torch_file
 
 _KINDS = (MACE, SevenNet)
 
@@ -28,4 +28,6 @@ def load_potential(
         newest = max(kind._FORMAT[1] for kind in _KINDS)
         with open_tensors(path, "potential", newest, any_kind=True) as file:
             is_mace = file.kind == MACE._FORMAT[0]
+            if file.kind == "dpkernels.tree":
+                raise ValueError(f"{path} is no MACE or SevenNet; a class of your own has `load`")
     return (MACE if is_mace else SevenNet).load(path, device, dtype, output)

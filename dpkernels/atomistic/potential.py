@@ -5,8 +5,9 @@ from __future__ import annotations
 import abc
 import contextlib
 import copy
+import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import ClassVar, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from ase import Atoms
@@ -16,6 +17,7 @@ import dpkernels as dk
 from dpkernels import Array
 from dpkernels.atomistic.neighbourhood import Neighbourhood
 from dpkernels.atomistic.neighbours.skin import NeighbourList
+from dpkernels.atomistic.saved import Arguments, Saved, storable
 from dpkernels.atomistic.structure import Batch, Structure, host_edges, neighbour_graph, species_of
 from dpkernels.extending import DeviceLike, sum_rows, untraced
 
@@ -40,6 +42,12 @@ def precision(dtype: DTypeLike, device: DeviceLike) -> np.dtype:
     return dk.empty(0, dtype, device).dtype  # which a device without float64 refuses
 
 
+def expect_finite(params: Mapping[str, np.ndarray], consequence: str = "") -> None:
+    for name, values in params.items():
+        if not np.isfinite(values).all():
+            raise ValueError(f"the parameter {name} holds NaN or infinity{consequence}")
+
+
 def forces_of(pulls: Array, structure: Structure) -> Array:
     """From the energy's gradient in the edges' vectors."""
     edges = structure.graph.edges(dk.device_of(pulls))
@@ -60,6 +68,16 @@ class Potential(abc.ABC):
 
     kink: float | None = None  # a distance where the radial functions' second derivative jumps
     reference_energies: np.ndarray | None = None  # by species; a calculator adds them in float64
+    history: Sequence[Mapping[str, float]] = ()  # of the `fit` that made it
+    _CONSTANTS: ClassVar[tuple[str, ...]] = ()  # parameters that `fit` leaves alone
+    _NOTES_ARGUMENTS: ClassVar[bool] = True
+    _arguments: Arguments | None = None  # of its constructor, for `load` to call again
+
+    def __new__(cls: type[P], *arguments: object, **keywords: object) -> P:
+        model = super().__new__(cls)
+        if cls._NOTES_ARGUMENTS:
+            model._arguments = storable(arguments, keywords)
+        return model
 
     def __init__(
         self,
@@ -107,6 +125,72 @@ class Potential(abc.ABC):
         moved = copy.copy(self)
         moved._place(self._unrounded(), place, kind)
         return moved
+
+    def _with(self: P, params: Params) -> P:
+        model = copy.copy(self)
+        model.params = {name: dk.copy(params[name]) for name in self.params}
+        return model
+
+    def _with_references(self: P, references: np.ndarray, shifts: np.ndarray) -> P:
+        """With these reference energies, and these added to its site energies, by species."""
+        model = copy.copy(self)
+        model.reference_energies = references + shifts
+        return model
+
+    def _to_save(self, path: str | os.PathLike) -> dict[str, np.ndarray]:
+        if (suffix := os.path.splitext(path)[1].lower()) in (".model", ".pth"):
+            raise ValueError(
+                f"save writes safetensors, which mace-torch and sevenn cannot open; end {path} in "
+                f".safetensors, or call export for a {suffix} file that they can"
+            )
+        tensors = {name: value.copy() for name, value in self._unrounded().items()}
+        expect_finite(tensors, f", so nothing is saved to {path}")
+        return tensors
+
+    def _signature(self) -> list[float]:
+        """Some energies, which show whether another object is the same model."""
+        positions = self.cutoff * np.array([[0, 0, 0], [0.5, 0, 0], [0.1, 0.6, 0], [0.2, 0.1, 0.8]])
+        structure = self.prepare(Atoms(np.resize(self._numbers, 4), positions))
+        return dk.asnumpy(self._site_energies(self.params, Neighbourhood(structure))).tolist()
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write `params`, the reference energies and the constructor's arguments, atomically."""
+        params, references = self._to_save(path), self.reference_energies
+        references = None if references is None else np.asarray(references, float).tolist()
+        kind, identity = type(self).__name__, (self._numbers, self.cutoff)
+        Saved(kind, self._arguments, params, references, identity, self._signature()).write(path)
+
+    @classmethod
+    def load(
+        cls: type[P],
+        path: str | os.PathLike,
+        device: DeviceLike = None,
+        dtype: DTypeLike = "float32",
+        *,
+        like: P | None = None,
+    ) -> P:
+        """Open what `save` wrote, into a copy of `like` or else a model of the saved arguments."""
+        saved = Saved.read(path, cls.__name__, dk.device(device))
+        if like is None and saved.arguments is None:
+            raise ValueError(
+                f"{path} lacks the arguments of {cls.__name__}, which were more than numbers, "
+                "strings and arrays; build such a model, and pass it as like="
+            )
+        model = copy.copy(like) if like else cls(*saved.arguments[0], **saved.arguments[1])  # type: ignore[index]
+        model._doubles = {name: x for name, x in saved.params.items() if x.dtype == np.float64}
+        shapes = [
+            {name: x.shape for name, x in each.items()} for each in (model.params, saved.params)
+        ]
+        same = shapes[0] == shapes[1] and (model._numbers, model.cutoff) == saved.identity
+        model._place(saved.params, device, dtype)
+        model.reference_energies = None if saved.references is None else np.array(saved.references)
+        rounding = 1e-4 * np.abs(saved.signature).max()
+        if not (same and np.allclose(model._signature(), saved.signature, 0, rounding, True)):
+            raise ValueError(
+                f"this {cls.__name__} is not the model that was saved to {path}: its code or its "
+                "settings differ; build that model, and pass it as like="
+            )
+        return model
 
     @property
     def cutoff(self) -> float:

@@ -2,32 +2,29 @@
 
 from __future__ import annotations
 
+import abc
 import copy
 import dataclasses
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 import numpy as np
 
-from dpkernels.atomistic.potential import Params, Potential
-from dpkernels.atomistic.torch_file import is_torch_file
+import dpkernels as dk
+from dpkernels.atomistic.potential import Params, Potential, expect_finite
 from dpkernels.extending import Shape
 from dpkernels.plumbing.files import user_path
 from dpkernels.plumbing.tensor_files import open_tensors, refusing_damage, save_tensors
+from dpkernels.plumbing.torch_files import is_torch_file
+from dpkernels.plumbing.torch_writing import write_torch_file
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
 S = TypeVar("S")
 P = TypeVar("P", bound="Pretrained")
-
-
-def _expect_finite(params: Mapping[str, np.ndarray], consequence: str = "") -> None:
-    for name, values in params.items():
-        if not np.isfinite(values).all():
-            raise ValueError(f"the parameter {name} holds NaN or infinity{consequence}")
 
 
 def of_layer(params: Params, number: int) -> Params:
@@ -44,6 +41,8 @@ class Pretrained(Potential):
     _shapes: dict[str, Shape]
     _outputs: Sequence[str]
     _chosen: str | None
+    _CONSTANTS, _NOTES_ARGUMENTS = ("frequencies", "scale"), False
+    _original: Path | None = None  # its authors' file
 
     def _check(self, params: Params) -> None:
         wanted, given = self._shapes, {name: value.shape for name, value in params.items()}
@@ -89,13 +88,43 @@ class Pretrained(Potential):
                 settings = ours(**file.description)
                 params = {name: file.read(name) for name in file.names}
         with refusing_damage(path):
-            _expect_finite(params)
+            expect_finite(params)
         return settings, params, chosen
+
+    def _from(self: P, path: Path) -> P:
+        self._original = path.absolute() if is_torch_file(path) else None
+        return self
+
+    def _shifted(self: P, rows: int | slice, shifts: np.ndarray) -> P:
+        shift = self._unrounded()["shift"].astype(float)
+        shift[rows] += shifts
+        model = self._with({**self.params, "shift": dk.asarray(shift, self.dtype, self.device)})
+        model._doubles = {**self._doubles, "shift": shift}
+        return model
 
     def save(self, path: str | os.PathLike) -> None:
         """Write the settings and `params` to one safetensors file, atomically."""
         self._check(self.params)
-        tensors = {name: value.copy() for name, value in self._unrounded().items()}
-        _expect_finite(tensors, f", so nothing is saved to {path}")
+        tensors = self._to_save(path)
         description = {**dataclasses.asdict(self._settings), self._CHOICE: self._chosen}
         save_tensors(user_path(path), *self._FORMAT, tensors, description)
+
+    @abc.abstractmethod
+    def _as_theirs(self, params: dict[str, np.ndarray], like: Path) -> object: ...
+
+    def export(self, path: str | os.PathLike, like: str | os.PathLike | None = None) -> None:
+        """Write a file that the authors' own code opens: a copy of `like` with this model's
+        weights. That is a file of theirs with this architecture, by default its original."""
+        self._check(self.params)
+        expect_finite(params := self._unrounded(), f", so nothing is exported to {path}")
+        if (original := self._original if like is None else user_path(like)) is None:
+            raise ValueError(
+                "export needs like=, a file of the model's authors with its architecture"
+            )
+        if original.is_file() and not is_torch_file(original):
+            raise ValueError(f"export: like= must be a file of the model's authors, not {original}")
+        try:
+            saved = self._as_theirs(params, original)
+        except ValueError as error:
+            raise ValueError(f"export cannot write this model like {original}: {error}") from None
+        write_torch_file(user_path(path), saved)

@@ -39,5 +39,6 @@ def is_finite(results: Results) -> bool:
 
 
 def with_results(atoms: Atoms, results: Results) -> Atoms:
-    atoms.calc = SinglePointCalculator(atoms, **results)
+    atoms.calc = SinglePointCalculator(atoms)
+    atoms.calc.results.update(results)
     return atoms

@@ -12,9 +12,10 @@ import numpy as np
 
 import dpkernels as dk
 from dpkernels import o3
+from dpkernels.atomistic.exporting import Slot, replace_tensor
 from dpkernels.atomistic.neighbourhood import SILU_GAIN
-from dpkernels.atomistic.torch_file import Stored, number
 from dpkernels.extending import Activation, path_values
+from dpkernels.plumbing.torch_files import Stored, number
 
 _SPAN_TOLERANCE = 1e-5  # files in float32 round their U matrices
 Matrices = dict[o3.Irrep, np.ndarray]
@@ -179,8 +180,8 @@ def in_our_paths(
     return np.concatenate([columns[path] / scale for path, scale in wanted.items()], 1)
 
 
-def _in_our_basis(
-    u: np.ndarray, irs: tuple[o3.Irrep, ...], out: o3.Irrep, order: int
+def _change_of_basis(
+    u: np.ndarray, irs: tuple[o3.Irrep, ...], out: o3.Irrep, order: int, backwards: bool = False
 ) -> np.ndarray:
     """The matrix from their weights to ours: both sets of polynomials are compared at points."""
     size = sum(ir.dim for ir in irs)
@@ -191,17 +192,34 @@ def _in_our_basis(
     for _ in range(order - 1):
         theirs = np.einsum("nmi...,ni->nm...", theirs, x)
     ours, theirs = (a.reshape(-1, a.shape[-1]) for a in (path_values(irs, out, order, x), theirs))
-    change = np.linalg.lstsq(ours, theirs, rcond=1e-9)[0]
-    if not np.abs(ours @ change - theirs).max() <= _SPAN_TOLERANCE * max(np.abs(theirs).max(), 1):
+    given, made = (ours, theirs) if backwards else (theirs, ours)
+    change = np.linalg.lstsq(made, given, rcond=_SPAN_TOLERANCE if backwards else 1e-9)[0]
+    if not np.abs(made @ change - given).max() <= _SPAN_TOLERANCE * max(np.abs(given).max(), 1):
         raise ValueError(f"its U matrix of order {order} for {out} is in an unknown basis")
     return change
 
 
-def contraction_weights(block: Stored, ours: o3.SymmetricContraction) -> np.ndarray:
-    irs, pieces = tuple(ir for _, ir in ours.irreps_in), []
+def _orders(block: Stored, ours: o3.SymmetricContraction) -> Iterator[tuple[Slot, tuple]]:
+    """Each of their tensors of weights, in our order, with the arguments of its change of basis."""
+    irs = tuple(ir for _, ir in ours.irreps_in)
     for (_, out), each in zip(ours.irreps_out, children(block["contractions"]), strict=True):
-        weights = [each["weights_max"], *children(each["weights"])]
-        for order, w in zip(range(ours.correlation, 0, -1), weights, strict=True):
-            change = _in_our_basis(each[f"U_matrix_{order}"], irs, out, order)
-            pieces.append(change @ np.asarray(w, np.float64))
+        lower = each["weights"].state["_parameters"]
+        slots = [(each.state["_parameters"], "weights_max"), *((lower, key) for key in lower)]
+        for order, slot in zip(range(ours.correlation, 0, -1), slots, strict=True):
+            yield slot, (each[f"U_matrix_{order}"], irs, out, order)
+
+
+def contraction_weights(block: Stored, ours: o3.SymmetricContraction) -> np.ndarray:
+    pieces = [
+        _change_of_basis(*basis) @ np.asarray(holder[key], np.float64)
+        for (holder, key), basis in _orders(block, ours)
+    ]
     return np.broadcast_to(np.concatenate(pieces, 1), ours.weight_shape)
+
+
+def put_contraction_back(block: Stored, ours: o3.SymmetricContraction, weights: np.ndarray) -> None:
+    """Paths are redundant, so theirs change as little as gives the same polynomial."""
+    changes = np.split(weights - contraction_weights(block, ours), np.cumsum(ours.path_counts), 1)
+    for ((holder, key), basis), change in zip(_orders(block, ours), changes):
+        moved = _change_of_basis(*basis, backwards=True) @ change  # type: ignore[call-arg, misc]
+        replace_tensor((holder, key), np.asarray(holder[key]) + moved)

@@ -17,14 +17,15 @@ from dpkernels.atomistic.mace.architecture import (
     layers_of,
 )
 from dpkernels.atomistic.mace.blocks import children, irreps_of
-from dpkernels.atomistic.torch_file import Stored, number, read_torch_file
+from dpkernels.plumbing.torch_files import Stored, number, read_torch_file
 
-_INTERACTIONS = [
+LINEAR_INTERACTIONS = [
     f"RealAgnostic{density}{residual}InteractionBlock"
     for density in ("", "Density")
     for residual in ("", "Residual")
 ]
-_INTERACTIONS.append(_NONLINEAR := "RealAgnosticResidualNonLinearInteractionBlock")
+_NONLINEAR = "RealAgnosticResidualNonLinearInteractionBlock"
+_INTERACTIONS = [*LINEAR_INTERACTIONS, _NONLINEAR]
 _ADMITTED = {
     "__builtin__": "set slice",
     "torch": "ModuleList ParameterList silu Tracer reduce_graph_module Sequential Linear "
@@ -41,7 +42,7 @@ _ADMITTED = {
 _SCALAR = o3.Irrep("0e")
 
 
-def _admits(module: str, name: str) -> bool:
+def admits(module: str, name: str) -> bool:
     return name in _ADMITTED.get(module.partition(".")[0], "").split()
 
 
@@ -194,7 +195,7 @@ def _layer_weights(
     }
 
 
-def _converted(model: Stored, path: Path) -> tuple[Settings, dict[str, np.ndarray]]:
+def converted(model: Stored, path: Path) -> tuple[Settings, dict[str, np.ndarray]]:
     if model.kind not in ("MACE", "ScaleShiftMACE"):
         raise TypeError(model.kind)
     settings = _settings(model)
@@ -223,9 +224,9 @@ def _converted(model: Stored, path: Path) -> tuple[Settings, dict[str, np.ndarra
 
 
 def read_mace(path: Path) -> tuple[Settings, dict[str, np.ndarray]]:
-    saved = read_torch_file(path, _admits)
+    saved = read_torch_file(path, admits)
     try:
-        return _converted(saved, path)
+        return converted(saved, path)
     except (KeyError, TypeError, AttributeError, IndexError, ArithmeticError) as error:
         raise ValueError(
             f"{path} is not a whole MACE model, as its authors' `.model` files are: it lacks or "

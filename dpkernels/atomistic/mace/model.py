@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import os
+from collections.abc import Iterable
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 import dpkernels as dk
 from dpkernels import Array, o3
+from dpkernels.atomistic.data.dataset import Example
+from dpkernels.atomistic.data.statistics import Statistics
 from dpkernels.atomistic.mace.architecture import Interaction, Settings, layers_of, parameter_shapes
+from dpkernels.atomistic.mace.building import Recipe, first_weights
 from dpkernels.atomistic.mace.convert import read_mace
+from dpkernels.atomistic.mace.export import mace_like
 from dpkernels.atomistic.mace.interactions import Messages, dense
 from dpkernels.atomistic.mace.radial import Radial, pair_energies
 from dpkernels.atomistic.neighbourhood import SILU_GAIN, Neighbourhood
-from dpkernels.atomistic.potential import Params, precision
+from dpkernels.atomistic.potential import Params, Structures, precision
 from dpkernels.atomistic.pretrained import Pretrained, of_layer
 from dpkernels.extending import DeviceLike
 from dpkernels.plumbing.files import user_path
@@ -52,7 +59,7 @@ class MACE(Pretrained):
         super().__init__(params, settings.elements, settings.cutoff, device, dtype)
 
     @classmethod
-    def load(
+    def load(  # type: ignore[override]
         cls,
         path: str | os.PathLike,
         device: DeviceLike = None,
@@ -64,7 +71,45 @@ class MACE(Pretrained):
         settings, params, chosen = cls._read(path, read_mace, Settings)
         with refusing_damage(path):
             model = cls(settings, params, place, dtype)._choosing(chosen)
-        return model._choosing(head)
+        return model._from(path)._choosing(head)
+
+    @classmethod
+    def new(
+        cls,
+        data: Iterable[Example],
+        seed: int = 0,
+        device: DeviceLike = None,
+        dtype: DTypeLike = "float32",
+        **settings: object,
+    ) -> MACE:
+        """An untrained model for this training set. The settings have `mace_run_train`'s names."""
+        recipe = Recipe(**settings)  # type: ignore[arg-type]
+        statistics = Statistics.of("MACE.new", data, recipe.r_max)
+        made = recipe.settings(statistics)
+        return cls(made, first_weights(made, statistics.force_scale, seed), device, dtype)
+
+    def _as_theirs(self, params: dict[str, np.ndarray], like: Path) -> object:
+        return mace_like(self._settings, params, like)
+
+    def _with_references(self, references: np.ndarray, shifts: np.ndarray) -> MACE:
+        model, rows = self._shifted(self._output, shifts), [*self._settings.reference_energies]
+        rows[self._output] = references.tolist()
+        model._settings = dataclasses.replace(self._settings, reference_energies=rows)
+        return model
+
+    def descriptors(
+        self, params: Params, structure: Structures, invariants_only: bool = True
+    ) -> list[Array]:
+        """The atoms' features after each layer: their scalars, or all in e3nn's layout."""
+        features, _ = self._through_layers(params, Neighbourhood(self.prepare(structure)))
+        found = []
+        for layer, x in zip(self._layers, features):
+            segments = layer.mixing.irreps_out.slices()[: 1 if invariants_only else None]
+            parts = (dk.reshape(x[:, each], (len(x), -1, layer.channels)) for each in segments)
+            found.append(
+                dk.concatenate([dk.reshape(dk.swapaxes(x, 1, 2), (len(x), -1)) for x in parts], 1)
+            )
+        return found
 
     @property
     def heads(self) -> list[str]:

@@ -15,7 +15,7 @@ from dpkernels.atomistic.sevennet.architecture import (
     layers_of,
     parameter_shapes,
 )
-from dpkernels.atomistic.torch_file import read_torch_file
+from dpkernels.plumbing.torch_files import read_torch_file
 
 # Each setting that we implement one value of, and the value that an absent one has.
 _REQUIRED = {
@@ -54,7 +54,7 @@ _OLD_NAMES = {
 _SCALAR = o3.Irrep("0e")
 
 
-def _current_name(key: str) -> str:
+def current_name(key: str) -> str:
     module, _, rest = key.partition(".")
     module = _OLD_NAMES.get(module, module.replace(" ", "_"))
     return f"{module}.{rest.replace('denumerator', 'denominator')}"
@@ -76,7 +76,7 @@ def _irreps(config: dict[str, Any], parity: bool) -> list[o3.Irreps]:
     return [o3.Irreps([(config["channel"], ir) for ir in sorted(x)]) for x in [*found, {_SCALAR}]]
 
 
-def _settings(
+def settings_of(
     config: dict[str, Any], state: dict[str, np.ndarray], version: tuple[int, ...]
 ) -> Settings:
     envelope, basis = config["cutoff_function"], config["radial_basis"]
@@ -202,12 +202,12 @@ def _layer_weights(
     return {**found, **{f"radial{depth}": matrix for depth, matrix in enumerate(radial)}}
 
 
-def _converted(saved: dict[str, Any]) -> tuple[Settings, dict[str, np.ndarray]]:
+def converted(saved: dict[str, Any]) -> tuple[Settings, dict[str, np.ndarray]]:
     config = saved["config"]
-    state = {_current_name(key): value for key, value in saved["model_state_dict"].items()}
+    state = {current_name(key): value for key, value in saved["model_state_dict"].items()}
     version = tuple(map(int, config["version"].split(".")[:3]))
     presorted = version >= (0, 11, 0) and config["version"] != "0.11.0.dev0"
-    settings = _settings(config, state, version)
+    settings = settings_of(config, state, version)
     layers = layers_of(settings)
     shapes = parameter_shapes(settings, layers)
     params = {ours: state[theirs] for ours, theirs in _NAMES.items()}
@@ -222,15 +222,14 @@ def _converted(saved: dict[str, Any]) -> tuple[Settings, dict[str, np.ndarray]]:
         params.update({f"layer{number}.{name}": value for name, value in own.items()})
     for name in ("scale", "shift"):
         params[name] = np.broadcast_to(params[name], shapes[name])
-    return settings, {
-        name: params[name].reshape(shape).astype(np.float32) for name, shape in shapes.items()
-    }
+    return settings, {name: params[name].reshape(shape) for name, shape in shapes.items()}
 
 
 def read_sevennet(path: Path) -> tuple[Settings, dict[str, np.ndarray]]:
     saved = read_torch_file(path)
     try:
-        return _converted(saved)
+        settings, params = converted(saved)
+        return settings, {name: np.array(value, np.float32) for name, value in params.items()}
     except (KeyError, TypeError, AttributeError, IndexError, ArithmeticError) as error:
         raise ValueError(
             f"{path} is not a SevenNet checkpoint: it lacks or misuses {error}"

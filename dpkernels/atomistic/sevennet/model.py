@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Iterable
+from pathlib import Path
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 import dpkernels as dk
 from dpkernels import Array, o3
+from dpkernels.atomistic.data.dataset import Example
+from dpkernels.atomistic.data.statistics import Statistics
 from dpkernels.atomistic.neighbourhood import Neighbourhood
 from dpkernels.atomistic.potential import Params, precision
 from dpkernels.atomistic.pretrained import Pretrained, of_layer
 from dpkernels.atomistic.radial import bessel, polynomial_cutoff, xplor_cutoff
 from dpkernels.atomistic.sevennet.architecture import Settings, layers_of, parameter_shapes
+from dpkernels.atomistic.sevennet.building import Recipe, first_weights
 from dpkernels.atomistic.sevennet.convert import read_sevennet
+from dpkernels.atomistic.sevennet.export import sevennet_like
 from dpkernels.atomistic.sevennet.names import checkpoint_path
 from dpkernels.extending import DeviceLike, Symbol
 from dpkernels.plumbing.tensor_files import refusing_damage
@@ -56,7 +63,7 @@ class SevenNet(Pretrained):
         super().__setstate__({})
 
     @classmethod
-    def load(
+    def load(  # type: ignore[override]
         cls,
         path: str | os.PathLike,
         device: DeviceLike = None,
@@ -69,7 +76,28 @@ class SevenNet(Pretrained):
         settings, params, chosen = cls._read(path, read_sevennet, Settings)
         with refusing_damage(path):
             model = cls(settings, params, place, dtype)._choosing(chosen)
-        return model._choosing(modal)
+        return model._from(path)._choosing(modal)
+
+    @classmethod
+    def new(
+        cls,
+        data: Iterable[Example],
+        seed: int = 0,
+        device: DeviceLike = None,
+        dtype: DTypeLike = "float32",
+        **settings: object,
+    ) -> SevenNet:
+        """An untrained model for this training set. The settings have sevenn's names."""
+        recipe = Recipe(**settings)  # type: ignore[arg-type]
+        statistics = Statistics.of("SevenNet.new", data, recipe.cutoff)
+        made = recipe.settings(statistics)
+        return cls(made, first_weights(made, statistics, seed), device, dtype)
+
+    def _as_theirs(self, params: dict[str, np.ndarray], like: Path) -> object:
+        return sevennet_like(self._settings, params, checkpoint_path(like))
+
+    def _with_references(self, references: np.ndarray, shifts: np.ndarray) -> SevenNet:
+        return self._shifted(self._output if self._outputs else slice(None), references + shifts)
 
     @property
     def modalities(self) -> list[str]:
