@@ -1,6 +1,6 @@
 """A new architecture from the potentials' public pieces: one equivariant convolution, whose
 squares give the energy. With random weights it predicts nothing, but it has forces, a stress,
-splines, batches and a Hessian, and `finetune.fit` can train it."""
+splines, batches and a Hessian, and `fit` can train it."""
 
 import numpy as np
 from ase.build import bulk

@@ -189,7 +189,7 @@ def test_fine_tuning_from_a_file_resumes_exactly(tmp_path):
     write(tmp_path / "data.xyz", frames)
     command = [EXAMPLES / "finetune.py", unpacked("mace-unscaled.model"), "data.xyz", "--steps", 6]
     refused = run_python(*command, cwd=tmp_path, check=False).stderr
-    assert "structure 0 lacks 'energy', and has E, forces" in refused
+    assert "data.xyz, frame 0: it has no energy under a usual key, but has E" in refused
     command += ["--energy-key", "E", "--rate", 0.02]
     printed = run_python(*command, "--output", "whole", cwd=tmp_path).stdout
     before, after, _ = numbers(r"error (\S+) meV", printed)
@@ -201,7 +201,7 @@ def test_fine_tuning_from_a_file_resumes_exactly(tmp_path):
         assert dk.asnumpy(ours).tobytes() == dk.asnumpy(theirs).tobytes()
     frames[3].numbers[0] = 2
     write(tmp_path / "data.xyz", frames)
-    assert "structure 3 has He" in run_python(*command, cwd=tmp_path, check=False).stderr
+    assert "frame 3: atom 0 is He" in run_python(*command, cwd=tmp_path, check=False).stderr
 
 
 def test_the_sharded_model_learns():
