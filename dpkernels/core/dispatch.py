@@ -50,6 +50,10 @@ class PlacedCall:
             if position in schema.mutated:
                 self.mutated.append((original, placed))
 
+    def copying_back(self) -> contextlib.AbstractContextManager[None]:
+        hosts = [(host, copy) for host, copy in self.mutated if isinstance(host, np.ndarray)]
+        return _copied_back(self._op.name, hosts) if hosts else contextlib.nullcontext()
+
     def restored(self, result: object) -> object:
         """The result as the caller's kind of array."""
         if isinstance(result, (tuple, list)):
@@ -125,8 +129,7 @@ def dispatch(op: Definition, values: list, prepared: Callable[..., object] | Non
         result = _run(op, values, call.level)
         twinned = placement.moved and (placement.from_host or mutated)
         return call.restored(result) if twinned else result
-    hosts = [(host, copy) for host, copy in mutated if isinstance(host, np.ndarray)]
-    with _copied_back(op.name, hosts) if hosts else contextlib.nullcontext():
+    with call.copying_back():
         result = prepared(*op.schema.unbind(values)) if placement.moved and prepared else UNPREPARED
         if result is UNPREPARED:
             result = _run(op, values, None)

@@ -86,12 +86,20 @@ class CompositeOp(Op):
     """Its function calls only other ops, which transformations see in its place."""
 
     def __call__(self, *given: object, **keywords: object) -> Any:
+        if self._programs is not None and writes.follower.get() is None:
+            result = self._programs.run(given, keywords)
+            if result is not UNPREPARED:
+                return result
+        return self.call_slowly(given, keywords)
+
+    def call_slowly(self, given: tuple, keywords: dict[str, object]) -> object:
         values = self.schema.bind(given, keywords)
         call = PlacedCall(self, values)
         if not self.built_in and (recording := current_recording()):
             recording.guards[_unrevised(self.name, revisions[self.name])] = ()
             recording.watch(self.body)
-        result = self.schema.invoke(self.body, values)
+        with call.copying_back():
+            result = self.schema.invoke(self.body, values)
         return call.restored(result) if call.placement.moved else result
 
 

@@ -48,6 +48,7 @@ def custom_op(
     in its arrays. It then runs once for each signature, and later calls repeat its launches.
 
     `composite` is for a function that calls only other ops. It needs no rules, as it has theirs.
+    If it is also `prepared`, a plain call launches all of those ops as one.
 
     The op has `register_reference`, `register_vjp`, `register_jvp`, `register_batch` and
     `register_samples`, each of which takes a function.
@@ -57,8 +58,6 @@ def custom_op(
     if not isinstance(name, str) or not re.fullmatch(r"[^\W\d]\w*::[^\W\d]\w*", name):
         raise ValueError(f"custom_op: expected a name like 'namespace::op', got {name!r}")
     written = (mutates,) if isinstance(mutates, str) else mutates
-    if composite and prepared:
-        raise ValueError(f"custom_op: {name} cannot be both composite and prepared")
     kind = CompositeOp if composite else Op
     return lambda function: register(
         kind(name, function, read_schema(name, function), written, prepared)

@@ -62,5 +62,16 @@ def test_a_composite_op_has_the_rules_of_its_parts(device):
     assert [each.item() for each in moments(x, 2)] == [15, 55]
     slopes = dk.jit(dk.vmap(dk.grad(lambda row: moments(row, 2)[1])))(x)
     np.testing.assert_array_equal(dk.asnumpy(slopes), 2 * x)
-    with pytest.raises(ValueError, match="both composite and prepared"):
-        dk.custom_op("test::both", composite=True, prepared=True)
+
+
+def test_a_prepared_composite_runs_its_python_once_and_keeps_its_rules(device):
+    runs = []
+
+    @dk.custom_op("test::both", composite=True, prepared=True)
+    def both(x: dk.Array) -> dk.Array:
+        runs.append(x.shape)
+        return dk.sum(dk.square(x))
+
+    x = dk.arange(3.0)
+    assert [float(both(each)) for each in (x, x + 1)] == [5, 14] and len(runs) == 1
+    np.testing.assert_array_equal(dk.asnumpy(dk.grad(both)(x)), [0, 2, 4])
