@@ -5,7 +5,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tests.embedding.jagged.cases import FIXTURE, calls, cotangent, is_real
+from tests.embedding.jagged.cases import FIXTURE, calls, cotangent, has_gradient, is_real
 
 
 def main() -> None:
@@ -13,7 +13,7 @@ def main() -> None:
     for seed in range(6):
         for number, (name, given) in enumerate(calls(seed)):
             arguments = tree_map_only(np.ndarray, torch.tensor, given)
-            inputs = [x for x, y in zip(arguments, given) if is_real(y) and "jagged" in name]
+            inputs = [x for x, y in zip(arguments, given) if is_real(y) and has_gradient(name)]
             inputs = [each.requires_grad_() for each in inputs]
             results = tree_leaves(getattr(torch.ops.fbgemm, name)(*arguments))
             results = [each for each in results if each is not None]

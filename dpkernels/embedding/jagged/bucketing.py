@@ -1,28 +1,31 @@
 """Splitting each bag's indices among ranks that hold blocks of a table's rows."""
 
+import functools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from dpkernels import language as dl
 from dpkernels.core.registry import custom_op
-from dpkernels.embedding.jagged.offsets import Bounds, expect_vector, located, offsets_of
-from dpkernels.functions.elementwise.catalogue import astype, subtract
+from dpkernels.embedding.jagged.offsets import Bounds, expect_vector, offsets_of
+from dpkernels.functions.elementwise.catalogue import astype
+from dpkernels.functions.indexing.alarm import Alarm, expect_in_range
 from dpkernels.functions.indexing.grouping import RowIndex
 from dpkernels.functions.indexing.segments import take_rows
-from dpkernels.functions.indexing.sorting import MAX_KEYS, POSITION_BITS, POSITION_MASK
+from dpkernels.functions.indexing.sorting import POSITION_BITS, POSITION_MASK
 from dpkernels.functions.ordering.keys import flat
-from dpkernels.functions.views import stacked
-from dpkernels.kernels.kernel import builtin_kernel, serial_kernel
+from dpkernels.functions.views import reshape
+from dpkernels.kernels.kernel import serial_kernel
 from dpkernels.kernels.launch import launch
 from dpkernels.language.types import Item, Memory
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array
 
-_NAME = "block_bucketize_sparse_features"
 # A feature's row of settings. Its block's bounds, if it has any, follow from _BOUNDS on.
 _FIRST_BAG, _BLOCK, _BLOCKS, _KEEPS, _BOUND_COUNT, _BOUNDS = range(6)
+_BAGS = {"cpu": 256, "gpu": 1}  # of a work-item
 
 
 def _last_within(settings: Memory, row: int, value: np.uint64) -> int:
@@ -38,106 +41,195 @@ def _last_within(settings: Memory, row: int, value: np.uint64) -> int:
 
 @serial_kernel
 def find_buckets(
-    item: Item, indices: Memory, bags: Memory, settings: Memory, bag_count: int, ranks: int,
-    keys: Memory, renamed: Memory,
+    item: Item, indices: Memory, offsets: Memory, settings: Memory, ranks: int, buckets: Memory,
+    renamed: Memory,
 ) -> None:  # fmt: skip
     """Indices count as unsigned. Those past their table are dealt out in turn."""
-    at, feature, last = item.get_id(0), 0, settings.shape[0] - 1
-    bag = min(max(bags[at], 0), bag_count - 1)
+    bag, feature, last = item.get_id(0), 0, settings.shape[0] - 1
     while feature < last:
         middle = (feature + last + 1) >> 1
         if settings[middle, _FIRST_BAG] <= bag:
             feature = middle
         else:
             last = middle - 1
-    unused = dl.uint64(64 - 8 * indices.itemsize)
-    index, size = dl.uint64(dl.int64(indices[at])) << unused >> unused, dl.uint64(ranks)
+    unused, size = dl.uint64(64 - 8 * indices.itemsize), dl.uint64(ranks)
     block, blocks = dl.uint64(settings[feature, _BLOCK]), dl.uint64(settings[feature, _BLOCKS])
-    own, bounds = blocks // size, settings[feature, _BOUND_COUNT]
-    rank, row = index % blocks // own, index // blocks
-    if bounds:
-        end = dl.uint64(settings[feature, _BOUNDS + bounds - 1])
-        place = index % blocks * end // blocks if block == 0 else index
-        found = _last_within(settings, feature, place)
-        rank = dl.uint64(found) if found < ranks else index % size
-        if block != 0:
-            first = dl.uint64(settings[feature, _BOUNDS + found])
-            row = index - first if found < ranks else index // size
-    elif block != 0 and index // block < blocks:
-        rank = index // block // own
-        row = index - rank * own * block
-    keys[at] = dl.int64(rank) * bag_count + bag
-    renamed[at] = dl.int64(index if settings[feature, _KEEPS] else row)
+    own, bounds, keeps = blocks // size, settings[feature, _BOUND_COUNT], settings[feature, _KEEPS]
+    for at in range(offsets[bag], offsets[bag + 1]):
+        index = dl.uint64(dl.int64(dl.load(indices, at, 1))) << unused >> unused
+        if bounds:
+            end = dl.uint64(settings[feature, _BOUNDS + bounds - 1])
+            place = index % blocks * end // blocks if block == 0 else index
+            found = _last_within(settings, feature, place)
+            rank, row = dl.uint64(found) if found < ranks else index % size, index // blocks
+            if block != 0:
+                first = dl.uint64(settings[feature, _BOUNDS + found])
+                row = index - first if found < ranks else index // size
+        elif block != 0 and index // block < blocks:
+            rank = index // block if own == 1 else index // block // own
+            row = index - rank * own * block
+        else:
+            rank, row = index % blocks // own, index // blocks
+        dl.store(buckets, at, dl.cast(rank, buckets.dtype))
+        dl.store(renamed, at, dl.cast(index if keeps else row, renamed.dtype))
 
 
 @custom_op("dk::_find_buckets", prepared=True)
-def _buckets(
-    indices: Array, bags: Array, settings: tuple, bag_count: int, ranks: int
-) -> tuple[Array, Array]:
-    """Each index's rank * bag_count + bag, and its row on that rank."""
-    keys, renamed = arrays.empty_like(bags), arrays.empty_like(indices)
-    placed = arrays.upload(np.array(settings, np.int64), arrays.device_of(indices))
-    given = (flat(indices), flat(bags), placed, bag_count, ranks)
-    launch(find_buckets, indices.size, *given, flat(keys), flat(renamed))
-    return keys, renamed
+def _buckets(indices: Array, offsets: Array, settings: tuple, ranks: int) -> tuple[Array, Array]:
+    """Each index's rank, and its row on that rank, for checked offsets that cover them all."""
+    device = arrays.device_of(indices)
+    buckets, renamed = (arrays.empty(indices.size, x, device) for x in (np.int32, indices.dtype))
+    given = (flat(indices), flat(offsets), arrays.upload(np.array(settings, np.int64), device))
+    launch(find_buckets, offsets.size - 1, *given, ranks, buckets, renamed)
+    return buckets, renamed
 
 
-@_buckets.register_batch
-def _buckets_batch(size: int, batched: tuple, *arguments: Array) -> tuple[Array, Array]:
-    return _buckets(*(stacked(size, batched[n], arguments[n]) for n in (0, 1)), *arguments[2:])
+@serial_kernel
+def count_buckets(
+    item: Item, buckets: Memory, offsets: Memory, counts: Memory, alarm: Memory
+) -> None:
+    bag, (ranks, bags) = item.get_id(0), counts.shape
+    for at in range(offsets[bag], offsets[bag + 1]):
+        rank = dl.int64(dl.load(buckets, at, 1))
+        if dl.uint64(rank) < dl.uint64(ranks):
+            dl.store(counts, rank * bags + bag, dl.load(counts, rank * bags + bag, 1) + 1)
+        else:
+            alarm[0] = 1
 
 
-@builtin_kernel
-def link_orders(item: Item, records: Memory, sources: Memory, targets: Memory) -> None:
-    at = item.get_id(0)
-    origin = records[at] & POSITION_MASK
-    sources[at], targets[origin] = origin << POSITION_BITS | at, at
+@custom_op("dk::_count_buckets", prepared=True)
+def _counted(buckets: Array, offsets: Array, ranks: int, caller: str) -> Array:
+    """How many of each bag's indices each rank gets, as (ranks, bags)."""
+    device, bags = arrays.device_of(buckets), offsets.size - 1
+    if max(buckets.size, ranks * bags) > POSITION_MASK:
+        raise ValueError(
+            f"{caller}: {buckets.size:,} indices, or {ranks:,} ranks times {bags:,} bags, are past "
+            "the limit of 2**31 - 1"
+        )
+    counts, alarm = arrays.zeros((ranks, bags), np.int32, device), Alarm(device)
+    launch(count_buckets, bags, flat(buckets), flat(offsets), counts, alarm.flag)
+    explain = functools.partial(expect_in_range, caller, "bucket_mapping", 0, ranks)
+    alarm.check(explain, buckets, relied_on=True)  # and so the offsets' check has passed too
+    return counts
 
 
-@custom_op("dk::_order_by_key", prepared=True)
-def _ordered(keys: Array, count: int) -> tuple[Array, Array, Array]:
-    """A stable order: records of where each place is filled from, where each position goes, and
-    where each key starts."""
-    groups = RowIndex.of(_NAME, "keys", keys, count).grouped()
-    sources, targets = (arrays.empty_like(groups.records) for _ in range(2))
-    launch(link_orders, keys.size, groups.records, sources, targets)
-    return sources, targets, groups.starts
+class _Wanted(NamedTuple):
+    """Which results of `_dealt`, besides the indices."""
+
+    places: bool  # of each result in its bag
+    targets: bool  # of each given position
+    sources: bool  # records that reorder any other array
 
 
-@_ordered.register_reference
-def _ordered_reference(keys: np.ndarray, count: int) -> tuple[np.ndarray, ...]:
-    order = np.argsort(keys, kind="stable")
-    starts = np.searchsorted(keys[order], np.arange(count + 1))
-    return order << POSITION_BITS | np.arange(len(keys)), np.argsort(order), starts
+@serial_kernel
+def deal_out(
+    item: Item, buckets: Memory, offsets: Memory, starts: Memory, span: int, cursors: Memory,
+    values: Memory, moved: Memory, places: Memory, targets: Memory, sources: Memory, alarm: Memory,
+    wanted: dl.constexpr,
+) -> None:  # fmt: skip
+    """`starts` has the place of each rank's part of each bag, and is checked to fit."""
+    bags, ranks, bad = offsets.size - 1, cursors.shape[1], False
+    own, first = item.get_id(0) * ranks, item.get_id(0) * span
+    for bag in range(first, min(first + span, bags)):
+        for rank in range(ranks):
+            dl.store(cursors, own + rank, dl.load(starts, rank * bags + bag, 1))
+        for at in range(offsets[bag], offsets[bag + 1]):
+            rank = dl.load(buckets, at, 1)
+            if dl.uint64(dl.int64(rank)) >= dl.uint64(ranks):
+                bad = True
+                continue
+            target = dl.load(cursors, own + rank, 1)
+            dl.store(cursors, own + rank, target + 1)
+            target = min(target, buckets.size - 1)
+            if wanted[0]:
+                dl.store(moved, target, dl.load(values, at, 1))
+            if wanted[1]:
+                dl.store(places, target, at - offsets[bag])
+            if wanted[2]:
+                dl.store(targets, at, target)
+            if wanted[3]:
+                dl.store(sources, target, at << POSITION_BITS | target)
+        for rank in range(ranks):
+            bad |= dl.load(cursors, own + rank, 1) != dl.load(starts, rank * bags + bag + 1, 1)
+    if bad:
+        alarm[0] = 1
 
 
-def _per_feature(name: str, given: ArrayLike, features: int | None, least: int = 0) -> np.ndarray:
+def _explain_misfit(caller: str, buckets: Array, offsets: Array, starts: Array) -> None:
+    lengths, given = (np.diff(arrays.asnumpy(each)) for each in (offsets, starts))
+    expect_in_range(caller, "bucket_mapping", 0, len(given) // len(lengths), buckets)
+    slots = arrays.asnumpy(buckets) * np.int64(1) * len(lengths) + np.repeat(
+        range(len(lengths)), lengths
+    )
+    due = np.bincount(slots, minlength=len(given))
+    for at in np.flatnonzero(due != given)[:1]:
+        raise ValueError(
+            f"{caller}: bucketized_lengths[{at}] is {given[at]}, "
+            f"but bucket_mapping makes it {due[at]}"
+        )
+
+
+@custom_op("dk::_deal_out", prepared=True)
+def _dealt(
+    buckets: Array, offsets: Array, counts: Array, values: Array | None, wanted: _Wanted,
+    dtype: np.dtype, caller: str,
+) -> tuple[Array | None, ...]:  # fmt: skip
+    """A stable order by rank, given counts of (ranks, bags): the values, and what is wanted."""
+    device, flags = arrays.device_of(buckets), (values is not None, *map(bool, wanted))
+    starts = offsets_of(
+        counts, Bounds(caller, "bucketized_lengths", buckets.size, "len(bucket_mapping)", True)
+    )
+    types, span, alarm = (
+        (dtype, dtype, dtype, np.dtype(np.int64)),
+        _BAGS[device.tuning],
+        Alarm(device),
+    )
+    found = [arrays.empty(buckets.size, x, device) if on else None for on, x in zip(flags, types)]
+    cursors = arrays.empty((-(-counts.shape[1] // span), len(counts)), np.int64, device)
+    given = (
+        flat(buckets),
+        flat(offsets),
+        starts,
+        span,
+        cursors,
+        None if values is None else flat(values),
+    )
+    launch(deal_out, len(cursors), *given, *found, alarm.flag, flags)
+    alarm.check(functools.partial(_explain_misfit, caller), buckets, offsets, starts)
+    return tuple(found)
+
+
+def _per_feature(
+    caller: str, name: str, given: ArrayLike, features: int | None, least: int = 0
+) -> np.ndarray:
     values = arrays.description(given)
     if values.dtype.kind not in "biu" or values.ndim != 1 or features not in (None, len(values)):
-        raise ValueError(f"{_NAME}: {name} needs an integer for each feature, got {values}")
+        raise ValueError(f"{caller}: {name} needs an integer for each feature, got {values}")
     if not len(values) or values.min() < least:
-        raise ValueError(f"{_NAME}: {name} must hold integers of at least {least}, got {values}")
+        raise ValueError(f"{caller}: {name} must hold integers of at least {least}, got {values}")
     return values.astype(np.int64)
 
 
-def _first_bags(bag_count: int, features: int, batch_sizes: ArrayLike | None) -> np.ndarray:
+def _first_bags(
+    caller: str, bag_count: int, features: int, batch_sizes: ArrayLike | None
+) -> np.ndarray:
     sizes = np.full(features, bag_count // features)
     if batch_sizes is not None:
-        sizes = _per_feature("batch_size_per_feature", batch_sizes, features)
+        sizes = _per_feature(caller, "batch_size_per_feature", batch_sizes, features)
     if sizes.sum() != bag_count:
         raise ValueError(
-            f"{_NAME}: lengths has {bag_count} entries, and the {features} features have batches "
+            f"{caller}: lengths has {bag_count} entries, and the {features} features have batches "
             f"of {sizes.tolist()}"
         )
     return np.cumsum(sizes) - sizes
 
 
-def _uneven_bounds(given: Sequence[ArrayLike] | None, features: int) -> np.ndarray:
+def _uneven_bounds(caller: str, given: Sequence[ArrayLike] | None, features: int) -> np.ndarray:
     """For each feature, how many it has, and then those."""
-    rows = [_per_feature("block_bucketize_pos", each, None) for each in given or ()]
+    rows = [_per_feature(caller, "block_bucketize_pos", each, None) for each in given or ()]
     if rows and (len(rows) != features or any(x[0] or (np.diff(x) < 0).any() for x in rows)):
         raise ValueError(
-            f"{_NAME}: block_bucketize_pos needs, for each of {features} features, bounds that "
+            f"{caller}: block_bucketize_pos needs, for each of {features} features, bounds that "
             f"rise from 0; got {[row.tolist() for row in rows]}"
         )
     matrix = np.zeros((features, 1 + max(map(len, rows), default=0)), np.int64)
@@ -146,7 +238,53 @@ def _uneven_bounds(given: Sequence[ArrayLike] | None, features: int) -> np.ndarr
     return matrix
 
 
-@custom_op(f"fbgemm::{_NAME}", composite=True)
+def _bucketed(
+    caller: str, lengths: Array, indices: Array, with_places: bool, sequence: bool,
+    block_sizes: ArrayLike, ranks: int, weights: Array | None, batch_sizes: ArrayLike | None,
+    uneven: Sequence[ArrayLike] | None, keeps_all: bool, total_blocks: ArrayLike | None,
+    keeps_each: ArrayLike | None,
+) -> tuple[Array, Array, Array | None, Array | None, Array | None, Array]:  # fmt: skip
+    """The five results that both operators have, and each index's rank."""
+    expect_vector(caller, "indices", indices)
+    if ranks < 1:
+        raise ValueError(f"{caller}: my_size must be at least 1, got {ranks}")
+    if weights is not None and weights.shape[:1] != indices.shape:
+        raise ValueError(
+            f"{caller}: weights has shape {weights.shape}, and indices {indices.shape}"
+        )
+    block = _per_feature(caller, "block_sizes", block_sizes, None)
+    features = len(block)
+    blocks, keeps = np.full(features, ranks), np.full(features, keeps_all)
+    if total_blocks is not None:
+        blocks = _per_feature(caller, "total_num_blocks", total_blocks, features, 1)
+    if (blocks % ranks).any():
+        raise ValueError(f"{caller}: total_num_blocks must be multiples of {ranks}, got {blocks}")
+    if keeps_each is not None:
+        keeps = _per_feature(caller, "keep_orig_idx_per_feature", keeps_each, features)
+    columns = [_first_bags(caller, lengths.size, features, batch_sizes), block, blocks, keeps]
+    settings = np.column_stack([*columns, _uneven_bounds(caller, uneven, features)])
+
+    offsets = offsets_of(lengths, Bounds(caller, "lengths", len(indices), "len(indices)", True))
+    buckets, renamed = _buckets(indices, offsets, tuple(map(tuple, settings.tolist())), ranks)
+    counts, wanted = (
+        _counted(buckets, offsets, ranks, caller),
+        _Wanted(with_places, sequence, weights is not None),
+    )
+    moved, places, targets, sources = _dealt(
+        buckets, offsets, counts, renamed, wanted, indices.dtype, caller
+    )
+    weights = None if weights is None else take_rows(weights, RowIndex(sources, len(indices)))
+    return (
+        astype(reshape(counts, (counts.size,)), lengths.dtype),
+        moved,
+        weights,
+        places,
+        targets,
+        buckets,
+    )
+
+
+@custom_op("fbgemm::block_bucketize_sparse_features", composite=True, prepared=True)
 def block_bucketize_sparse_features(
     lengths: Array,
     indices: Array,
@@ -161,51 +299,74 @@ def block_bucketize_sparse_features(
     keep_orig_idx: bool = False,
     total_num_blocks: ArrayLike | None = None,
     keep_orig_idx_per_feature: ArrayLike | None = None,
-) -> tuple[Array, Array, Array | None, Array | None, Array | None]:
+) -> tuple[Array | None, ...]:
     """Ordered by rank: the lengths, indices and weights; with `bucketize_pos`, each index's place
     in its bag; and with `sequence`, where each given index went."""
-    expect_vector(_NAME, "indices", indices)
-    if not 0 < my_size < MAX_KEYS // max(lengths.size, 1):
+    return _bucketed(
+        "block_bucketize_sparse_features", lengths, indices, bucketize_pos, sequence, block_sizes,
+        my_size, weights, batch_size_per_feature, block_bucketize_pos, keep_orig_idx,
+        total_num_blocks, keep_orig_idx_per_feature,
+    )[:5]  # fmt: skip
+
+
+@custom_op("fbgemm::block_bucketize_sparse_features_inference", composite=True, prepared=True)
+def block_bucketize_sparse_features_inference(
+    lengths: Array,
+    indices: Array,
+    bucketize_pos: bool,
+    sequence: bool,
+    block_sizes: ArrayLike,
+    my_size: int,
+    weights: Array | None = None,
+    batch_size_per_feature: ArrayLike | None = None,
+    max_B: int = -1,
+    block_bucketize_pos: Sequence[ArrayLike] | None = None,
+    return_bucket_mapping: bool = False,
+    keep_orig_idx: bool = False,
+    total_num_blocks: ArrayLike | None = None,
+    keep_orig_idx_per_feature: ArrayLike | None = None,
+) -> tuple[Array | None, ...]:
+    """The results of `block_bucketize_sparse_features`, and on request each given index's rank."""
+    *found, buckets = _bucketed(
+        "block_bucketize_sparse_features_inference", lengths, indices, bucketize_pos, sequence,
+        block_sizes, my_size, weights, batch_size_per_feature, block_bucketize_pos, keep_orig_idx,
+        total_num_blocks, keep_orig_idx_per_feature,
+    )  # fmt: skip
+    return *found, astype(buckets, indices.dtype) if return_bucket_mapping else None
+
+
+@custom_op("fbgemm::populate_bucketized_permute", composite=True, prepared=True)
+def populate_bucketized_permute(
+    lengths: Array, bucketized_lengths: Array, bucket_mapping: Array
+) -> Array:
+    """Where each index goes once all are ordered by rank, given each one's rank."""
+    caller, given = "populate_bucketized_permute", bucketized_lengths
+    expect_vector(caller, "bucket_mapping", bucket_mapping)
+    ranks, rest = divmod(given.size, lengths.size) if lengths.size else (0, given.size)
+    if rest:
         raise ValueError(
-            f"{_NAME}: my_size must be at least 1, and times the {lengths.size:,} lengths below "
-            f"2**32; got {my_size}"
+            f"{caller}: bucketized_lengths needs {lengths.size} entries for each rank, "
+            f"got {given.size}"
         )
-    if weights is not None and weights.shape[:1] != indices.shape:
-        raise ValueError(f"{_NAME}: weights has shape {weights.shape}, and indices {indices.shape}")
-    block = _per_feature("block_sizes", block_sizes, None)
-    features, bag_count = len(block), lengths.size
-    blocks, keeps = np.full(features, my_size), np.full(features, keep_orig_idx)
-    if total_num_blocks is not None:
-        blocks = _per_feature("total_num_blocks", total_num_blocks, features, 1)
-    if (blocks % my_size).any():
-        raise ValueError(f"{_NAME}: total_num_blocks must be multiples of {my_size}, got {blocks}")
-    if keep_orig_idx_per_feature is not None:
-        keeps = _per_feature("keep_orig_idx_per_feature", keep_orig_idx_per_feature, features)
-    columns = [_first_bags(bag_count, features, batch_size_per_feature), block, blocks, keeps]
-    settings = np.column_stack([*columns, _uneven_bounds(block_bucketize_pos, features)])
-
-    offsets = offsets_of(lengths, Bounds(_NAME, "lengths", len(indices), "len(indices)", True))
-    bags, places = located(offsets, len(indices))
-    rows = tuple(map(tuple, settings.tolist()))
-    keys, renamed = _buckets(indices, bags, rows, bag_count, my_size)
-    sources, targets, starts = _ordered(keys, my_size * bag_count)
-    order = RowIndex(sources, len(indices))
-    return (
-        astype(subtract(starts[1:], starts[:-1]), lengths.dtype),
-        take_rows(renamed, order),
-        None if weights is None else take_rows(weights, order),
-        astype(take_rows(places, order), indices.dtype) if bucketize_pos else None,
-        astype(targets, indices.dtype) if sequence else None,
-    )
+    bounds = Bounds(caller, "lengths", len(bucket_mapping), "len(bucket_mapping)", True)
+    offsets, counts = offsets_of(lengths, bounds), reshape(given, (ranks, lengths.size))
+    wanted = _Wanted(places=False, targets=True, sources=False)
+    return _dealt(bucket_mapping, offsets, counts, None, wanted, bucket_mapping.dtype, caller)[2]
 
 
+@block_bucketize_sparse_features_inference.register_samples
 @block_bucketize_sparse_features.register_samples
 def _samples(rng: np.random.Generator) -> Iterator[Sequence[object]]:
     batch = (np.array([2, 0, 4, 3], np.int32), rng.integers(-2, 20, 9))
     yield *batch, True, True, [5, 3], 3, rng.random(9, np.float32)
 
 
-_ordered.register_samples(lambda rng: [(rng.integers(0, 6, 40), 7)])
-_buckets.register_samples(
-    lambda rng: [(rng.integers(0, 30, 9), rng.integers(0, 4, 9), ((0, 5, 3, 0, 0),), 4, 3)]
+_RANKS, _OFFSETS, _COUNTS = np.array([1, 0, 1, 1]), np.array([0, 3, 4]), np.array([[1, 0], [2, 1]])
+_buckets.register_samples(lambda rng: [(rng.integers(0, 30, 4), _OFFSETS, ((0, 5, 3, 0, 0),), 3)])
+_counted.register_samples(lambda: [(_RANKS, _OFFSETS, 2, "sample")])
+_dealt.register_samples(
+    lambda: [
+        (_RANKS, _OFFSETS, _COUNTS, np.arange(4), _Wanted(True, True, True), _RANKS.dtype, "sample")
+    ]
 )
+populate_bucketized_permute.register_samples(lambda: [(np.diff(_OFFSETS), _COUNTS.ravel(), _RANKS)])

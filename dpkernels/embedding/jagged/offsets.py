@@ -16,13 +16,17 @@ from dpkernels.functions.indexing.alarm import Alarm, expect_integers
 from dpkernels.functions.ordering.keys import flat
 from dpkernels.functions.scans import cumulative_sum
 from dpkernels.functions.views import reshape
-from dpkernels.kernels.kernel import builtin_kernel, serial_kernel
+from dpkernels.kernels.kernel import serial_kernel
 from dpkernels.kernels.launch import launch
-from dpkernels.language.types import Item, Memory
+from dpkernels.language.types import Item, Lanes, Memory
 from dpkernels.runtime import arrays, modes
 from dpkernels.runtime.geometry import Array
 
+_CHECKED = {"cpu": (16, 1 << 16), "gpu": (1, 1)}  # a vector's lanes, and a work-item's offsets
 _SPAN = {"cpu": 512, "gpu": 1}  # positions that share one search
+
+
+NO_LIMIT = 2**62
 
 
 class Bounds(NamedTuple):
@@ -34,17 +38,39 @@ class Bounds(NamedTuple):
     of_what: str
     exact: bool = False
     of_lengths: bool = False
+    from_zero: bool = False
 
 
-@builtin_kernel
+@serial_kernel
 def check_rise(
-    item: Item, offsets: Memory, size: int, least: int, end: int, out: Memory, alarm: Memory
-) -> None:
-    at = item.get_id(0) * size + item.get_id(1)
-    offset, is_last = offsets[at], item.get_id(1) == size - 1
-    if offset < (least if is_last else 0) or offset > (end if is_last else offsets[at + 1]):
+    item: Item, offsets: Memory, size: int, highest_first: int, least: int, end: int, out: Memory,
+    alarm: Memory, lanes: dl.constexpr, span: dl.constexpr,
+) -> None:  # fmt: skip
+    base, first = item.get_id(0) * size, item.get_id(1) * span
+    last, bad = offsets[base + size - 1], False
+    for at in range(base + first, base + min(first + span, size), lanes):
+        left = base + size - at
+        here = dl.int64(dl.load(offsets, at, lanes, 1, left, last))
+        following = dl.int64(dl.load(offsets, at + 1, lanes, 1, left - 1, last))
+        bad |= dl.lane_max(dl.int32((here < 0) | (here > following))) > 0
+        dl.store(out, at, min(max(here, 0), end), 1, left)
+    if bad or offsets[base] > highest_first or not least <= last <= end:
         alarm[0] = 1
-    out[at] = min(max(offset, 0), end)
+
+
+@serial_kernel
+def add_up_lengths(
+    item: Item, lengths: Memory, size: int, least: int, end: int, out: Memory, alarm: Memory
+) -> None:
+    line, total, signs = item.get_id(0), 0, 0
+    for at in range(line * size, (line + 1) * size):
+        dl.store(out, at + line, min(max(total, 0), end))
+        length: Lanes = dl.int64(dl.load(lengths, at, 1))
+        total += length
+        signs |= length | total
+    out[(line + 1) * size + line] = min(max(total, 0), end)
+    if signs < 0 or not least <= total <= end:
+        alarm[0] = 1
 
 
 def _expect_within(bounds: Bounds, offsets: Array) -> None:
@@ -61,6 +87,8 @@ def _expect_within(bounds: Bounds, offsets: Array) -> None:
             )
         if row[0] < 0:
             raise ValueError(f"{where} must not be negative, but the first is {row[0]}")
+        if row[0] and bounds.from_zero:
+            raise ValueError(f"{where} must start at 0, got {row[0]}")
         if row[-1] > bounds.end or (bounds.exact and row[-1] < bounds.end):
             verb = "add up to" if bounds.of_lengths else "end at"
             raise ValueError(f"{where} {verb} {row[-1]}, and {bounds.of_what} is {bounds.end}")
@@ -71,8 +99,10 @@ def _checked(offsets: Array, bounds: Bounds) -> Array:
     """As int64. They are clamped, as kernels may read them before a compiled function raises."""
     device, size = arrays.device_of(offsets), offsets.shape[-1]
     out, alarm = arrays.empty(offsets.shape, np.int64, device), Alarm(device)
-    extent, ends = (math.prod(offsets.shape[:-1]), size), (bounds.end * bounds.exact, bounds.end)
-    launch(check_rise, extent, flat(offsets), size, *ends, flat(out), alarm.flag)
+    lanes, span = _CHECKED[device.tuning]
+    extent = (math.prod(offsets.shape[:-1]), -(-size // span))
+    ends = (0 if bounds.from_zero else bounds.end, bounds.end * bounds.exact, bounds.end)
+    launch(check_rise, extent, flat(offsets), size, *ends, flat(out), alarm.flag, lanes, span)
     alarm.check(functools.partial(_expect_within, bounds), offsets)
     return out
 
@@ -95,13 +125,34 @@ def checked_offsets(offsets: Array, bounds: Bounds) -> Array:
     return _checked(offsets, bounds)
 
 
-def running_total(lengths: Array) -> Array:
-    return cumulative_sum(reshape(lengths, (lengths.size,)), dtype=np.int64, include_initial=True)
+def _expect_sums_within(bounds: Bounds, lengths: Array) -> None:
+    sums = np.cumsum(arrays.asnumpy(lengths), -1, np.int64)
+    _expect_within(bounds, np.concatenate([np.zeros((*sums.shape[:-1], 1), np.int64), sums], -1))
+
+
+@custom_op("dk::_offsets_of_lengths", prepared=True)
+def _summed(lengths: Array, bounds: Bounds) -> Array:
+    """One core adds a batch's lengths up and checks them sooner than several can."""
+    device, (*lines, size) = arrays.device_of(lengths), lengths.shape
+    if device.tuning == "gpu":
+        return _checked(
+            cumulative_sum(lengths, axis=-1, dtype=np.int64, include_initial=True), bounds
+        )
+    out, alarm = arrays.empty((*lines, size + 1), np.int64, device), Alarm(device)
+    ends = (bounds.end * bounds.exact, bounds.end)
+    launch(add_up_lengths, math.prod(lines), flat(lengths), size, *ends, flat(out), alarm.flag)
+    alarm.check(functools.partial(_expect_sums_within, bounds), lengths)
+    return out
+
+
+_summed.register_reference(lambda lengths, bounds: np.cumsum([0, *lengths], dtype=np.int64))
+_summed.register_samples(lambda: [(np.array([1, 0, 4], np.int32), Bounds("sample", "x", 5, "n"))])
+keeps_leading_axes(_summed)
 
 
 def offsets_of(lengths: Array, bounds: Bounds) -> Array:
     expect_integers(bounds.caller, bounds.name, lengths)
-    return _checked(running_total(lengths), bounds._replace(of_lengths=True))
+    return _summed(reshape(lengths, (lengths.size,)), bounds._replace(of_lengths=True))
 
 
 def size_of(caller: str, name: str, given: int | None, offsets: Array) -> int:
@@ -177,7 +228,7 @@ def _in_type_of(model: Array, caller: str, found: Array) -> Array:
     return without_wrapping(found, model.dtype, OverflowError, problem)
 
 
-@custom_op("fbgemm::offsets_range", composite=True)
+@custom_op("fbgemm::offsets_range", composite=True, prepared=True)
 def offsets_range(offsets: Array, range_size: int) -> Array:
     """0, 1, 2, ..., starting again at each offset."""
     expect_vector("offsets_range", "offsets", offsets)
@@ -186,7 +237,7 @@ def offsets_range(offsets: Array, range_size: int) -> Array:
     return _in_type_of(offsets, "offsets_range", located(starts, size)[1])
 
 
-@custom_op("fbgemm::asynchronous_complete_cumsum", composite=True)
+@custom_op("fbgemm::asynchronous_complete_cumsum", composite=True, prepared=True)
 def asynchronous_complete_cumsum(t_in: Array) -> Array:
     """0 and the running sums, of a vector or of each row of a matrix."""
     if t_in.ndim not in (1, 2):
@@ -197,14 +248,14 @@ def asynchronous_complete_cumsum(t_in: Array) -> Array:
     return _in_type_of(t_in, "asynchronous_complete_cumsum", sums)
 
 
-@custom_op("fbgemm::asynchronous_inclusive_cumsum", composite=True)
+@custom_op("fbgemm::asynchronous_inclusive_cumsum", composite=True, prepared=True)
 def asynchronous_inclusive_cumsum(t_in: Array) -> Array:
     """The running sums of all elements, in their shape."""
     sums = cumulative_sum(reshape(t_in, (t_in.size,)))
     return reshape(_in_type_of(t_in, "asynchronous_inclusive_cumsum", sums), t_in.shape)
 
 
-@custom_op("fbgemm::asynchronous_exclusive_cumsum", composite=True)
+@custom_op("fbgemm::asynchronous_exclusive_cumsum", composite=True, prepared=True)
 def asynchronous_exclusive_cumsum(t_in: Array) -> Array:
     """The sum of all earlier elements, in their shape."""
     sums = cumulative_sum(reshape(t_in, (t_in.size,)), include_initial=True)[:-1]

@@ -174,7 +174,28 @@ def jagged_to_padded_dense(
     values: Array, offsets: list[Array], max_lengths: Sequence[int], padding_value: float = 0.0
 ) -> Array:
     """An array of (rows, *max_lengths, *values.shape[1:]). Longer rows are cut."""
-    caller = "jagged_to_padded_dense"
+    return _dense("jagged_to_padded_dense", values, offsets, max_lengths, padding_value)
+
+
+@custom_op("fbgemm::jagged_to_padded_dense_forward", composite=True)
+def jagged_to_padded_dense_forward(
+    values: Array, offsets: list[Array], max_lengths: Sequence[int], padding_value: float = 0.0
+) -> Array:
+    """The same as `jagged_to_padded_dense`."""
+    return _dense("jagged_to_padded_dense_forward", values, offsets, max_lengths, padding_value)
+
+
+@custom_op("fbgemm::jagged_2d_to_dense", composite=True)
+def jagged_2d_to_dense(values: Array, offsets: Array, max_sequence_length: int) -> Array:
+    """An array of (rows, max_sequence_length, width), padded with zeros. Longer rows are cut."""
+    if values.ndim != 2:
+        raise ValueError(f"jagged_2d_to_dense: values must be 2-D, got shape {values.shape}")
+    return _dense("jagged_2d_to_dense", values, [offsets], [max_sequence_length], 0.0)
+
+
+def _dense(
+    caller: str, values: Array, offsets: list[Array], max_lengths: Sequence[int], padding: float
+) -> Array:
     _expect_jagged(caller, "offsets", offsets, values)
     if not isinstance(max_lengths, Sequence):
         raise TypeError(f"{caller}: max_lengths must be a list of integers, got {max_lengths!r}")
@@ -184,21 +205,21 @@ def jagged_to_padded_dense(
             f"{caller}: expected values with an axis, and a length of at least 0 for each of "
             f"{len(offsets)} jagged axes; got the shape {values.shape} and max_lengths {lengths}"
         )
-    padding = derive(_expect_padding, caller, values.dtype, padding_value)
+    padding = derive(_expect_padding, caller, values.dtype, padding)
     levels = _levels(caller, "offsets", offsets, Bounds(caller, "", len(values), "len(values)"))
     for level, most in zip(levels[::-1], lengths[::-1]):
         values = _padded(values, level, most, padding)
     return values
 
 
-def _jagged(dense: Array, offsets: list[Array], last: Bounds) -> Array:
+def _jagged(dense: Array, offsets: list[Array], last: Bounds, name: str = "x_offsets") -> Array:
     if dense.ndim <= len(offsets) or len(dense) != len(offsets[0]) - 1:
         raise ValueError(
-            f"{last.caller}: x_offsets describes {len(offsets[0]) - 1} rows and {len(offsets)} "
+            f"{last.caller}: {name} describes {len(offsets[0]) - 1} rows and {len(offsets)} "
             f"jagged axes, which a dense array of shape {dense.shape} does not have"
         )
     counts = [*(len(inner) - 1 for inner in offsets[1:]), last.end]
-    for level, count in zip(_levels(last.caller, "x_offsets", offsets, last), counts):
+    for level, count in zip(_levels(last.caller, name, offsets, last), counts):
         dense = _unpadded(dense, level, count)
     return dense
 
@@ -210,11 +231,30 @@ def dense_to_jagged(
     total_L: int | None = None,
 ) -> tuple[Array, list[Array]]:
     """The values at the offsets' positions, with zeros where `dense` has none; and the offsets."""
-    caller = "dense_to_jagged"
-    _expect_jagged(caller, "x_offsets", x_offsets, dense)
-    count = max(size_of(caller, "total_L", total_L, x_offsets[-1]), 0)
-    bound = "the last" if total_L is None else "total_L"
-    return _jagged(dense, x_offsets, Bounds(caller, "", count, bound)), x_offsets
+    return _values("dense_to_jagged", "x_offsets", dense, x_offsets, total_L), x_offsets
+
+
+@custom_op("fbgemm::dense_to_jagged_forward", composite=True)
+def dense_to_jagged_forward(
+    dense: Array, x_offsets: list[Array], total_L: int | None = None
+) -> Array:
+    """The values of `dense_to_jagged` alone."""
+    return _values("dense_to_jagged_forward", "x_offsets", dense, x_offsets, total_L)
+
+
+@custom_op("fbgemm::jagged_to_padded_dense_backward", composite=True)
+def jagged_to_padded_dense_backward(
+    grad_output: Array, offsets: list[Array], total_L: int
+) -> Array:
+    """The gradient of the `total_L` values that were padded, which is zero where a row was cut."""
+    return _values("jagged_to_padded_dense_backward", "offsets", grad_output, offsets, total_L)
+
+
+def _values(caller: str, name: str, dense: Array, offsets: list[Array], size: int | None) -> Array:
+    _expect_jagged(caller, name, offsets, dense)
+    count = max(size_of(caller, "total_L", size, offsets[-1]), 0)
+    last = Bounds(caller, "", count, "the last" if size is None else "total_L")
+    return _jagged(dense, offsets, last, name)
 
 
 @custom_op("fbgemm::jagged_dense_elementwise_add_jagged_output", composite=True)
@@ -238,10 +278,13 @@ def _sample(rng: np.random.Generator) -> tuple[np.ndarray, list[np.ndarray], np.
     return values, [np.array([0, 0, 3], np.int32), _OFFSETS], dense
 
 
+@jagged_to_padded_dense_forward.register_samples
 @jagged_to_padded_dense.register_samples
 def _padding_samples(rng: np.random.Generator) -> Iterator[Sequence[object]]:
     yield *_sample(rng)[:2], [2, 3], -1.0
 
 
-dense_to_jagged.register_samples(lambda rng: [(*_sample(rng)[:0:-1], 9)])
+for _op in (dense_to_jagged, dense_to_jagged_forward, jagged_to_padded_dense_backward):
+    _op.register_samples(lambda rng: [(*_sample(rng)[:0:-1], 9)])
+jagged_2d_to_dense.register_samples(lambda rng: [(_sample(rng)[0], _OFFSETS, 3)])
 jagged_dense_elementwise_add_jagged_output.register_samples(lambda rng: [_sample(rng)])
