@@ -32,6 +32,8 @@ class Rules:
     # From the positions of the arguments that need a gradient, those whose values the rule reads.
     reads: Callable[[set[int]], Container[int]] | None = None
     reads_result: bool = True
+    # The arguments that the gradient rule writes. It must get those very arrays, and never copies.
+    updates: tuple[int, ...] = ()
     jvp_takes_needs: bool = False
     takes_absent_cotangents: bool = False
     returns_bfloat16: bool = False  # a uint16 result then holds bits, and has a gradient

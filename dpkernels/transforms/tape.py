@@ -80,11 +80,19 @@ class Entry:
             return range(count)
         rules, moving = self.rule.rules, {position for position, *_ in self.sources}
         read = range(count - 1) if rules.reads is None else rules.reads(moving)
+        read = [n for n in range(count - 1) if n in read and n not in rules.updates]
         return [n for n in range(count) if (n in read if n < count - 1 else rules.reads_result)]
 
     def recalled(self) -> list:
         """The values as they were at the call."""
         return [self.recalls[n]() if n in self.recalls else x for n, x in enumerate(self.values)]
+
+
+def updates_in_graph(name: str) -> TypeError:
+    return TypeError(
+        f"{name}: a lookup whose gradient updates its tables cannot be differentiated inside a "
+        "loop, a branch or dk.checkpoint; call it before them, or take the whole gradient inside"
+    )
 
 
 class Tape(Level):
@@ -163,6 +171,8 @@ class Tape(Level):
             raise TypeError(
                 f"{op.name}: a bfloat16 result holds bits, and can only be an output of dk.vjp"
             )
+        if op.rules.updates and self._stretch is not None:
+            raise updates_in_graph(op.name)
         result = op.schema.invoke(op, arguments)
         self.expect_traceable(op.name, members := members_of(result))
         if self._seals_all:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Sequence
 
+from dpkernels.core.definition import Definition
 from dpkernels.plumbing.trees import Tree, leaves, substituted
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array
@@ -17,7 +18,7 @@ from dpkernels.transforms.backward import Pending, walk_back
 from dpkernels.transforms.batching import Batch, Batched
 from dpkernels.transforms.forward import Forward
 from dpkernels.transforms.ledger import run_followed
-from dpkernels.transforms.tape import Entry, Tape
+from dpkernels.transforms.tape import Entry, Tape, updates_in_graph
 
 Flat = Callable[..., list]
 
@@ -58,6 +59,8 @@ class Linearisation:
         self.moving = [slot is not None for slot in outputs]
         kept: dict[int, object] = {}
         for entry in self._entries:
+            if isinstance(entry.rule, Definition) and entry.rule.rules.updates:
+                raise updates_in_graph(entry.name)
             saved = leaves([entry.values[position] for position in entry.saved()])
             kept.update({identity(x): x for x in saved if type(x) is Virtual})
             kept.update({id(x): x for x in leaves(entry.values) if type(x) is Number})

@@ -9,7 +9,7 @@ from dpkernels.transforms.graphs.equations import Equation, Graph, Node, equatio
 def _is_pure(equation: Equation) -> bool:
     """An op of the user's may do more than it says."""
     if isinstance(function := equation.function, Definition):
-        return function.built_in and any(equation.results)
+        return function.built_in and not function.rules.updates and any(equation.results)
     return not getattr(function, "has_effects", False) and any(equation.results)
 
 

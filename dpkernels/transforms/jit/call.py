@@ -9,13 +9,21 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Sequence
 
+from dpkernels.core.definition import Definition
 from dpkernels.plumbing.trees import Tree
 from dpkernels.runtime.geometry import Array
 from dpkernels.transforms.graphs import derived
-from dpkernels.transforms.graphs.equations import Graph
+from dpkernels.transforms.graphs.equations import Graph, equations_in
 from dpkernels.transforms.graphs.holders import Copies, GraphOp, Saving
+from dpkernels.transforms.tape import Tape
 
 Compile = Callable[[Callable[..., object]], Callable[..., Tree]]
+
+
+def _has_updating_rule(function: object) -> bool:
+    if isinstance(function, GraphCall):
+        return function._updates
+    return isinstance(function, Definition) and bool(function.rules.updates)
 
 
 class GraphCall(GraphOp):
@@ -25,7 +33,10 @@ class GraphCall(GraphOp):
             graph.positions(graph.written),
             graph.positions(graph.assigned),
         )
-        self._replay = graph.replay
+        self._replay, self._updates = (
+            graph.replay,
+            any(_has_updating_rule(each.function) for each in equations_in(graph.nodes)),
+        )
         self._rules: dict[Hashable, Callable[..., Tree]] = {}
 
     def _rule(self, key: Hashable, function: Callable[..., object]) -> Callable[..., Tree]:
@@ -47,6 +58,10 @@ class GraphCall(GraphOp):
         return self._rule("jvp", functools.partial(derived.pushed, self._replay))(
             operands, tangents
         )
+
+    def taped(self, tape: Tape, operands: Sequence) -> list:
+        """A rule that updates an array must get that array, which only this tape can hand it."""
+        return self._replay(*operands) if self._updates else super().taped(tape, operands)
 
     def saving(self, operands: list, needs: list[bool]) -> Saving:
         replay, compile = self._replay, self._compile
