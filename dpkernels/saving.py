@@ -4,14 +4,17 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
 from dpkernels.core.tracer import is_array
 from dpkernels.plumbing import branches
 from dpkernels.plumbing.files import PathLike, user_path
-from dpkernels.plumbing.tensor_files import TensorFile, open_tensors, save_tensors
+from dpkernels.plumbing.tensor_files import Contents, Format, TensorFile, open_tensors, save_tensors
+from dpkernels.plumbing.torch_files import is_torch_file, plain_value, read_torch_file
 from dpkernels.plumbing.trees import Tree
 from dpkernels.runtime import arrays, devices
 from dpkernels.runtime.backend import Device
@@ -25,7 +28,22 @@ _FACTORIES = {kind.__name__: kind for kind in (int, float, complex, bool, str, t
 _CONTAINERS = {kind.__name__: kind for kind in (tuple, list, dict, *_DICTS)}
 _DEEPEST = 100
 
-Node = dict  # of JSON, with one of the keys value, float, complex, tensor, container or class
+Node = (
+    dict  # of JSON, with one of the keys value, float, complex, tensor, container, class or stored
+)
+T = TypeVar("T")
+_writers: dict[type, Callable[..., Contents]] = {}
+_readers: dict[str, tuple[int, Callable[[TensorFile, Device], object]]] = {}
+
+
+def register_stored(
+    kind: type[T],
+    form: Format,
+    write: Callable[[T], Contents],
+    read: Callable[[TensorFile, Device], T],
+) -> None:
+    """Let a tree hold objects that have a file format of their own."""
+    _writers[kind], _readers[form.kind] = write, (form.version, read)
 
 
 def _geometry(value: np.ndarray) -> Strided | None:
@@ -43,6 +61,7 @@ class _Writer:
     def __init__(self) -> None:
         self.tensors: dict[str, np.ndarray] = {}
         self._arrays: dict[str, Strided] = {}
+        self._stored: dict[int, Node] = {}  # by the object's id
         self._regions: dict[object, Regions[str]] = collections.defaultdict(Regions)
 
     def ties(self) -> list[dict[str, list]]:
@@ -75,6 +94,16 @@ class _Writer:
         self.tensors[name] = np.stack([host.real, host.imag], -1) if paired else host
         return {"tensor": name, "paired": paired, "scalar": isinstance(value, np.generic)}
 
+    def _stored_node(self, value: object, path: tuple) -> Node:
+        if id(value) not in self._stored:
+            form, tensors, description = _writers[type(value)](value)
+            prefix = ".".join(map(str, (*path, "")))
+            while any(prefix + name in self.tensors for name in tensors):
+                prefix += "'"
+            self.tensors |= {prefix + name: each for name, each in tensors.items()}
+            self._stored[id(value)] = {"stored": form, "prefix": prefix, "description": description}
+        return self._stored[id(value)]
+
     def node(self, value: Tree, path: tuple = ()) -> Node:
         kind = type(value)
         if len(path) > _DEEPEST:
@@ -85,6 +114,8 @@ class _Writer:
             return {"value": value}
         if kind in (float, complex):
             return {kind.__name__: repr(value)}
+        if kind in _writers:
+            return self._stored_node(value, path)
         if kind in branches.registered:
             parts = [list(branches.members(value)), branches.static_fields(value)["static"]]
             return {
@@ -95,7 +126,8 @@ class _Writer:
         if not named and not isinstance(value, (dict, tuple, list)):
             raise TypeError(
                 f"save: {_dotted(path)} is a {kind.__name__}; a tree "
-                "holds arrays, numbers, strings and None, in tuples, lists, dicts and dataclasses"
+                "holds arrays, tables on one device, numbers, strings and None, in tuples, lists, "
+                "dicts and dataclasses"
             )
         keys = list(getattr(value, "_fields", None) or branches.keys(value))
         members = [self.node(x, (*path, key)) for key, x in zip(keys, branches.members(value))]
@@ -180,12 +212,17 @@ def _unflattened(module: str, name: str, members: list, static: object) -> objec
     )
 
 
+def _widened(host: np.ndarray) -> np.ndarray:
+    return host.astype(np.float32) if host.dtype.name.startswith(("bfloat", "float8")) else host
+
+
 class _Reader:
     def __init__(self, file: TensorFile, device: Device) -> None:
         self._file, self._device = file, device
         self._classes: dict[tuple, type] = {}
         self._ties = {name: tie for tie in file.description.get("ties", ()) for name in tie}
         self._tied: dict[str, Tree] = {}
+        self._stored: dict[tuple[str, str], object] = {}
 
     def _class(self, module: str, name: str, is_tuple: bool, *fields: tuple) -> type:
         """The program's latest one of that name and those fields. Nothing is imported."""
@@ -211,7 +248,7 @@ class _Reader:
         host = self._file.read(name)
         if paired:
             host = host.view(np.result_type(host.dtype, np.complex64))[..., 0]
-        return host.astype(np.float32) if host.dtype.name.startswith(("bfloat", "float8")) else host
+        return _widened(host)
 
     def _share_memory(self, tie: dict[str, list], paired: bool) -> None:
         hosts = {name: self._host(name, paired) for name in tie}
@@ -236,7 +273,21 @@ class _Reader:
         host = self._host(name, paired)
         return host[()] if scalar else arrays.asarray(host, device=self._device)
 
+    def _stored_object(self, stored: tuple[str, int], prefix: str, description: object) -> object:
+        kind, version = stored
+        if kind not in _readers or version > _readers[kind][0]:
+            raise ValueError(
+                f"{self._file.path} holds a {kind} of format version {version}, which this release "
+                "cannot read; upgrade dpkernels"
+            )
+        if (kind, prefix) not in self._stored:
+            part = self._file.inner(prefix, description)
+            self._stored[kind, prefix] = _readers[kind][1](part, self._device)
+        return self._stored[kind, prefix]
+
     def tree(self, node: Node) -> Tree:
+        if "stored" in node:
+            return self._stored_object(**node)
         if "tensor" in node:
             return self.array(node["tensor"], node["paired"], node["scalar"])
         if "container" in node:
@@ -269,9 +320,38 @@ class _Reader:
         )
 
 
+def _from_torch(path: Path, device: Device) -> object:
+    """Tensors that are the very same view, as tied weights are, become one array."""
+    placed: dict[tuple, Tree] = {}
+    converted: dict[int, object] = {}
+
+    def convert(value: Tree, place: tuple) -> object:
+        if len(place) > _DEEPEST:
+            raise ValueError(f"{path} is over {_DEEPEST} deep, or contains itself")
+        if isinstance(value, np.ndarray):
+            view = (value.ctypes.data, value.shape, value.strides, value.dtype)
+            if view not in placed:
+                placed[view] = arrays.asarray(_widened(np.asarray(value)), device=device)
+            return placed[view]
+        if isinstance(value, (dict, list, tuple)):
+            if id(value) not in converted:
+                pairs = value.items() if isinstance(value, dict) else enumerate(value)
+                found = {key: convert(each, (*place, key)) for key, each in pairs}
+                converted[id(value)] = (
+                    found if isinstance(value, dict) else type(value)(found.values())
+                )
+            return converted[id(value)]
+        return plain_value(value, f"{path}: {_dotted(place)}")
+
+    return convert(read_torch_file(path), ())
+
+
 def load(path: PathLike, device: DeviceLike = None) -> object:
-    """The saved tree, with its arrays on a device. Any other safetensors file gives a dict."""
+    """The saved tree, with its arrays on a device. Any other safetensors file gives a dict, and a
+    file of `torch.save` gives its tensors in their dicts and lists."""
     place = devices.device(device)
+    if is_torch_file(user_path(path)):
+        return _from_torch(user_path(path), place)
     with open_tensors(user_path(path), KIND, VERSION, any_kind=True) as file:
         reader = _Reader(file, place)
         if file.kind == KIND:

@@ -5,6 +5,7 @@ The metadata's `checksums` lists, for each tensor, the CRC-32 of each block of i
 """
 
 import contextlib
+import copy
 import ctypes
 import json
 import math
@@ -14,7 +15,7 @@ import sys
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -81,6 +82,20 @@ def save_tensors(
             raise OSError(int(code[1]), os.strerror(int(code[1]))) from None
 
 
+class Format(NamedTuple):
+    kind: str
+    version: int  # which is written, and the newest that is read
+
+
+class Contents(NamedTuple):
+    format: Format
+    tensors: dict[str, np.ndarray]
+    description: Mapping[str, object]
+
+    def save(self, path: Path, permissions_of: Path | None = None) -> None:
+        save_tensors(path, *self.format, self.tensors, self.description, permissions_of)
+
+
 class TensorFile:
     """An open file, whose tensors are checked as they are read."""
 
@@ -90,9 +105,16 @@ class TensorFile:
         self.description: Any = json.loads(metadata.get("description", "{}"))
         self._checksums = json.loads(metadata.get("checksums", "null"))
         self.names: list[str] = file.keys()
+        self._prefix = ""
+
+    def inner(self, prefix: str, description: object) -> "TensorFile":
+        """The tensors whose names have a prefix, as a file of their own."""
+        part = copy.copy(self)
+        part._prefix, part.description = prefix, description
+        return part
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self._file.get_slice(name).get_shape())
+        return tuple(self._file.get_slice(self._prefix + name).get_shape())
 
     def blocks(self, name: str, first: int, end: int) -> Iterator[tuple[int, np.ndarray]]:
         """Rows first..end of a tensor, a block at a time, each with its number among them."""
@@ -101,12 +123,12 @@ class TensorFile:
             # No variable holds the slice: a traceback would keep the file mapped, and so locked
             # on Windows.
             rows = slice(start, min(start + step, shape[0]))
-            block = np.ascontiguousarray(self._file.get_slice(name)[rows])
+            block = np.ascontiguousarray(self._file.get_slice(self._prefix + name)[rows])
             self._expect_intact(name, start // step, block)
             yield max(start - first, 0), block[max(first - start, 0) : end - start]
 
     def _expect_intact(self, name: str, number: int, block: np.ndarray) -> None:
-        if self._checksums and _checksum(block) != self._checksums[name][number]:
+        if self._checksums and _checksum(block) != self._checksums[self._prefix + name][number]:
             raise ValueError(f"{name} does not match its checksum")
 
     def _read_narrow_floats(self, name: str, code: str) -> np.ndarray:
@@ -115,19 +137,19 @@ class TensorFile:
 
         with self.path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
-            start, end = json.loads(file.read(length))[name]["data_offsets"]
+            start, end = json.loads(file.read(length))[self._prefix + name]["data_offsets"]
             file.seek(start, os.SEEK_CUR)
             dtype = getattr(ml_dtypes, _NARROW_FLOATS[code])
             return np.frombuffer(file.read(end - start), dtype).reshape(self.shape(name))
 
     def read(self, name: str) -> np.ndarray:
-        shape, code = self.shape(name), self._file.get_slice(name).get_dtype()
+        shape, code = self.shape(name), self._file.get_slice(self._prefix + name).get_dtype()
         if code in _NARROW_FLOATS and not self._checksums:
             return self._read_narrow_floats(name, code)
         if code.startswith(("F4", "F6_", "F8")):
             raise ValueError(f"{self.path}: {name} holds {code}, which dpkernels cannot read")
         if 0 in shape or not shape or not self._checksums:
-            whole = self._file.get_tensor(name)
+            whole = self._file.get_tensor(self._prefix + name)
             if not shape:
                 self._expect_intact(name, 0, whole.reshape(1))
             return whole

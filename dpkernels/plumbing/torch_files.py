@@ -23,7 +23,17 @@ STORAGES = {
     "LongStorage": "<i8",
     "IntStorage": "<i4",
     "BoolStorage": "?",
+    "ShortStorage": "<i2",
+    "CharStorage": "i1",
+    "ByteStorage": "u1",
+    "ComplexFloatStorage": "<c8",
+    "ComplexDoubleStorage": "<c16",
+    "BFloat16Storage": "bfloat16",
 }
+# Tensors of these types are saved as bytes, with the type's name.
+_LATER_TYPES = {"uint16", "uint32", "uint64", "float8_e4m3fn", "float8_e5m2"}
+_MOST_REPEATED = 1 << 20  # elements of a tensor that repeats its storage's
+_OLD_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _MAX_EXPANSION = 100  # torch does not compress, and weights hardly would
 # Training settings hold these. They are admitted as placeholders, which do nothing.
 _PLACEHOLDERS = {
@@ -95,20 +105,57 @@ def number(value: object) -> float:
     return float(np.asarray(value).item())
 
 
+def plain_value(value: object, where: str) -> object:
+    """What is neither a tensor nor a container, as Python's own."""
+    if value is None or type(value) in (bool, int, float, str, bytes):
+        return value
+    if isinstance(value, Stored) and value.kind == "Size":
+        return tuple(*value.arguments)
+    if isinstance(value, Stored) and value.kind == "device":
+        return ":".join(map(str, value.arguments))
+    if isinstance(value, Stored) and value.kind == "scalar":
+        return np.frombuffer(value.arguments[1], value.arguments[0].arguments[0])[0]
+    kind = getattr(value, "kind", type(value).__name__)
+    raise ValueError(f"{where} is a {kind}, and no tensor, number or string; save it as one")
+
+
+def _typed(name: str) -> np.dtype:
+    if not name.startswith(("bfloat", "float8")):
+        return np.dtype(name)
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, name))
+
+
+def _later_tensor(storage: np.ndarray, *arguments: Any) -> np.ndarray:
+    if arguments[5] not in _LATER_TYPES:
+        raise pickle.UnpicklingError(f"it holds a tensor of {arguments[5]}")
+    return _tensor(storage.view(_typed(arguments[5])), *arguments[:5], *arguments[6:])
+
+
 def _tensor(
-    storage: np.ndarray, offset: int, shape: tuple, strides: tuple, *unused: object
-) -> np.ndarray:
+    storage: np.ndarray, offset: int, shape: tuple, strides: tuple, requires_grad: object = None,
+    hooks: object = None, marks: dict[str, bool] | None = None,
+) -> np.ndarray:  # fmt: skip
+    if marks and marks.get("conj"):
+        storage = storage.conj()
+    if marks and marks.get("neg"):
+        storage = -storage
     if 0 in shape:
         return np.zeros(shape, storage.dtype)
     last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     if (
         min(offset, *shape, *strides, 0) < 0
         or last >= storage.size
-        or math.prod(shape) > storage.size
+        or math.prod(shape) > max(storage.size, _MOST_REPEATED)
     ):
         raise pickle.UnpicklingError(f"a tensor of shape {shape} does not fit its storage")
     steps = [stride * storage.itemsize for stride in strides]
-    return np.lib.stride_tricks.as_strided(storage[offset:], shape, steps, writeable=False)
+    found: np.ndarray = np.ndarray(
+        shape, storage.dtype, storage.view(np.uint8), offset * storage.itemsize, steps
+    )
+    found.flags.writeable = False
+    return found
 
 
 class _Unpickler(pickle.Unpickler):
@@ -127,6 +174,12 @@ class _Unpickler(pickle.Unpickler):
             return collections.OrderedDict
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
             return lambda *arguments: _tensor(*arguments)
+        if (module, name) == ("torch._utils", "_rebuild_tensor_v3"):
+            return lambda *arguments: _later_tensor(*arguments)
+        if (module, name) == ("torch.storage", "UntypedStorage"):
+            return STORAGES["ByteStorage"]
+        if module == "torch" and name in _LATER_TYPES:
+            return name
         if module == "torch" and name in STORAGES:
             return STORAGES[name]
         if (module, name) == ("torch._utils", "_rebuild_parameter"):
@@ -135,18 +188,26 @@ class _Unpickler(pickle.Unpickler):
             return lambda text, _: text.encode("latin-1")
         if f"{module}.{name}" in _PLACEHOLDERS or self._admits(module, name):
             return placeholder(module, name)  # its own, as the file may alter it
-        raise pickle.UnpicklingError(f"it refers to {module}.{name}, which is not implemented")
+        cure = "; gather its shards into plain tensors" if "distributed" in module else ""
+        raise pickle.UnpicklingError(
+            f"it refers to {module}.{name}, which is not implemented{cure}"
+        )
 
     def persistent_load(self, identity: Any) -> np.ndarray:
         kind, dtype, key, _device, count = identity
         if kind != "storage" or dtype not in STORAGES.values():
             raise pickle.UnpicklingError(f"it refers to an unknown {kind!r}")
-        return np.frombuffer(self._read(key), dtype, count)
+        return np.frombuffer(self._read(key), _typed(dtype), count)
 
 
 def is_torch_file(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.read(4) == b"PK\3\4"
+        start = file.read(32)
+    if start.startswith(b"\x80") and _OLD_MAGIC in start:
+        raise ValueError(
+            f"{path} has the format of torch before 1.6; save it again with a later one"
+        )
+    return start.startswith(b"PK\3\4")
 
 
 def read_torch_file(

@@ -15,7 +15,11 @@ from dpkernels.plumbing.torch_files import STORAGES, Parameter, Stored, placehol
 _TENSOR, _PARAMETER = (
     placeholder("torch._utils", f"_rebuild_{name}") for name in ("tensor_v2", "parameter")
 )
-_STORAGE_OF = {np.dtype(dtype): placeholder("torch", name) for name, dtype in STORAGES.items()}
+_STORAGE_OF = {
+    np.dtype(dtype): placeholder("torch", name)
+    for name, dtype in STORAGES.items()
+    if dtype != "bfloat16"
+}
 
 
 class _Storage:
