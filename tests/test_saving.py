@@ -1,7 +1,9 @@
 import collections
 import dataclasses
 import json
+import pickle
 import sys
+import zipfile
 from typing import NamedTuple
 
 import numpy as np
@@ -163,3 +165,55 @@ def test_a_failed_save_keeps_the_old_file_and_damage_is_named(tmp_path):
         path.write_bytes(content)
         with pytest.raises(ValueError, match=f"tree.*{cause}"):
             dk.load(path)
+
+
+def test_one_file_holds_tables_beside_arrays(device, tmp_path):
+    tables = dk.embedding.TableBatchedEmbedding([(5, 8)], optimizer=dk.embedding.Adam(0.1))
+    batch = (np.ones((1, 8), "f4"), [3], [0, 1])
+    tables.step(*batch)
+    tree = {"a.table.0.weights": dk.ones(2), "a": tables, "tied": [tables, tables.quantize(4)]}
+    dk.save(tmp_path / "model", tree)
+    loaded = dk.load(tmp_path / "model")
+    assert loaded["a"] is loaded["tied"][0] and loaded["a.table.0.weights"].shape == (2,)
+    assert_equal(loaded["tied"][1].weights[0], tree["tied"][1].weights[0])
+    for each in (tables, loaded["a"]):
+        each.step(*batch)
+    assert_equal(loaded["a"].weights[0], tables.weights[0])
+
+
+def test_a_torch_file_gives_its_tensors(device):
+    loaded, counting = dk.load(DATA / "state_dict.pt"), np.arange(6).reshape(2, 3)
+    users, items = (loaded["model"][f"embedding_bags.{x}.weight"] for x in ("users", "films"))
+    assert users is items and dk.device_of(users) == device
+    assert_equal(users, np.arange(12).reshape(4, 3))
+    for name, array in loaded["types"].items():
+        dtype = "float32" if name.startswith(("bfloat", "float8")) else name
+        assert array.dtype == dtype
+        assert_equal(array, counting.astype(dtype))
+    wanted = [counting.T, [4, 5], [[0, 1, 2]] * 4, counting * -1j]
+    for array, each in zip(loaded["views"], wanted, strict=True):
+        assert_equal(array, each)
+    assert (
+        loaded["others"][:-1] == (3, 0.5, "name", None, (2, 3), 1.5) and loaded["others"][-1] == 7
+    )
+
+
+def test_a_torch_file_runs_no_code(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return open, (str(tmp_path / "touched"), "w")
+
+    (circle := []).append(circle)
+    for held, message in [
+        (Trap(), r"refers to _?io\.open"),
+        (circle, "contains itself"),
+        ({1}, "is a set"),
+    ]:
+        with zipfile.ZipFile(tmp_path / "model.pt", "w") as archive:
+            archive.writestr("model/data.pkl", pickle.dumps({"weight": held}, 2))
+        with pytest.raises(ValueError, match=f"model.pt.*{message}"):
+            dk.load(tmp_path / "model.pt")
+    assert not (tmp_path / "touched").exists()
+    (tmp_path / "cut.pt").write_bytes((DATA / "state_dict.pt").read_bytes()[:-40])
+    with pytest.raises(ValueError, match=r"cut\.pt is truncated"):
+        dk.load(tmp_path / "cut.pt")

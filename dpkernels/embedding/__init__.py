@@ -2,6 +2,8 @@
 
 from dpkernels.embedding import fbgemm as _fbgemm  # noqa: F401
 from dpkernels.embedding import jagged as _jagged  # noqa: F401
+from dpkernels.embedding.hashed.quantized import QuantizedHashedEmbedding
+from dpkernels.embedding.hashed.tables import HashedEmbedding
 from dpkernels.embedding.optimizers import SGD, Adagrad, Adam, RowwiseAdagrad
 from dpkernels.embedding.quantized.rows import dequantize_rows, quantize_rows
 from dpkernels.embedding.quantized.tables import QuantizedEmbedding
@@ -13,7 +15,9 @@ __all__ = [
     "SGD",
     "Adagrad",
     "Adam",
+    "HashedEmbedding",
     "QuantizedEmbedding",
+    "QuantizedHashedEmbedding",
     "RowwiseAdagrad",
     "ShardedEmbedding",
     "ShardingPlan",

@@ -3,8 +3,10 @@
 One process writes one file. Ranks write a folder: a part each, then a manifest that names them.
 """
 
+import contextlib
 import dataclasses
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,12 +16,18 @@ from dpkernels.embedding import optimizers
 from dpkernels.embedding.optimizers import Optimizer
 from dpkernels.embedding.spec import Spec
 from dpkernels.embedding.storage import Shard, Storage
-from dpkernels.plumbing.tensor_files import TensorFile, open_tensors, refusing_damage, save_tensors
+from dpkernels.plumbing.tensor_files import (
+    Contents,
+    Format,
+    TensorFile,
+    open_tensors,
+    refusing_damage,
+)
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array
 
-VERSION = 2
-KIND = "dpkernels.embedding"
+Part = Path | TensorFile  # a file, or its place inside an open tree
+FORMAT = Format("dpkernels.embedding", 2)
 MANIFEST = "manifest.json"
 _MOMENTS = ("momentum", "momentum2")
 _VERSION_1_LACKS = {"stochastic_rounding": False, "counters": [0, 0]}
@@ -29,15 +37,13 @@ def description(spec: Spec, optimizer: Optimizer) -> dict[str, object]:
     return {"spec": dataclasses.asdict(spec), "optimizer": optimizers.described(optimizer)}
 
 
-def _named_views(storage: Storage, optimizer: Optimizer) -> dict[str, list[Array]]:
-    return {"weights": storage.weights, **dict(zip(_MOMENTS, storage.moments(optimizer)))}
+def named_views(storage: Storage, optimizer: Optimizer) -> dict[str, list[Array]]:
+    return {"weights": storage.weights, **dict(zip(_MOMENTS, storage.moments(optimizer._rule)))}
 
 
-def write_part(
-    path: Path, storage: Storage, optimizer: Optimizer, permissions_of: Path | None = None
-) -> None:
+def contents(storage: Storage, optimizer: Optimizer) -> Contents:
     tensors = {}
-    for name, views in _named_views(storage, optimizer).items():
+    for name, views in named_views(storage, optimizer).items():
         for shard, view in zip(storage.shards, views):
             tensors[f"table.{shard.table}.{name}"] = arrays.asnumpy(view)
     described = {
@@ -46,7 +52,11 @@ def write_part(
         "counters": arrays.asnumpy(storage.counters).tolist(),
         "shards": storage.shards,
     }
-    save_tensors(path, KIND, VERSION, tensors, described, permissions_of)
+    return Contents(FORMAT, tensors, described)
+
+
+def opened(part: Part, form: Format) -> contextlib.AbstractContextManager[TensorFile]:
+    return open_tensors(part, *form) if isinstance(part, Path) else contextlib.nullcontext(part)
 
 
 def spec_of(file: TensorFile) -> Spec:
@@ -63,19 +73,22 @@ class Checkpoint(NamedTuple):
     optimizer: Optimizer
     stochastic_rounding: bool
     counters: np.ndarray
-    parts: dict[Path, list[Shard]]
+    parts: dict[Part, list[Shard]]
 
     @staticmethod
-    def open(path: Path) -> "Checkpoint":
+    def open(source: Part) -> "Checkpoint":
         """Read the headers alone, and see that the parts hold each row once."""
         parts, agreed = {}, None
-        for part in _listed_parts(path) if path.is_dir() else [path]:
-            with open_tensors(part, KIND, VERSION) as file:
+        path = source if isinstance(source, Path) else source.path
+        for part in parts_of(source, FORMAT):
+            with opened(part, FORMAT) as file:
                 described = {**_VERSION_1_LACKS, **file.description, "shards": None}
                 if agreed is None:
-                    agreed, spec, settings = described, spec_of(file), dict(described["optimizer"])
-                    optimizer = optimizers.BY_NAME[settings.pop("name")](**settings)
-                    rounding = spec.checked_rounding(str(part), described["stochastic_rounding"])
+                    agreed, spec = described, spec_of(file)
+                    optimizer = optimizers.from_description(described["optimizer"])
+                    rounding = spec.checked_rounding(
+                        str(file.path), described["stochastic_rounding"]
+                    )
                     counters = np.array(described["counters"], np.int64).reshape(2)
                 elif described != agreed:
                     raise ValueError("it describes other tables than the first part does")
@@ -94,11 +107,11 @@ class Checkpoint(NamedTuple):
 
     def fill(self, storage: Storage) -> None:
         """Read the rows that `storage` holds, from whichever parts have them."""
-        targets = _named_views(storage, self.optimizer)
+        targets = named_views(storage, self.optimizer)
         storage.counters = arrays.upload(self.counters, storage.device)
         numbers = {shard.table: number for number, shard in enumerate(storage.shards)}
-        for path, shards in self.parts.items():
-            with open_tensors(path, KIND, VERSION) as file:
+        for part, shards in self.parts.items():
+            with opened(part, FORMAT) as file:
                 for stored in (each for each in shards if each.table in numbers):
                     number = numbers[stored.table]
                     own = storage.shards[number]
@@ -114,20 +127,28 @@ class Checkpoint(NamedTuple):
 
 def read_rows(file: TensorFile, name: str, first: int, target: Array) -> None:
     for start, block in file.blocks(name, first, first + target.shape[0]):
-        if block.dtype != target.dtype:
-            raise ValueError(f"{name} holds {block.dtype}, and its description {target.dtype}")
-        part = arrays.describe(target[start : start + len(block)])
-        arrays.write(part, block)
+        write_rows(name, block, target[start : start + len(block)])
 
 
-def _listed_parts(folder: Path) -> list[Path]:
+def write_rows(name: str, block: np.ndarray, target: Array) -> None:
+    if block.dtype != target.dtype:
+        raise ValueError(f"{name} holds {block.dtype}, and its description {target.dtype}")
+    arrays.write(arrays.describe(target), block)
+
+
+def parts_of(folder: Part, form: Format) -> Sequence[Part]:
+    """Those that a folder's manifest lists. Anything else is its own only part."""
+    if not isinstance(folder, Path) or not folder.is_dir():
+        return [folder]
     path = folder / MANIFEST
     if not path.exists():
         raise ValueError(f"{folder} holds no complete embedding checkpoint: {MANIFEST} is missing")
     with refusing_damage(path):
         manifest = json.loads(path.read_bytes())
-        if manifest["format"] != KIND or manifest["format_version"] > VERSION:
-            raise ValueError(f"{path} is not a {KIND} manifest of version {VERSION} or earlier")
+        if manifest["format"] != form.kind or manifest["format_version"] > form.version:
+            raise ValueError(
+                f"{path} is not a {form.kind} manifest of version {form.version} or earlier"
+            )
         parts = [folder / Path(name).name for name in manifest["parts"]]
         if absent := [part.name for part in parts if not part.is_file()] or not parts:
             raise ValueError(f"{path} is damaged, or these of its parts are missing: {absent}")

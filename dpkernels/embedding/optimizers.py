@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import SupportsFloat
 
@@ -140,3 +141,8 @@ def described(optimizer: Optimizer) -> dict[str, object]:
         value = getattr(optimizer, name)
         settings[name] = np.asarray(value).item() if name == "weight_decay_mode" else float(value)
     return settings
+
+
+def from_description(description: Mapping[str, object]) -> Optimizer:
+    settings = dict(description)
+    return BY_NAME[str(settings.pop("name"))](**settings)  # type: ignore[arg-type]

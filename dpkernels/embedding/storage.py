@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +11,7 @@ from dpkernels import language as dl
 from dpkernels.core.registry import custom_op
 from dpkernels.embedding.lookup import pooling, stepping
 from dpkernels.embedding.lookup.bags import Bags
-from dpkernels.embedding.lookup.updates import MOMENTS
-from dpkernels.embedding.optimizers import Optimizer
+from dpkernels.embedding.lookup.updates import MOMENTS, Update
 from dpkernels.embedding.spec import Spec, packed
 from dpkernels.functions.elementwise.catalogue import astype, written_densely
 from dpkernels.kernels.kernel import builtin_kernel
@@ -95,25 +94,51 @@ class Storage:
     def initialise(self, seed: int) -> None:
         """Uniform within 1 / sqrt(rows of the whole table)."""
         self.seed_rounding(seed)
-        for shard, weights in zip(self.shards, self.weights):
+        self.start_rows(seed, [0] * len(self.shards))
+
+    def start_rows(self, seed: int, firsts: Sequence[int]) -> None:
+        """Each shard's rows from its `firsts` on."""
+        for shard, weights, first in zip(self.shards, self.weights, firsts):
             rows, width = self.spec.shapes[shard.table]
             stream = np.random.SeedSequence([seed, shard.table]).generate_state(1, np.uint64)[0]
-            _randomise(weights, int(stream), shard.first_row * width, 1 / math.sqrt(rows))
+            element = (shard.first_row + first) * width
+            _randomise(weights[first:], int(stream), element, 1 / math.sqrt(rows))
 
-    def _flat_moments(self, rule: str) -> Array:
-        if rule not in self._moments:
-            rows = sum(shard.rows for shard in self.shards)
+    def moved(
+        self, spec: Spec, shards: Sequence[Shard], kept: Sequence[int], make: Callable[..., Array]
+    ) -> "Storage":
+        """Other shards, with the `kept` first rows of these. `make` allocates their moments."""
+        other = Storage(spec, shards, self.device, self.rounds_at_random)
+        other.counters, pairs = self.counters, [(self.weights, other.weights)]
+        for rule in self._moments:
+            other._moments[rule] = make(other._moment_count(rule), np.float32, self.device)
+            pairs += zip(self.moments(rule), other.moments(rule))
+        for sources, targets in pairs:
+            for source, target, rows in zip(sources, targets, kept):
+                arrays.copy_bytes(arrays.describe(target[:rows]), arrays.describe(source[:rows]))
+        return other
+
+    def _moment_count(self, rule: str) -> int:
+        rows = sum(shard.rows for shard in self.shards)
+        return rows if rule == "rowwise" else MOMENTS[rule] * self.flat.size
+
+    @property
+    def moments_so_far(self) -> dict[str, Array]:
+        return self._moments
+
+    def flat_moments(self, rule: str) -> Array | None:
+        if rule not in self._moments and rule != "sgd":
             with modes.changed(recording=None):
-                size = rows if rule == "rowwise" else MOMENTS[rule] * self.flat.size
-                self._moments[rule] = arrays.zeros(size, np.float32, self.device)
-        return self._moments[rule]
+                self._moments[rule] = arrays.zeros(
+                    self._moment_count(rule), np.float32, self.device
+                )
+        return self._moments.get(rule)
 
-    def moments(self, optimizer: Optimizer) -> list[list[Array]]:
-        """For each moment that the optimizer keeps, a view for each shard."""
-        rule = optimizer._rule
-        if rule == "sgd":
+    def moments(self, rule: str) -> list[list[Array]]:
+        """For each moment that the rule keeps, a view for each shard."""
+        if (flat := self.flat_moments(rule)) is None:
             return []
-        view = functools.partial(arrays.view, self._flat_moments(rule))
+        view = functools.partial(arrays.view, flat)
         if rule == "rowwise":
             return [[view((t.rows,), offset=t.first_key) for t in self.tables]]
         return [
@@ -121,17 +146,14 @@ class Storage:
             for n in range(MOMENTS[rule])
         ]
 
-    def step(
-        self, optimizer: Optimizer, grad: Array, bags: Bags, factors: Array | None
-    ) -> Array | None:
+    def step(self, update: Update, grad: Array, bags: Bags, factors: Array | None) -> Array | None:
         """Update the rows, once all is checked. Returns the factors' gradient at the old rows."""
-        update = optimizer._live_update()
         grad = checked_gradient(grad, bags)
         for_factors = None if factors is None else pooling.factor_gradient(grad, self.flat, bags)
-        moments = None if update.rule == "sgd" else self._flat_moments(update.rule)
+        moments = self.flat_moments(update.rule)
         counters = self.counters if update.rule == "adam" or self.rounds_at_random else None
         trained = (self.flat, moments, counters, self.rounds_at_random)
-        stepping.update_rows(*trained, grad, factors, bags, *update)
+        stepping.update_rows(*trained, grad, factors, bags, None, *update)
         return for_factors
 
 

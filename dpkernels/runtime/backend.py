@@ -219,6 +219,10 @@ class Backend(ABC):
         """Wait for our work, and for the array library's."""
 
     @abstractmethod
+    def free_idle_memory(self) -> None:
+        """Give back what the pool keeps for later arrays."""
+
+    @abstractmethod
     def replayer(self) -> Replayer | None:
         """None if the device gains nothing from having several steps at once."""
 

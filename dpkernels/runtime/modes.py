@@ -28,6 +28,7 @@ class Mode(NamedTuple):
     # If given, a recording compiles nothing, but leaves the jobs here and makes no program.
     missing: dict[str, Callable[..., object]] | None = None
     precision: str = "float32"  # the least that a product of float32 may use inside
+    rehearses: bool = False  # steps run only to show shapes, so none may change hidden state
 
 
 PLAIN = Mode()

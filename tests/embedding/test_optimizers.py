@@ -5,39 +5,63 @@ import pytest
 
 import dpkernels as dk
 from dpkernels.embedding import SGD, Adagrad, Adam, TableBatchedEmbedding
-from tests.embedding.models import host_weights, plain_pass, random_batch
+from tests.embedding.fbgemm import cases
+from tests.embedding.models import host_weights
 from tests.support import assert_close, assert_equal
 
-SHAPES, MAPPING = [(50, 3), (9, 132)], [1, 0, 0]
 ONE_ROW = ([0], [0, 1])
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("optimizer", [Adagrad(0.1, 1e-3), Adam(0.1, 0.8, 0.99, 1e-3, 0.2)])
-def test_steps_follow_fbgemms_formulas(device, rng, optimizer, compiled):
-    tables = TableBatchedEmbedding(SHAPES, feature_table_map=MAPPING, optimizer=optimizer)
-    step, weights = dk.jit(tables.step) if compiled else tables.step, host_weights(tables)
-    means, squares = ([np.zeros(shape) for shape in SHAPES] for _ in range(2))
-    for t, batch in enumerate((3, 0, 200, 2), 1):
-        indices, offsets, factors = random_batch(rng, [9, 50, 50], [batch] * 3)
-        grad = rng.standard_normal((batch, 138), "f4")
-        sums = plain_pass(weights, MAPPING, indices, offsets, factors, grad, False)[1]
-        if indices.size:
-            with pytest.raises(IndexError):
-                step(grad, indices + 50, offsets, factors)
-        step(grad, indices, offsets, factors)
-        for w, m, v, g in zip(weights, means, squares, sums):
-            read = g.any(1)
-            if isinstance(optimizer, Adam):
-                m[read], v[read] = (0.8 * m + 0.2 * g)[read], (0.99 * v + 0.01 * g**2)[read]
-                direction = m / (1 - 0.8**t) / (np.sqrt(v / (1 - 0.99**t)) + 1e-3) + 0.2 * w
-            else:
-                v += g**2
-                direction = g / (np.sqrt(v) + 1e-3)
-            w[read] -= 0.1 * direction[read]
-        wanted = weights + means * isinstance(optimizer, Adam) + squares
-        for got, each in zip(tables.weights + tables.optimizer_state, wanted, strict=True):
-            assert_close(got, each, 5e-5)
+@pytest.mark.parametrize("name", [name for name in cases.OPTIMIZERS if name != "clipped"])
+def test_training_is_fbgemms(device, name, compiled):
+    _, settings, ours = cases.OPTIMIZERS[name]
+    tables = TableBatchedEmbedding.from_pretrained(
+        cases.first_weights(),
+        feature_table_map=cases.MAPPING,
+        optimizer=getattr(dk.embedding, ours)(**settings),
+    )
+    step, found = dk.jit(tables.step) if compiled else tables.step, []
+    for grad, indices, *rest in cases.training_batches():
+        with pytest.raises(IndexError):
+            step(grad, indices + 50, *rest)
+        found += [tables(indices, *rest), step(grad, indices, *rest)]
+    found += tables.weights + tables.optimizer_state
+    for got, wanted in zip(found, cases.fbgemms(name), strict=True):
+        assert_close(got, wanted, 5e-5)
+
+
+def test_adam_decays_the_rows_that_it_reads_and_counts_empty_steps(device):
+    tables = TableBatchedEmbedding.from_pretrained(
+        [np.ones((2, 1))], optimizer=Adam(0.1, 0.5, 0, 0, 2)
+    )
+    tables.step(np.zeros((0, 1), "f4"), np.zeros(0, int), [0])
+    tables.step(np.full((1, 1), 3, "f4"), *ONE_ROW)
+    assert_close(tables.weights[0], [[1 - 0.1 * (0.5 / 0.75 + 2)], [1]])
+
+
+def test_resizing_keeps_rows_and_state_and_compiled_steps_follow(device, rng):
+    def tables_of(rows):
+        return TableBatchedEmbedding(list(zip(rows, (3, 8))), optimizer=Adam(0.1))
+
+    tables, wanted, batch = tables_of([4, 9]), tables_of([70, 5]), ([3, 2], [0, 1, 2])
+    for old, new in zip(tables.weights, wanted.weights):
+        new[: min(len(old), len(new))] = old[: len(new)]
+    step, look_up, grad = dk.jit(tables.step), dk.jit(tables), rng.standard_normal((1, 11), "f4")
+    for resized in (False, True):
+        if resized:
+            tables.resize([70, 5])
+        for each in (step, wanted.step):
+            each(grad, *map(np.array, batch))
+        assert_equal(look_up(*map(np.array, batch)), wanted(*batch))
+    for ours, theirs in zip(
+        tables.weights + tables.optimizer_state, wanted.weights + wanted.optimizer_state
+    ):
+        assert_equal(ours, theirs)
+    with pytest.raises(ValueError, match="each of 2 tables"):
+        tables.resize([5])
+    with pytest.raises(TypeError, match=r"under dk\.jit"):
+        dk.jit(lambda: tables.resize([5, 5]))()
 
 
 @pytest.mark.parametrize("optimizer", [Adagrad(0.5, eps=0), Adam(0.5, 0, 0, eps=0)])

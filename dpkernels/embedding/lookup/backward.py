@@ -96,7 +96,7 @@ def skip_the_rest(
 
 @functools.cache
 def _row_kernels(
-    width: int, rule: str, rounds_at_random: bool, weighted: bool, tuning: str
+    width: int, rule: str, rounds_at_random: bool, weighted: bool, scheduled: bool, tuning: str
 ) -> tuple[Kernel, Kernel]:
     lanes, team, exact = Tiling.of(width, tuning)
     span, on_cpu, one_pass = _SPAN[tuning], tuning == "cpu", width <= lanes * team
@@ -154,9 +154,11 @@ def _row_kernels(
     def update_rows(
         item: Item, grad: Memory, records: Memory, details: Memory, scales: Memory, owners: Memory,
         factors: Memory, partials: Memory, skipped_key: int, weights: Memory, moments: Memory,
-        counters: Memory, lr: float, eps: float, l2: float, decoupled: float, first_share: float,
-        second_share: float,
+        counters: Memory, lr_factor: Memory, lr: float, eps: float, l2: float, decoupled: float,
+        first_share: float, second_share: float,
     ) -> None:  # fmt: skip
+        if scheduled:
+            lr *= lr_factor[0]
         targets = (weights, moments, counters, lr, eps, l2, decoupled, first_share, second_share)
         first, member = item.get_id(0) // team * span, item.get_id(0) % team
         lookups, fetched = (grad, records, details, scales, owners, factors), first
@@ -256,15 +258,20 @@ def apply_gradient(
     # Whatever may fail does so before the first row changes: all memory, then all compiling.
     partials = arrays.empty(chunks * max(widths, default=0), lookups.scales.dtype, device)
     inputs = (source, *lookups, partials, bags.lookup.keys)
-    weights, moments, counters, rounds_at_random = trained
-    targets = (flat(weights), moments, counters, *update[1:])
+    weights, moments, counters, rounds_at_random, rate = trained
+    targets = (flat(weights), moments, counters, rate, *update[1:])
 
     def update_widths(running: bool) -> None:
         if counters is not None:
             launch(advance, int(running), update.rule == "adam", counters)
         for width in widths:
             whole_chunks, rows = _row_kernels(
-                width, update.rule, rounds_at_random, lookups.owners is not None, tuning
+                width,
+                update.rule,
+                rounds_at_random,
+                lookups.owners is not None,
+                rate is not None,
+                tuning,
             )
             team = Tiling.of(width, tuning).team
             group = team if team > 1 and update.rule == "rowwise" else None

@@ -14,6 +14,7 @@ from dpkernels import language as dl
 from dpkernels.core.registry import custom_op
 from dpkernels.embedding.lookup import layout
 from dpkernels.embedding.lookup.layout import (
+    ANY_ID,
     BAGS,
     FIRST_BAG,
     NONE,
@@ -166,6 +167,10 @@ def row_counts(lookup: Lookup, offsets: np.ndarray) -> np.ndarray:
     return np.repeat([block.table.rows for block in blocks], lengths)
 
 
+def _outside(indices: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    return ((indices < 0) | (indices >= rows)) & (rows != ANY_ID)
+
+
 def conclude(bags: Bags, alarm: Alarm, relied_on: bool = False) -> None:
     """After kernels that ring on a bad index: check the offsets too, and raise on either."""
     count = bags.indices.size
@@ -190,7 +195,7 @@ def _expect_valid(lookup: Lookup, *batch: Array) -> None:
     indices = indices[: max(offsets[-1], 0)] if lookup.open_ended else indices
     expect_valid_offsets(lookup.caller, offsets, indices.size)
     rows = row_counts(lookup, offsets)
-    if not (outside := (indices < 0) | (indices >= rows)).any():
+    if not (outside := _outside(indices, rows) & (indices != np.int64(lookup.padding))).any():
         return
     at = int(np.argmax(outside))
     bag = at if lookup.pooling == NONE else np.searchsorted(offsets, at, "right") - 1
@@ -245,19 +250,19 @@ def _mended(indices: np.ndarray, offsets: np.ndarray, lookup: Lookup, warns: boo
     ordered = np.maximum.accumulate(np.clip(np.concatenate([[0], offsets[1:]]), 0, indices.size))
     ordered[-1] = end = ordered[-1] if lookup.open_ended else indices.size
     bad = np.zeros(indices.size, bool)
-    bad[:end] = (indices[:end] < 0) | (indices[:end] >= row_counts(lookup, ordered))
+    bad[:end] = _outside(indices[:end], row_counts(lookup, ordered))
     try:
         _expect_valid(lookup, indices, offsets)
     except (IndexError, BadOffsetsError) as error:
         if warns:
             counts = f"{bad.sum()} indices and {(ordered != offsets).sum()} offsets"
             warnings.warn(
-                f"repaired {counts}. The first: {error}", RuntimeWarning, stacklevel=_user_level()
+                f"repaired {counts}. The first: {error}", RuntimeWarning, stacklevel=user_level()
             )
     return np.where(bad, 0, indices).astype(indices.dtype), ordered.astype(offsets.dtype)
 
 
-def _user_level() -> int:
+def user_level() -> int:
     """The stacklevel of the first caller outside the library."""
     frames = traceback.walk_stack(sys._getframe(1))
     own = itertools.takewhile(

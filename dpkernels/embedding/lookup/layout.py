@@ -35,6 +35,7 @@ class Block(NamedTuple):
 # The columns of the matrix of blocks that kernels read.
 FIRST_BAG, BAGS, OUT_START, OUT_STEP, START, ROWS, WIDTH, FIRST_KEY = range(8)
 NO_PADDING = -(2**62)
+ANY_ID = -1  # the rows of a table that takes every index
 SUM, MEAN, NONE = range(3)  # without pooling, each index has a row of the output
 POOLINGS = {"sum": SUM, "mean": MEAN, "none": NONE}
 
@@ -91,12 +92,16 @@ def _matrix(blocks: tuple[Block, ...], device: Device, context: object) -> Array
     return arrays.constant(np.array([(*b[:-1], *b.table) for b in blocks], np.int64), device)
 
 
+def matrix_of(blocks: tuple[Block, ...], device: Device) -> Array:
+    return _matrix(blocks, device, device.context)
+
+
 def plans(lookup: Lookup, device: Device) -> Iterator[Plan]:
     for width in dict.fromkeys(block.table.width for block in lookup.blocks):
         own = tuple(block for block in lookup.blocks if block.table.width == width)
         pooled = (len(own), max(block.bags for block in own))
         extent = (1, lookup.shape[0]) if lookup.pooling == NONE else pooled
-        yield Plan(width, _matrix(own, device, device.context), extent)
+        yield Plan(width, matrix_of(own, device), extent)
 
 
 def batch_of(caller: str, offsets: Array, features: int) -> int:

@@ -30,6 +30,7 @@ def update_rows(
     grad: Array,
     factors: Array | None,
     bags: Bags,
+    rate: Array | None,
     rule: str,
     lr: float | Number,
     eps: float | Number,
@@ -48,16 +49,18 @@ def update_rows(
     lookups = backward.sort_lookups(bags, factors, weights.dtype)
     update = Update(rule, lr, eps, l2, decoupled, first_share, second_share)
     with written_densely(weights) as dense:
-        trained = Trained(dense, moments, counters, rounds_at_random)
+        trained = Trained(dense, moments, counters, rounds_at_random, rate)
         backward.apply_gradient(grad, bags, lookups, update, trained)
 
 
 @update_rows.register_reference
 def _reference(
     weights: np.ndarray, moments: np.ndarray, counters: np.ndarray | None, rounds_at_random: bool,
-    grad: np.ndarray, factors: np.ndarray | None, bags: Bags, rule: str, *settings: float,
+    grad: np.ndarray, factors: np.ndarray | None, bags: Bags, factor: np.ndarray | None, rule: str,
+    *settings: float,
 ) -> None:  # fmt: skip
     lr, eps, l2, decoupled, *shares = settings
+    lr = lr if factor is None else lr * factor[0]
     if counters is not None:
         counters[ADAM_STEPS] += rule == "adam"
         counters[NOISE:] = mixed(counters[NOISE:].view(np.uint64) + GOLDEN).view(np.int64)
@@ -89,4 +92,14 @@ def _samples(rng: np.random.Generator) -> Iterator[Sequence[object]]:
         (160, np.array([3, 5], np.int64), Update("adam", 0.1, 1e-8, 0.0, 0.01, 0.1, 0.001)),
     ]:
         weights, factors, grad, bags = pooling.sample_batch(rng)
-        yield weights, rng.random(size, np.float32), counters, False, grad, factors, bags, *update
+        yield (
+            weights,
+            rng.random(size, np.float32),
+            counters,
+            False,
+            grad,
+            factors,
+            bags,
+            None,
+            *update,
+        )

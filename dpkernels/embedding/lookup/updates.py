@@ -37,6 +37,7 @@ class Trained(NamedTuple):
     moments: Array | None = None
     counters: Array | None = None
     rounds_at_random: bool = False
+    rate: Array | None = None  # one number on the device, which multiplies the learning rate
 
 
 @builtin_kernel

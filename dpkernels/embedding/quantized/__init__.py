@@ -1,1 +1,1 @@
-"""Tables of 8-bit or 4-bit rows."""
+"""Tables whose rows take 8, 4 or 2 bits a value."""

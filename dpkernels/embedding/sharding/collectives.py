@@ -2,12 +2,15 @@
 
 import builtins
 import contextlib
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dpkernels.runtime import arrays
+from dpkernels.runtime import arrays, devices
+from dpkernels.runtime.backend import Device
+from dpkernels.runtime.devices import DeviceLike
 
 MOST_ELEMENTS = 2**31 - 1  # before MPI 4, displacements are C ints
 
@@ -74,11 +77,23 @@ class Collectives:
         self.bytes_sent += int(send_counts.sum() - send_counts[self.rank]) * host.itemsize
         return received
 
-    def place_on_host(self) -> int:
-        """This rank's number among those on its host."""
+    def expect_agreement(self, caller: str, settings: Mapping[str, object]) -> None:
+        ours = json.dumps(settings)
+        theirs = self.text_of(0, ours)
+        with self.together():
+            if ours != theirs:
+                raise ValueError(
+                    f"{caller}: the ranks disagree on the tables: rank {self.rank} has {ours}, "
+                    f"and rank 0 {theirs}"
+                )
+
+    def chosen_device(self, device: DeviceLike) -> Device:
+        """By default, the ranks of a host take its devices in turn."""
         from mpi4py import MPI
 
         neighbours = self.comm.Split_type(MPI.COMM_TYPE_SHARED)
         place = neighbours.Get_rank()
         neighbours.Free()
-        return place
+        with self.together():
+            chosen = devices.device_in_turn(place) if device is None else devices.device(device)
+        return chosen

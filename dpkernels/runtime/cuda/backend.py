@@ -240,6 +240,9 @@ class CudaDevice(Device):
         self._wait(self.queue.ptr)
         self._faults.raise_any()
 
+    def free_idle_memory(self) -> None:
+        self.on_own_card(cupy.get_default_memory_pool().free_all_blocks)()
+
     def replayer(self) -> Replayer:
         return lambda calls: self.on_own_card(graphs.Replay(calls))
 

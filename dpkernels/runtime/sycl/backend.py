@@ -158,6 +158,9 @@ class SyclDevice(Device):
         if _ORDER_MANAGER is not None and (events := _ORDER_MANAGER[self.queue].submitted_events):
             dpctl.SyclEvent.wait_for(events)
 
+    def free_idle_memory(self) -> None:
+        memory_pool.clear()
+
     def call_library(self, name: str, *arguments: object, **keywords: object) -> Array:
         _refuse_after_fork()
         for each in (*arguments, *keywords.values()):

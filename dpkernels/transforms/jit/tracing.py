@@ -44,7 +44,7 @@ class _Mark(NamedTuple):
 
 @contextlib.contextmanager
 def _for_real() -> Iterator[None]:
-    with modes.changed(recording=None, profiles=()), writes.followed_by(None):
+    with modes.changed(recording=None, profiles=(), rehearses=True), writes.followed_by(None):
         yield
 
 

@@ -16,6 +16,7 @@ import dpkernels as dk
 from dpkernels.embedding import (
     Adagrad,
     Adam,
+    HashedEmbedding,
     RowwiseAdagrad,
     ShardedEmbedding,
     TableBatchedEmbedding,
@@ -115,7 +116,43 @@ def faults_reach_every_rank(sharded, whole):
                 sharded._mpi.exchange(np.ones(COMM.size), *[np.ones(COMM.size, int)] * 2)
 
 
+def assert_ids_match(sharded, whole):
+    """Every id lies on one rank, with the row that one process gives it."""
+    for table, (ids, weights) in enumerate(zip(sharded.ids, sharded.weights)):
+        wanted = dict(zip(dk.asnumpy(whole.ids[table]).tolist(), host_weights(whole)[table]))
+        own = dk.asnumpy(ids).tolist()
+        assert sorted(itertools.chain(*COMM.allgather(own))) == sorted(wanted)
+        assert_close(weights, np.reshape([wanted[each] for each in own], weights.shape))
+
+
+def ids_are_shared_out(folder):
+    options = {"feature_table_map": MAPPING, "pooling": "mean", "optimizer": Adam(0.1, eps=1e-2)}
+    sharded, whole = (HashedEmbedding([8, 8, 3], comm=comm, **options) for comm in (COMM, None))
+    rng = np.random.default_rng(0)
+    for number, sizes in enumerate(([5, 0, 9], [0, 40, 1], [0, 0, 0], [3, 3, 3])):
+        batches = [random_batch(rng, ROWS, [size] * 4) for size in sizes[: COMM.size]]
+        batches = [(indices - 50 << 56, *rest) for indices, *rest in batches]
+        grads = [rng.standard_normal((size, 27), "f4") for size in sizes[: COMM.size]]
+        assert_close(sharded(*batches[RANK]), whole(*batches[RANK]))
+        sharded.step(grads[RANK], *batches[RANK])
+        whole.step(np.concatenate(grads), *joined(batches))
+        assert_ids_match(sharded, whole)
+        if number == 1:
+            sharded.save(folder)
+            assert_ids_match(
+                sharded := HashedEmbedding.load(folder, comm=COMM), HashedEmbedding.load(folder)
+            )
+    assert abs(sharded.counts[1] * COMM.size / whole.counts[1] - 1) < 0.4
+    stored = DATA / "checkpoints" / "hashed-sharded-v1"
+    assert_ids_match(*(HashedEmbedding.load(stored, comm=comm) for comm in (COMM, None)))
+    small = HashedEmbedding([8], capacity=30, comm=COMM)
+    with pytest.raises(ValueError, match="distinct ids"):
+        small.step(np.ones((1, 8), "f4"), np.arange(31), [0, 31])
+    assert small.counts == (0,)
+
+
 def main(folder):
+    ids_are_shared_out(folder.with_name("hashed"))
     a_step_reuses_only_an_equal_batch()
     for case in [
         (None, "sum", RowwiseAdagrad(0.1)),
@@ -157,7 +194,7 @@ def killed_while_saving(folder):
     tables.save(folder)
     tables.shards[0].weights[...] = 5
     if RANK == LAST:
-        checkpoint.write_part = lambda *given: os._exit(9)
+        checkpoint.contents = lambda *given: os._exit(9)
     tables.save(folder)
 
 
