@@ -1,4 +1,4 @@
-"""Train a next-item model on ratings, score it beside popularity, and serve each user's best ten.
+"""Train a next-item model on ratings, score it beside popularity, and save it for serve.py.
 
 With no file it reads MovieLens-100k, which `make ratings` fetches. That data is GroupLens
 Research's (Harper and Konstan, 2015, doi:10.1145/2827872), and their terms of use apply.
@@ -7,7 +7,6 @@ Research's (Harper and Konstan, 2015, doi:10.1145/2827872), and their terms of u
 import argparse
 import csv
 import functools
-import math
 from pathlib import Path
 
 import numpy as np
@@ -16,14 +15,15 @@ from rich.progress import track
 import dpkernels as dk
 
 if __package__:
-    from examples import sasrec
+    from examples import sasrec, serve
     from examples.ratings import read_ratings
 else:
     import sasrec
+    import serve
     from ratings import read_ratings
 
 MOVIELENS = Path(__file__).parents[1] / "build" / "movielens" / "ml-100k.inter"
-BEST, RATE, USERS_AT_ONCE = 10, 2e-3, 256
+RATE = 2e-3
 
 
 def train(histories, item_count, steps):
@@ -36,26 +36,6 @@ def train(histories, item_count, steps):
         batch = sasrec.training_batch(rng, histories, item_count)
         params, state, key, _ = step(params, state, key, *batch)
     return tables, params
-
-
-def best_unseen(score, histories, item_count):
-    """Each user's best items, and -1 where there are too few."""
-
-    @dk.jit
-    def choose(seen, indices, offsets):
-        scores = dk.where(seen, -math.inf, score(indices, offsets))
-        values, best = dk.top_k(scores, min(BEST, item_count))
-        return dk.where(values > -math.inf, best, -1)
-
-    found = []
-    for first in range(0, len(histories), USERS_AT_ONCE):
-        group = histories[first : first + USERS_AT_ONCE]
-        seen = np.zeros((len(group), item_count), bool)
-        for row, history in zip(seen, group):
-            row[history] = True
-        recent = [history[-sasrec.CONTEXT :] for history in group]
-        found.append(dk.asnumpy(choose(seen, *sasrec.jagged(recent, len(group) * sasrec.CONTEXT))))
-    return np.concatenate(found)
 
 
 def quality(best, wanted):
@@ -71,6 +51,9 @@ def main():
     )
     parser.add_argument("--steps", type=int, default=1500)
     parser.add_argument("--output", type=Path, default=Path("recommendations.csv"))
+    parser.add_argument("--save", type=Path, default=Path("recommender.safetensors"))
+    for kind in ("user", "item", "time"):
+        parser.add_argument(f"--{kind}-column", metavar="NAME", help="if it has no usual name")
     parser.add_argument("--dates", choices=["day-first", "month-first"])
     parser.add_argument("--case", choices=["ignore", "keep"], help="of users' and items' names")
     parser.add_argument("--encoding", default="utf-8-sig")
@@ -80,14 +63,18 @@ def main():
         parser.error("--steps must be at least 1")
     if path == MOVIELENS and not path.exists():
         parser.error("name a ratings file, or fetch MovieLens with `make ratings`")
-    if output.resolve() == path.resolve() or output.is_dir() or not output.parent.is_dir():
-        parser.error(f"--output must be a file of its own in a folder that exists, got {output}")
+    for flag, file, other in (("--output", output, options.save), ("--save", options.save, output)):
+        taken = file.resolve() in (path.resolve(), other.resolve())
+        if taken or file.is_dir() or not file.parent.is_dir():
+            parser.error(f"{flag} must be a file of its own in a folder that exists, got {file}")
+    columns = {kind: getattr(options, f"{kind}_column") for kind in ("user", "item", "time")}
     try:
-        users, items, histories = read_ratings(path, options.dates, options.case, options.encoding)
+        ratings = read_ratings(path, options.dates, options.case, options.encoding, columns)
     except UnicodeError:
         parser.error(f"{path} is not in {options.encoding}; name its --encoding")
-    except (OSError, ValueError, LookupError, csv.Error) as error:
+    except (OSError, ValueError, LookupError) as error:
         parser.error(f"{path}: {error}")
+    users, items, histories = ratings
     if not (tested := [history for history in histories if len(history) > 2]):
         parser.error(f"{path}: no user has three items, two to learn from and one to test")
     known = [history[:-1] for history in tested]
@@ -103,16 +90,15 @@ def main():
     }
     print(f"The held-out last items of {len(tested):,} users, ranked among all unseen items:")
     for name, score in scorers.items():
-        rate, gain = quality(best_unseen(score, known, len(items)), [x[-1] for x in tested])
-        print(f"{name:>15}: hit rate {rate:.3f}, NDCG {gain:.3f} at {BEST}")
+        rate, gain = quality(sasrec.best_unseen(score, known, len(items)), [x[-1] for x in tested])
+        print(f"{name:>15}: hit rate {rate:.3f}, NDCG {gain:.3f} at {sasrec.BEST}")
 
-    served = best_unseen(scorers["SASRec, 8 bits"], histories, len(items))
+    dk.save(
+        options.save, model := serve.for_serving(small, params, ratings, options.case == "keep")
+    )
     with output.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(["user", "rank", "item"])
-        for user, best in zip(users, served):
-            writer.writerows([user, rank, items[n]] for rank, n in enumerate(best[best >= 0], 1))
-    print(f"wrote each user's best unseen items to {output}")
+        csv.writer(file).writerows(serve.recommendations(model))
+    print(f"wrote the model to {options.save}, and each user's best unseen items to {output}")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
 """SASRec (Kang and McAuley, 2018): causal attention over a user's items predicts the next one."""
 
+import math
+
 import numpy as np
 
 import dpkernels as dk
 
 CONTEXT, WIDTH, LAYERS, BATCH, NEGATIVES, DROPOUT = 50, 64, 2, 64, 256, 0.2
+BEST, USERS_AT_ONCE = 10, 256
 padded = dk.ops.fbgemm.jagged_to_padded_dense
 
 
@@ -76,3 +79,23 @@ def scores(tables, params, items, indices, offsets):
     after = states(params, padded(tables(indices, offsets, padded=True), [offsets], [CONTEXT]))
     last = dk.take_along_axis(after, (offsets[1:] - offsets[:-1] - 1)[:, None, None], 1)
     return last[:, 0] @ items.T
+
+
+def best_unseen(score, histories, item_count):
+    """Each user's best items, and -1 where there are too few."""
+
+    @dk.jit
+    def choose(seen, indices, offsets):
+        scores = dk.where(seen, -math.inf, score(indices, offsets))
+        values, best = dk.top_k(scores, min(BEST, item_count))
+        return dk.where(values > -math.inf, best, -1)
+
+    found = []
+    for first in range(0, len(histories), USERS_AT_ONCE):
+        group = histories[first : first + USERS_AT_ONCE]
+        seen = np.zeros((len(group), item_count), bool)
+        for row, history in zip(seen, group):
+            row[history] = True
+        recent = [history[-CONTEXT:] for history in group]
+        found.append(dk.asnumpy(choose(seen, *jagged(recent, len(group) * CONTEXT))))
+    return np.concatenate(found)

@@ -1,6 +1,7 @@
 """The next-item example, and its reader of ratings."""
 
 import csv
+import functools
 import re
 from collections import defaultdict
 
@@ -46,6 +47,11 @@ def read(tmp_path, text, **options):
         (CLEAN.replace("2024-02-01", '"Feb 1, 2024"'), {}),
         (dated(r"\3/\2/\1").replace("13/", "12/"), {"dates": "day-first"}),
         (CLEAN.replace("bob,fig", "bob,FIG"), {"case": "ignore"}),
+        (CLEAN.replace(",", "|").replace("_", " "), {}),
+        (
+            CLEAN.replace("user_id", "Who").replace("rating", "time"),
+            {"columns": {"user": "who", "time": "Date"}},
+        ),
     ],
 )
 def test_ratings_as_people_save_them(tmp_path, text, options):
@@ -56,12 +62,12 @@ def test_ratings_as_people_save_them(tmp_path, text, options):
     ("text", "message"),
     [
         ("", "no header names"),
-        (CLEAN.partition("\n")[2], "no header names"),
+        (CLEAN.partition("\n")[2], "names the user; pass --user-column"),
         (CLEAN.partition("\n")[0], "no ratings"),
         (CLEAN.replace("rating", "time"), "'time' and 'date' could each be the time"),
         (CLEAN.replace("bob", ""), "line 3: the user is missing"),
         (CLEAN.replace("plum", "#N/A"), "line 5: the item is missing"),
-        (CLEAN.replace("5,", "4,5,"), "line 3 has 5 fields"),
+        (CLEAN.replace("5,", "4,5,"), "4 fields in line 3, saw 5"),
         (CLEAN.replace("bob,fig", "bob,FIG"), "'FIG' and 'fig' differ only in case"),
         (dated(r"\3/\2/\1").replace("13/", "12/"), "line 2: '01/02/2024' has two readings"),
         (CLEAN.replace("2024-03-04", "March"), "line 6: cannot read the time 'March'"),
@@ -71,6 +77,11 @@ def test_ratings_as_people_save_them(tmp_path, text, options):
 def test_a_doubtful_file_is_refused(tmp_path, text, message):
     with pytest.raises(ValueError, match=message):
         read(tmp_path, text)
+
+
+def test_a_whole_number_is_one_id_however_it_is_written(tmp_path):
+    text = "user,item,time\n12,7.0,1\n12.0,7,2\n012,7.5,3\n12,9007199254740993.0,4\n"
+    assert read(tmp_path, text) == {"12": ["7", "9007199254740993"], "012": ["7.5"]}
 
 
 def served(folder):
@@ -86,6 +97,10 @@ def test_a_few_ratings_serve_only_what_is_unseen(tmp_path):
     assert {user: set(items) for user, items in served(tmp_path).items()} == {
         "bob": {"pear", "plum"}
     }
+    serve = functools.partial(run_python, SCRIPT.with_name("serve.py"), cwd=tmp_path)
+    assert serve("--users", "Bob").stdout == (tmp_path / "recommendations.csv").read_text()
+    assert serve("--history", "plum", "fig").stdout == "user,rank,item\nnew,1,pear\n"
+    assert "not know these items: kiwi" in serve("--history", "kiwi", check=False).stderr
     refused = run_python(SCRIPT, "own.csv", "--output", "own.csv", cwd=tmp_path, check=False)
     assert "a file of its own" in refused.stderr and (tmp_path / "own.csv").read_text() == CLEAN
 
