@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from benchmarks import programs, workloads
+from benchmarks import programs, sparse, workloads
 
 
 class Entry(NamedTuple):
@@ -64,6 +64,23 @@ _DLRM = _case(
     ("torch.compile", 1.5),
     ("torch", None, "peers", "dlrm_step", {"eager": True}),
 )
+_HASHED = [
+    _case(
+        f"hashed lookup and Adagrad, 10M ids, {name}",
+        "keyed_step",
+        {
+            "count": 26,
+            "rows": 384_616,
+            "width": 64,
+            "batch": 2048,
+            "skewed": skewed,
+            "kind": "hashed",
+        },
+        ("our plain tables", 1 / 1.5, "ours", "keyed_step", {"kind": "plain"}),
+        *[("evicting", None, "ours", "keyed_step", {"kind": "evicting"})] * skewed,
+    )
+    for name, skewed in (("Zipf", True), ("uniform", False))
+]
 _NETWORK_STEP = _case(
     "jit: a training step",
     "network_step",
@@ -304,12 +321,27 @@ def on_cpu(avx512: bool) -> list[Case]:
         ),
         _case("lookup and gradient, 10k rows", "lookup_gradient", small, ("FBGEMM", 1.5)),
         _case("lookup and gradient, 2M rows", "lookup_gradient", large, ("FBGEMM", 3)),
-        _case(
-            "8-bit lookup, 2M rows",
-            "table_lookup",
-            {**large, "bits": 8},
-            ("our float32", 2, "ours", "table_lookup", {"bits": None}),
+        *(
+            _case(
+                f"{bits}-bit lookup, 2M rows{', the operator' * as_operator}",
+                "serving_lookup",
+                {**large, "bits": bits, "as_operator": as_operator},
+                ("FBGEMM", 1.2),
+            )
+            for bits in (8, 4)
+            for as_operator in (False, True)
         ),
+        *(
+            _case(f"fbgemm.{name}", "sparse_operator", {"name": name, "batch": 2048}, ("FBGEMM", 1))
+            for name in sparse.OPERATORS
+        ),
+        _case(
+            "jit: the training operator, 26 tables",
+            "training_operator",
+            {**_TRAINING, "optimizer": "RowwiseAdagrad"},
+            ("FBGEMM", 1, "peers", "table_step"),
+        ),
+        *_HASHED,
         _case(
             "lookup and Adagrad, 26 tables",
             "table_step",
@@ -430,6 +462,7 @@ def on_gpu() -> list[Case]:
             ("torch", 2),
             ("a copy of its bytes", 0.92, "peers", "copy", {"nbytes": moved}),
         ),
+        *_HASHED,
         _case(
             "lookup and Adagrad, 26 tables",
             "table_step",

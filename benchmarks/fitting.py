@@ -1,11 +1,13 @@
 """Training MACE, beside mace-torch: `python -m benchmarks.fitting --help`."""
 
 import argparse
+import gc
 import json
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import ase.io
@@ -31,11 +33,20 @@ def silicon_batch() -> list[Atoms]:
     return found
 
 
-def _on_gpu_at_most(torch: object = None) -> float:
-    if torch is None:
-        cupy = sys.modules.get("cupy")
-        return cupy.get_default_memory_pool().total_bytes() if cupy else 0
-    return torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0
+def _peak_on_gpu(run: Callable[[], object]) -> int:
+    """The most that is allocated at once, which is what torch's `max_memory_allocated` counts."""
+    if (cupy := sys.modules.get("cupy")) is None:
+        return 0
+    pool, peaks = cupy.get_default_memory_pool(), [0]
+
+    class Watch(cupy.cuda.MemoryHook):
+        def malloc_postprocess(self, **_: object) -> None:
+            peaks.append(pool.used_bytes())
+
+    gc.collect()
+    with Watch():
+        run()
+    return max(peaks)
 
 
 def our_step(steps: int) -> dict[str, float]:
@@ -49,8 +60,10 @@ def our_step(steps: int) -> dict[str, float]:
         return 1e-4
 
     options = {"batch_size": BATCH, "learning_rate": rate, "progress": False}
-    fit(MACE.load(MODEL), read_dataset(silicon_batch()), steps + 3, **options)
-    return {"seconds": float(np.median(np.diff(times[-steps:]))), "bytes": _on_gpu_at_most()}
+    model, data = MACE.load(MODEL), read_dataset(silicon_batch())
+    peak = _peak_on_gpu(lambda: fit(model, data, 3, **options))
+    fit(model, data, steps + 3, **options)
+    return {"seconds": float(np.median(np.diff(times[-steps:]))), "bytes": peak}
 
 
 def their_step(steps: int) -> dict[str, float]:
@@ -90,7 +103,7 @@ def their_step(steps: int) -> dict[str, float]:
         value.item()
     return {
         "seconds": float(np.median(np.diff([*times[1:], time.perf_counter()]))),
-        "bytes": _on_gpu_at_most(torch),
+        "bytes": torch.cuda.max_memory_allocated() if device == "cuda" else 0,
     }
 
 

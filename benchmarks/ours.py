@@ -21,6 +21,7 @@ from benchmarks.matrix_units import (  # noqa: F401
     tiled_product,
     tutorial_attention,
 )
+from benchmarks.tables import keyed_step, serving_lookup, sparse_operator, training_operator  # noqa: F401
 from dpkernels import o3
 
 Call = Callable[[], Any]
@@ -150,13 +151,6 @@ def bag(rows: int, width: int, bags: int) -> Call:
         map(dk.asarray, workloads.uniform_bags(rows, bags)),
     )
     return lambda: dk.embedding_bag(indices, weight, offsets, mode="sum", include_last_offset=True)
-
-
-def table_lookup(rows: int, width: int, bags: int, bits: int | None = None) -> Call:
-    tables: Any = dk.embedding.TableBatchedEmbedding([(rows, width)])
-    tables = tables.quantize(bits) if bits else tables
-    indices, offsets = map(dk.asarray, workloads.uniform_bags(rows, bags))
-    return lambda: tables(indices, offsets)
 
 
 def training_step(tables: Any, count: int, rows: int, width: int, batch: int) -> Call:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks import programs, workloads
+from benchmarks import programs, sparse, workloads
 
 Call = Callable[[], Any]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -157,6 +157,35 @@ def sparse_step(count: int, rows: int, width: int, batch: int, optimizer: str) -
         return table.weight.data[:rows]
 
     return step
+
+
+def sparse_operator(name: str, batch: int) -> Call:
+    import fbgemm_gpu  # noqa: F401
+
+    op = getattr(torch.ops.fbgemm, name).default
+    given = torch.utils._pytree.tree_map_only(np.ndarray, _upload, sparse.arguments(name, batch))
+    if isinstance(op(*given), tuple):
+        return lambda: op(*given)[sparse.OPERATORS[name]]
+    return lambda: op(*given)
+
+
+def serving_lookup(rows: int, width: int, bags: int, bits: int, as_operator: bool = False) -> Call:
+    from fbgemm_gpu import split_table_batched_embeddings_ops_inference as inference
+    from fbgemm_gpu.split_embedding_configs import SparseType
+
+    spec = ("", rows, width, SparseType[f"INT{bits}"], inference.EmbeddingLocation.HOST)
+    tables = inference.IntNBitTableBatchedEmbeddingBagsCodegen(
+        [spec],
+        device="cpu",
+        output_dtype=SparseType.FP32,
+        bounds_check_mode=inference.BoundsCheckMode.NONE,
+    )
+    tables.initialize_weights()
+    tables.split_embedding_weights(False)[0][0].copy_(
+        _upload(sparse.serving_rows(rows, width, bits))
+    )
+    batch = [_upload(x).int() for x in workloads.uniform_bags(rows, bags)]
+    return lambda: tables(*batch)
 
 
 def padding(rows: int, most: int, width: int) -> Call:
