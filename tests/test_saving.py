@@ -175,10 +175,10 @@ def test_one_file_holds_tables_beside_arrays(device, tmp_path):
     dk.save(tmp_path / "model", tree)
     loaded = dk.load(tmp_path / "model")
     assert loaded["a"] is loaded["tied"][0] and loaded["a.table.0.weights"].shape == (2,)
-    assert_equal(loaded["tied"][1].weights[0], tree["tied"][1].weights[0])
+    assert_equal(loaded["tied"][1].weights[0], dk.asnumpy(tree["tied"][1].weights[0]))
     for each in (tables, loaded["a"]):
         each.step(*batch)
-    assert_equal(loaded["a"].weights[0], tables.weights[0])
+    assert_equal(loaded["a"].weights[0], dk.asnumpy(tables.weights[0]))
 
 
 def test_a_torch_file_gives_its_tensors(device):

@@ -57,7 +57,7 @@ def test_resizing_keeps_rows_and_state_and_compiled_steps_follow(device, rng):
     for ours, theirs in zip(
         tables.weights + tables.optimizer_state, wanted.weights + wanted.optimizer_state
     ):
-        assert_equal(ours, theirs)
+        assert_equal(ours, dk.asnumpy(theirs))
     with pytest.raises(ValueError, match="each of 2 tables"):
         tables.resize([5])
     with pytest.raises(TypeError, match=r"under dk\.jit"):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from dpkernels.core.placement import Placement, is_on_host
 from dpkernels.core.registry import custom_op
@@ -185,31 +185,31 @@ def _settings(options: dict, mask: Values | None, weights: Array, dtype: type) -
 
 @custom_op(f"fbgemm::{_NAME}", composite=True)
 def split_embedding_codegen_lookup_rowwise_adagrad_function_pt2(
-    placeholder_autograd_tensor: Values,
+    placeholder_autograd_tensor: ArrayLike,
     weights: Sequence,
-    D_offsets: Values,
+    D_offsets: ArrayLike,
     total_D: int,
     max_D: int,
-    hash_size_cumsum: Values,
+    hash_size_cumsum: ArrayLike,
     total_hash_size_bits: int,
-    indices: Values,
-    offsets: Values,
+    indices: ArrayLike,
+    offsets: ArrayLike,
     pooling_mode: int,
-    indice_weights: Values | None,
-    feature_requires_grad: Values | None,
+    indice_weights: ArrayLike | None,
+    feature_requires_grad: ArrayLike | None,
     output_dtype: int,
     aux_tensor: Sequence,
     aux_int: Sequence[int],
     aux_float: Sequence[float],
     aux_bool: Sequence[bool],
     momentum1: Sequence,
-    learning_rate_tensor: Values,
+    learning_rate_tensor: ArrayLike,
     optim_int: Sequence[int],
     optim_float: Sequence[float],
     max_B: int = -1,
     max_B_feature_rank: int = -1,
     vbe_output_size: int = -1,
-    vbe_output: Values | None = None,
+    vbe_output: ArrayLike | None = None,
 ) -> Array:
     """Look up and pool bags of rows. Each gradient that is taken with respect to the placeholder or
     `indice_weights` updates `weights[0]` and `momentum1[0]` once. See docs/fbgemm.md."""

@@ -94,7 +94,7 @@ def test_serving_rows_are_fbgemms_both_ways(device, bits):
         assert_equal(built(np.arange(7), [0, 7]), values)
         assert_equal(built.to_rows("serving")[0], theirs)
     again = QuantizedEmbedding.from_rows(tables.to_rows("fused"), bits, layout="fused")
-    assert_equal(again.weights[0], tables.weights[0])
+    assert_equal(again.weights[0], dk.asnumpy(tables.weights[0]))
 
 
 def test_rows_in_another_layout_are_noticed(device):
