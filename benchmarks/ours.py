@@ -493,7 +493,7 @@ def transformer_step(batch: int) -> Call:
 def gpt2(tokens: int) -> Call:
     """The likeliest continuation; or, for no further tokens, the logits of 128 given ones."""
     from examples import continue_text
-    from examples.gpt2 import continued, logits
+    from helpers.networks.gpt2 import continued, logits
 
     params, config = continue_text.pretrained(workloads.PUBLISHED_GPT2)
     if tokens:

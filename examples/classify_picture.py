@@ -6,11 +6,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 import dpkernels as dk
-
-if __package__:
-    from examples import hub
-else:
-    import hub
+from helpers.networks import hub
 
 ARCHITECTURE = {
     "model_type": "resnet",

@@ -5,12 +5,7 @@ import argparse
 from tokenizers import Tokenizer
 
 import dpkernels as dk
-
-if __package__:
-    from examples import gpt2, hub
-else:
-    import gpt2
-    import hub
+from helpers.networks import gpt2, hub
 
 ARCHITECTURE = {
     "model_type": "gpt2",

@@ -11,10 +11,10 @@ from pydoc_data.topics import topics
 import numpy as np
 from ase.neighborlist import neighbor_list
 from ase.spacegroup import crystal
-from list_devices import show
 
 import dpkernels as dk
 from dpkernels import o3
+from list_devices import show
 
 QUESTIONS = ["catch an exception, then clean up finally", "align and pad a formatted number"]
 

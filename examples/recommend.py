@@ -13,14 +13,8 @@ import numpy as np
 from rich.progress import track
 
 import dpkernels as dk
-
-if __package__:
-    from examples import sasrec, serve
-    from examples.ratings import read_ratings
-else:
-    import sasrec
-    import serve
-    from ratings import read_ratings
+from helpers.recommending import sasrec, serving
+from helpers.recommending.ratings import read_ratings
 
 MOVIELENS = Path(__file__).parents[1] / "build" / "movielens" / "ml-100k.inter"
 RATE = 2e-3
@@ -94,10 +88,10 @@ def main():
         print(f"{name:>15}: hit rate {rate:.3f}, NDCG {gain:.3f} at {sasrec.BEST}")
 
     dk.save(
-        options.save, model := serve.for_serving(small, params, ratings, options.case == "keep")
+        options.save, model := serving.for_serving(small, params, ratings, options.case == "keep")
     )
     with output.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows(serve.recommendations(model))
+        csv.writer(file).writerows(serving.recommendations(model))
     print(f"wrote the model to {options.save}, and each user's best unseen items to {output}")
 
 

@@ -16,9 +16,9 @@ from ase.build import bulk
 from ase.calculators.singlepoint import SinglePointCalculator
 from matplotlib.figure import Figure
 from rich.progress import track
-from structures import read_structures
 
 from dpkernels.atomistic import PotentialCalculator, dynamics, load_potential, relax
+from helpers.materials.structures import read_structures
 
 
 def at_least(lowest, kind=float):

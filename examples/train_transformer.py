@@ -13,11 +13,7 @@ from matplotlib.figure import Figure
 from rich.progress import track
 
 import dpkernels as dk
-
-if __package__:
-    from examples import gpt2
-else:
-    import gpt2
+from helpers.networks import gpt2
 
 CONTEXT, WIDTH, HEADS, LAYERS, BATCH = 64, 128, 4, 3, 32
 SAVE_EVERY = 100

@@ -26,7 +26,7 @@ def dated(pattern):
 
 
 def read(tmp_path, text, **options):
-    from examples.ratings import read_ratings
+    from helpers.recommending.ratings import read_ratings
 
     (tmp_path / "ratings.csv").write_bytes(text.encode())
     users, items, histories = read_ratings(tmp_path / "ratings.csv", **options)
