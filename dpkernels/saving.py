@@ -176,7 +176,10 @@ def _dotted(path: tuple) -> str:
 
 
 def save(path: PathLike, tree: object) -> None:
-    """Write a tree as safetensors. Until the new file is whole, the old one stands."""
+    """Write a tree of arrays, tables, numbers and strings to a safetensors file.
+
+    The old file stays in place until the new one is complete.
+    """
     writer = _Writer()
     described = {"tree": writer.node(tree), "ties": writer.ties()}
     save_tensors(user_path(path), KIND, VERSION, writer.tensors, described)
@@ -347,8 +350,11 @@ def _from_torch(path: Path, device: Device) -> object:
 
 
 def load(path: PathLike, device: DeviceLike = None) -> object:
-    """The saved tree, with its arrays on a device. Any other safetensors file gives a dict, and a
-    file of `torch.save` gives its tensors in their dicts and lists."""
+    """Read a tree that `save` wrote, with its arrays on a device. No code from the file runs.
+
+    Any other safetensors file gives a dict of arrays, and a file of `torch.save` gives its tensors
+    in their dicts and lists.
+    """
     place = devices.device(device)
     if is_torch_file(user_path(path)):
         return _from_torch(user_path(path), place)

@@ -209,7 +209,8 @@ class PotentialCalculator(Calculator):
         return [next(found) if fault is None else {"error": fault} for fault in faults]
 
     def get_hessian(self, atoms: Atoms | None = None) -> np.ndarray:
-        """(3N, 3N), in eV per square angstrom, from the exact networks."""
+        """The energy's second derivatives, as (3N, 3N) in eV per square angstrom, without
+        splines."""
         if atoms is None and self.atoms is None:
             raise ValueError("get_hessian needs atoms, as the calculator has seen none")
         return self.model.hessian(self.model.params, self.atoms if atoms is None else atoms)
@@ -226,7 +227,10 @@ def _opened(
 
 
 class SevenNetCalculator(PotentialCalculator):
-    """Takes a SevenNet, a checkpoint's path, or a name such as "7net-0"; or a list of them."""
+    """An ASE calculator for a SevenNet, a checkpoint's path, or a name such as "7net-0".
+
+    A list of those makes a committee.
+    """
 
     def __init__(
         self,
@@ -240,7 +244,10 @@ class SevenNetCalculator(PotentialCalculator):
 
 
 class MACECalculator(PotentialCalculator):
-    """Takes a MACE, the path of its authors' `.model` file or of a saved one, or a list."""
+    """An ASE calculator for a MACE, or for the path of a `.model` file or of a saved model.
+
+    A list of those makes a committee.
+    """
 
     def __init__(
         self,

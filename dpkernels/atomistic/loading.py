@@ -20,7 +20,10 @@ def load_potential(
     dtype: DTypeLike = "float32",
     output: str | None = None,
 ) -> MACE | SevenNet:
-    """`output` is MACE's head, or SevenNet's modality."""
+    """Open a MACE or a SevenNet, from its authors' file or from ours.
+
+    `output` names MACE's head, or SevenNet's modality.
+    """
     path = checkpoint_path(path)
     if is_torch_file(path):
         is_mace = not isinstance(read_torch_file(path, lambda module, name: True), dict)

@@ -142,7 +142,7 @@ class Neighbourhood:
         return dk.take(column, structure.receivers, 0), dk.take(column, structure.senders, 0)
 
     def sum(self, per_edge: Array) -> Array:
-        """For each atom, over the edges that it receives."""
+        """Sum values of the edges into the atoms that receive them, without the padding."""
         return sum_rows(per_edge, self._edges.receivers)
 
     def kept(self, per_atom: Array) -> Array:

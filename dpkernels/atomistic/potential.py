@@ -29,7 +29,10 @@ _HESSIAN_EDGES = 1 << 14  # over all the columns that are made at once
 
 
 class Prediction(NamedTuple):
-    """In eV and angstroms. The stress is `virial / volume`."""
+    """Per-atom energies, forces and the virial, in eV and angstroms.
+
+    The stress is `virial / volume`.
+    """
 
     energies: Array
     forces: Array
@@ -194,6 +197,7 @@ class Potential(abc.ABC):
 
     @property
     def cutoff(self) -> float:
+        """The distance in angstroms within which atoms are neighbours."""
         return self._cutoff
 
     @property
@@ -211,7 +215,10 @@ class Potential(abc.ABC):
         """Each atom's energy, in eV, without its reference energy."""
 
     def prepare(self, atoms: Structures, *, padded: bool = False) -> Structure:
-        """`padded` rounds the number of edges up, so that a compiled function meets few shapes."""
+        """Find a structure's neighbours, and put them on the device.
+
+        `padded` rounds the number of edges up, so that a compiled function meets few shapes.
+        """
         if isinstance(atoms, Structure | Batch):
             return atoms if isinstance(atoms, Structure) else atoms.structure
         return neighbour_graph(
@@ -260,6 +267,7 @@ class Potential(abc.ABC):
         return Batch(pairs.structure(placed[0]), placed[1], sizes)
 
     def atomic_energies(self, params: Params, structure: Structures) -> Array:
+        """Each atom's energy in eV, with its reference energy."""
         structure = self.prepare(structure)
         energies = self._site_energies(params, Neighbourhood(structure))
         if self.reference_energies is None:
@@ -289,7 +297,10 @@ class Potential(abc.ABC):
         return Prediction(energies, forces_of(pulls, graph), virial)
 
     def hessian(self, params: Params, structure: Structures) -> np.ndarray:
-        """(3N, 3N), in eV per square angstrom. An atom's periodic images move with it."""
+        """The energy's second derivatives, as (3N, 3N) in eV per square angstrom.
+
+        An atom's periodic images move with it.
+        """
         structure = self.prepare(structure)
         size = 3 * len(structure.species)
         width = min(max(_HESSIAN_EDGES // max(len(structure.vectors), 1), 1), size)

@@ -50,6 +50,7 @@ class Batch(NamedTuple):
     sizes: Array
 
     def totals(self, per_atom: Array) -> Array:
+        """Sum values of the atoms over each structure."""
         return dk.segment_sum(per_atom, self.owners, len(self.sizes))
 
 

@@ -241,7 +241,7 @@ def as_constant(x: T) -> T:
 
 
 def stop_gradient(x: T) -> T:
-    """The same values, as constants of every differentiation."""
+    """Return the same values, which every gradient then treats as constants."""
     for leaf in leaves(x := writes.current(x)):
         for level in levels_of(leaf):
             level.expose(leaf)

@@ -63,7 +63,7 @@ class _Settings:
 
 @dataclass
 class SGD(_Settings):
-    """w -= lr * G."""
+    """Gradient descent: w -= lr * G, where G is a row's gradient over the whole batch."""
 
     _rule = "sgd"
     lr: float = 0.01

@@ -134,6 +134,7 @@ class TableBatchedEmbedding:
 
     @property
     def device(self) -> Device:
+        """The device that holds the tables."""
         return self._storage.device
 
     def _current(self) -> Storage:

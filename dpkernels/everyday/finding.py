@@ -51,7 +51,7 @@ def where(condition: Operand, x: Operand, y: Operand, out: Array | None = None) 
 def where(  # type: ignore[misc]
     condition: Operand, x: Operand | None = None, y: Operand | None = None, out: Array | None = None
 ) -> Array | tuple[Array, ...]:
-    """x where the condition holds, and y elsewhere. Of a condition alone, its `nonzero`."""
+    """x where the condition holds, and y elsewhere. With the condition alone, this is `nonzero`."""
     if x is None and y is None:
         return searching.nonzero(condition)  # type: ignore[arg-type]
     return catalogue.where(condition, x, y, out)

@@ -79,7 +79,7 @@ def _line(part: slice) -> Array:
 
 
 def ix_(*lines: Array) -> tuple[Array, ...]:
-    """Each vector along an axis of its own, so that together they index a block."""
+    """Give each vector an axis of its own, so that together they index a block."""
     given = (creation.asarray(x) for x in lines)
     found = (searching.nonzero(x)[0] if x.dtype == bool else x for x in given)
     return tuple(
@@ -133,7 +133,7 @@ def indices(dimensions: Axes, dtype: DTypeLike = int, *, device: DeviceLike = No
 def fromfunction(
     function: Callable[..., Array], shape: Axes, *, dtype: DTypeLike = np.float32
 ) -> Array:
-    """The function, called once on the whole grid of indices."""
+    """Call a function once on the whole grid of indices of a shape."""
     return function(*arranging.unstack(indices(shape, dtype)))
 
 
@@ -159,7 +159,7 @@ def diag_indices(n: int, ndim: int = 2) -> tuple[Array, ...]:
 
 @placed("x")
 def diagonal(x: Array, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
-    """Of two axes, as a new last one."""
+    """The diagonal of two axes, as a new last axis."""
     return arranging.diagonal(moveaxis(x, (axis1, axis2), (-2, -1)), offset)
 
 
@@ -175,7 +175,7 @@ def diag(x: Array, /, k: int = 0) -> Array:
 
 
 def fill_diagonal(x: Array, /, value: Operand) -> None:
-    """In place, of a matrix."""
+    """Write a value to a matrix's diagonal, in place."""
     if x.ndim != 2:
         raise ValueError(f"fill_diagonal: expected a matrix, got the shape {x.shape}")
     places = np.arange(min(x.shape))

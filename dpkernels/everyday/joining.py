@@ -43,17 +43,17 @@ def _each_at_least(ndim: int, given: Sequence[Operand]) -> Array | tuple[Array, 
 
 
 def atleast_1d(*given: Operand) -> Array | tuple[Array, ...]:
-    """Each as an array with one axis or more."""
+    """Each argument as an array with at least one axis."""
     return _each_at_least(1, given)
 
 
 def atleast_2d(*given: Operand) -> Array | tuple[Array, ...]:
-    """Each as an array with two axes or more. A vector becomes a row."""
+    """Each argument as an array with at least two axes. A vector becomes a row."""
     return _each_at_least(2, given)
 
 
 def atleast_3d(*given: Operand) -> Array | tuple[Array, ...]:
-    """Each as an array with three axes or more."""
+    """Each argument as an array with at least three axes."""
     return _each_at_least(3, given)
 
 
@@ -65,22 +65,22 @@ def _joined(name: str, parts: Sequence[Array], ndim: int, axis: int, dtype: DTyp
 
 
 def hstack(parts: Sequence[Array], /, *, dtype: DTypeLike = None) -> Array:
-    """Joined along the second axis; vectors, end to end."""
+    """Join arrays along their second axis, or vectors end to end."""
     return _joined("hstack", parts, 1, 1, dtype)
 
 
 def vstack(parts: Sequence[Array], /, *, dtype: DTypeLike = None) -> Array:
-    """Joined along the first axis, with each vector as a row."""
+    """Join arrays along their first axis, with each vector as a row."""
     return _joined("vstack", parts, 2, 0, dtype)
 
 
 def dstack(parts: Sequence[Array], /) -> Array:
-    """Joined along the third axis."""
+    """Join arrays along their third axis."""
     return _joined("dstack", parts, 3, 2, None)
 
 
 def column_stack(parts: Sequence[Array], /) -> Array:
-    """Joined along the second axis, with each vector as a column."""
+    """Join arrays along their second axis, with each vector as a column."""
     call = together("column_stack", list(parts))
     columns = [x if x.ndim > 1 else reshape(x, (x.size, 1)) for x in call.arrays]
     return call.result(concatenate(columns, 1))
@@ -194,7 +194,7 @@ def sliding_window_view(x: Array, /, window_shape: Axes, axis: Axes | None = Non
 
 
 def shape(x: Array | ArrayLike, /) -> Shape:
-    """Of an array, a number or nested lists."""
+    """The shape of an array, a number or nested lists."""
     return x.shape if hasattr(x, "shape") else np.shape(example(x))
 
 

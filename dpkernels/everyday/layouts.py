@@ -90,12 +90,12 @@ def array(
 
 
 def ascontiguousarray(x: Array | ArrayLike, /, dtype: DTypeLike = None) -> Array:
-    """In C order, and with at least one axis."""
+    """The array in C order, with at least one axis."""
     return catalogue.contiguous(array(x, dtype, copy=None, ndmin=1))
 
 
 def asfortranarray(x: Array | ArrayLike, /, dtype: DTypeLike = None) -> Array:
-    """In Fortran's order, and with at least one axis."""
+    """The array in Fortran's order, with at least one axis."""
     return transpose(catalogue.contiguous(transpose(array(x, dtype, copy=None, ndmin=1))))
 
 

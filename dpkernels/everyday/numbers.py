@@ -92,35 +92,35 @@ def heaviside(x: Symbol, at_zero: Symbol) -> Symbol:
 
 @fixed
 def isposinf(x: Symbol) -> Symbol:
-    """Whether it is +inf."""
+    """Whether each element is +inf."""
     return catalogue.isinf(x) & (x > 0)
 
 
 @fixed
 def isneginf(x: Symbol) -> Symbol:
-    """Whether it is -inf."""
+    """Whether each element is -inf."""
     return catalogue.isinf(x) & (x < 0)
 
 
 @fixed
 def isreal(x: Symbol) -> Symbol:
-    """Whether its imaginary part is 0."""
+    """Whether each element's imaginary part is 0."""
     return catalogue.imag(x) == 0
 
 
 @fixed
 def iscomplex(x: Symbol) -> Symbol:
-    """Whether its imaginary part is not 0."""
+    """Whether each element's imaginary part is not 0."""
     return catalogue.imag(x) != 0
 
 
 def iscomplexobj(x: Operand, /) -> bool:
-    """Whether its type is complex."""
+    """Whether an array's type is complex."""
     return result_type(arrays.on_host(x) if isinstance(x, (list, tuple)) else x).kind == "c"
 
 
 def isrealobj(x: Operand, /) -> bool:
-    """Whether its type is not complex."""
+    """Whether an array's type is not complex."""
     return not iscomplexobj(x)
 
 
@@ -133,7 +133,7 @@ _angle = fixed(lambda z: catalogue.arctan2(catalogue.imag(z), catalogue.real(z))
 
 
 def angle(z: Operand, /, deg: bool = False) -> Array:
-    """Of a complex number, from -pi to pi."""
+    """The angle of each complex number, from -pi to pi."""
     return rad2deg(_angle(z)) if deg else _angle(z)
 
 
@@ -149,7 +149,7 @@ _replaced = fixed(
 def nan_to_num(
     x: Array, /, *, nan: Operand = 0.0, posinf: Operand | None = None, neginf: Operand | None = None
 ) -> Array:
-    """With numbers in place of NaN and infinities; by default, the largest that the type has."""
+    """Replace NaN and the infinities by numbers: by default, 0 and the type's extremes."""
     if x.dtype.kind == "c":
         parts = catalogue.real(x), catalogue.imag(x)
         return catalogue.from_parts(
@@ -187,7 +187,7 @@ def _verdict(flags: Array) -> Array | bool:
 def allclose(
     a: Array, b: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Array | bool:
-    """Whether all are close. It is Python's bool, unless its value is traced."""
+    """Whether all elements are close. The result is a Python bool, unless it is traced."""
     return _verdict(isclose(a, b, rtol, atol, equal_nan))
 
 

@@ -185,7 +185,7 @@ def _convolved(name: str, a: Array, v: Array, mode: str) -> Array:
 
 @placed("a", "v")
 def convolve(a: Array, v: Array, mode: str = "full") -> Array:
-    """Of two vectors, in the mode "full", "same" or "valid". It sums directly, with no FFT."""
+    """Convolve two vectors in the mode "full", "same" or "valid". It uses no FFT."""
     return _convolved("convolve", a, v, mode)
 
 
@@ -197,7 +197,7 @@ def correlate(a: Array, v: Array, mode: str = "valid") -> Array:
 
 @placed("x")
 def unwrap(x: Array, /, *, axis: int = -1, period: float = 2 * math.pi) -> Array:
-    """Plus multiples of the period, so that no step is longer than half of it."""
+    """Add multiples of the period, so that no step along the axis is longer than half of it."""
     turns = divide(arranging.diff(as_constant(x), axis=axis), period)
     whole = catalogue.copysign(catalogue.ceil(subtract(catalogue.absolute(turns), 0.5)), turns)
     return subtract(
@@ -207,7 +207,7 @@ def unwrap(x: Array, /, *, axis: int = -1, period: float = 2 * math.pi) -> Array
 
 @placed("p", "x")
 def polyval(p: Array, x: Operand) -> Array:
-    """A polynomial, whose coefficients start with the highest power's."""
+    """Evaluate a polynomial, whose coefficients start with that of the highest power."""
     found = multiply(
         catalogue.not_equal(x, x), astype(reductions.sum(along(p, 0, slice(0)), 0), p.dtype)
     )

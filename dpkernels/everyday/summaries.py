@@ -104,7 +104,10 @@ def quantile(
     method: str = "linear",
     keepdims: bool = False,
 ) -> Array:
-    """With the axes of q first. `method` may also be lower, higher, nearest or midpoint."""
+    """The quantiles q over the axes. The result has the axes of q first.
+
+    `method` is "linear", "lower", "higher", "nearest" or "midpoint".
+    """
     return _quantiles("quantile", x, q, axis, method, keepdims)
 
 

@@ -69,7 +69,7 @@ def nancumprod(x: Array, /, axis: int | None = None, dtype: DTypeLike = None) ->
 
 @placed("x")
 def nanmean(x: Array, /, axis: Axes | None = None, *, keepdims: bool = False) -> Array:
-    """The mean of the elements that are not NaN; of none, NaN."""
+    """The mean of the elements that are not NaN. If there are none, it is NaN."""
     wide = astype(x, promotion.working(dtype := inexact_type(x)))
     return astype(_share(nansum(wide, axis, keepdims=keepdims), _count(x, axis, keepdims)), dtype)
 
@@ -109,13 +109,13 @@ def _extreme(
 
 @placed("x")
 def nanmax(x: Array, /, axis: Axes | None = None, *, keepdims: bool = False) -> Array:
-    """The largest element that is not NaN; of none, NaN."""
+    """The largest element that is not NaN. If there is none, the result is NaN."""
     return _extreme(reductions.max, -math.inf, x, axis, keepdims)
 
 
 @placed("x")
 def nanmin(x: Array, /, axis: Axes | None = None, *, keepdims: bool = False) -> Array:
-    """The least element that is not NaN; of none, NaN."""
+    """The least element that is not NaN. If there is none, the result is NaN."""
     return _extreme(reductions.min, math.inf, x, axis, keepdims)
 
 
@@ -126,11 +126,11 @@ def _place(name: str, best: Array, x: Array, axis: int | None, keepdims: bool) -
 
 @placed("x")
 def nanargmax(x: Array, /, axis: int | None = None, *, keepdims: bool = False) -> Array:
-    """Where `nanmax` first is. A slice of NaNs alone is a ValueError."""
+    """The first index of `nanmax`. A slice that is all NaN raises ValueError."""
     return _place("nanargmax", nanmax(as_constant(x), axis, keepdims=True), x, axis, keepdims)
 
 
 @placed("x")
 def nanargmin(x: Array, /, axis: int | None = None, *, keepdims: bool = False) -> Array:
-    """Where `nanmin` first is. A slice of NaNs alone is a ValueError."""
+    """The first index of `nanmin`. A slice that is all NaN raises ValueError."""
     return _place("nanargmin", nanmin(as_constant(x), axis, keepdims=True), x, axis, keepdims)

@@ -36,7 +36,7 @@ def _frequencies(name: str, n: int, d: Operand, dtype: DTypeLike, device: Device
 def fftfreq(
     n: int, /, d: Operand = 1.0, *, dtype: DTypeLike = None, device: DeviceLike = None
 ) -> Array:
-    """In cycles per unit, for `fft` of n samples that are `d` apart. By default in float32."""
+    """The frequencies of `fft` for n samples that are `d` apart, by default in float32."""
     return _frequencies("fftfreq", n, d, dtype, device)
 
 
@@ -54,7 +54,7 @@ def _shifted(name: str, x: Array, axes: Axes | None, sign: int) -> Array:
 
 @placed("x")
 def fftshift(x: Array, /, axes: Axes | None = None) -> Array:
-    """With the frequency 0 in the middle of the axes; by default, of all."""
+    """Move the frequency 0 to the middle of the axes, or by default of all axes."""
     return _shifted("fftshift", x, axes, 1)
 
 

@@ -226,7 +226,7 @@ def diff(
 
 @placed("x")
 def diagonal(x: Array, /, offset: int = 0) -> Array:
-    """Of the last two axes."""
+    """Each matrix's diagonal, from the last two axes."""
     if x.ndim < 2:
         raise ValueError(f"diagonal: expected matrices, got the shape {x.shape}")
     *stack, rows, columns = x.shape

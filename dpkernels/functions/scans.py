@@ -158,11 +158,11 @@ def cumulative_prod(
 
 @placed("x")
 def cumsum(x: Array, /, axis: int | None = None, dtype: DTypeLike = None) -> Array:
-    """With no axis, of the flattened array."""
+    """The running sums along an axis, or without one, of the flattened array."""
     return _cumulative("cumsum", x, axis, dtype, False)
 
 
 @placed("x")
 def cumprod(x: Array, /, axis: int | None = None, dtype: DTypeLike = None) -> Array:
-    """With no axis, of the flattened array."""
+    """The running products along an axis, or without one, of the flattened array."""
     return _cumulative("cumprod", x, axis, dtype, False)

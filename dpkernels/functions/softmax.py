@@ -101,7 +101,7 @@ _unshifted_log = fixed(lambda total, top: log(total) + where(isfinite(top), top,
 @reductions.batched_by_axis
 @custom_op("dk::logsumexp", prepared=True)
 def logsumexp(x: Array, axis: Axes | None = None, keepdims: bool = False) -> Array:
-    """log(reductions.sum(exp(x))) over the axes, without overflow."""
+    """log(sum(exp(x))) over the axes, without overflow."""
     dtype = inexact_type(x)
     wide = astype(x, promotion.working(dtype))
     top = reductions.max(wide, axis, True) if x.size else 0.0

@@ -31,7 +31,7 @@ class SVDResult(NamedTuple):
 
 @placed("x")
 def cholesky(x: Array, /, *, upper: bool = False) -> Array:
-    """It reads only the triangle that it returns."""
+    """Each positive definite matrix's Cholesky factor. Only that triangle of the input is read."""
     if upper:
         return matrix_transpose(cholesky(matrix_transpose(inexact("cholesky", x))))
     return triangular.cholesky(inexact("cholesky", x))
@@ -39,7 +39,10 @@ def cholesky(x: Array, /, *, upper: bool = False) -> Array:
 
 @placed("x")
 def eigh(x: Array, /, UPLO: str = "L") -> EighResult:
-    """From one triangle. Values rise, and each vector's largest component is positive."""
+    """The eigenvalues and eigenvectors of Hermitian matrices, read from one triangle.
+
+    The values rise, and each vector's largest component is positive.
+    """
     x, upper = inexact("eigh", x), choice("eigh", "UPLO", UPLO, ("l", "u")) == "u"
     return spectra.eigh(adjoint(x) if upper else x)
 
@@ -58,7 +61,10 @@ def svdvals(x: Array, /) -> Array:
 
 @placed("x")
 def eig(x: Array, /) -> EigResult:
-    """Of general matrices, always in a complex type. Values rise by their real parts."""
+    """The eigenvalues and eigenvectors of general matrices, always in a complex type.
+
+    The values are sorted by their real parts.
+    """
     return spectra.eig(inexact("eig", x))
 
 
@@ -74,7 +80,7 @@ def _completed(columns: Array, spanned: Array) -> Array:
 
 @placed("x")
 def qr(x: Array, /, mode: str = "reduced") -> QRResult | Array:
-    """In the mode "complete" Q is square, and in the mode "r" the result is R alone."""
+    """Each matrix's factors Q and R. The mode "complete" makes Q square, and "r" gives R alone."""
     x, mode = (
         inexact("qr", x, square=False),
         choice("qr", "mode", mode, ("reduced", "complete", "r")),

@@ -61,7 +61,10 @@ def inv(x: Array, /) -> Array:
 def solve_triangular(
     a: Array, b: Array, trans: int | str = 0, lower: bool = False, unit_diagonal: bool = False
 ) -> Array:
-    """As SciPy's. It reads one triangle. `trans` is "T" for the transpose, "C" for the adjoint."""
+    """Solve a triangular system, as SciPy does. Only that triangle is read.
+
+    `trans` is "T" to solve with the transpose, or "C" with the conjugate transpose.
+    """
     way = choice("solve_triangular", "trans", _TRANSPOSITIONS.get(trans, trans), ("n", "t", "c"))  # type: ignore[arg-type]
     a, sides = systems("solve_triangular", a, _as_columns(b))
     a = a if way == "n" else adjoint(a) if way == "c" else matrix_transpose(a)
@@ -108,8 +111,11 @@ def _pseudo_inverse(x: Array, thin: SVDResult, kept: Array) -> Array:
 
 @placed("x", "rcond", "rtol")
 def pinv(x: Array, /, rcond: Operand | None = None, *, rtol: Operand | None = None) -> Array:
-    """Singular values up to `rtol` times the largest count as 0. By default that is the longer
-    side times the type's precision. `rcond` is NumPy's name for it."""
+    """Each matrix's pseudo-inverse.
+
+    Singular values up to `rtol` times the largest count as 0. By default, `rtol` is the longer side
+    times the type's precision. `rcond` is NumPy's name for it.
+    """
     if rcond is not None and rtol is not None:
         raise ValueError("pinv: rcond and rtol are one option; give only one")
     thin = cast(SVDResult, svd(as_constant(x := inexact("pinv", x, square=False)), False))

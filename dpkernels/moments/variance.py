@@ -79,7 +79,7 @@ def var(
     ddof: float = 0,
     keepdims: bool = False,
 ) -> Array:
-    """`ddof` is NumPy's name for `correction`."""
+    """The variance over the axes. `ddof` is NumPy's name for `correction`."""
     return _variation("var", x, axis, correction, ddof, keepdims)
 
 
@@ -93,5 +93,5 @@ def std(
     ddof: float = 0,
     keepdims: bool = False,
 ) -> Array:
-    """`ddof` is NumPy's name for `correction`."""
+    """The standard deviation over the axes. `ddof` is NumPy's name for `correction`."""
     return _variation("std", x, axis, correction, ddof, keepdims)

@@ -95,13 +95,19 @@ _cross_entropy.rules.takes_absent_cotangents = True
 
 @placed("logits", "labels")
 def cross_entropy(logits: Array, labels: Array) -> Array:
-    """One loss for each row of the last axis. A label outside the classes is an IndexError."""
+    """The loss of each row of logits, along the last axis, for an integer label.
+
+    A label outside the classes raises IndexError.
+    """
     return _cross_entropy(logits, labels)[0]
 
 
 @placed("labels")
 def one_hot(labels: Array, num_classes: int, *, dtype: DTypeLike = np.float32) -> Array:
-    """Along a new last axis. A label outside the classes is an IndexError."""
+    """Turn labels into rows of zeros with a single 1, along a new last axis.
+
+    A label outside the classes raises IndexError.
+    """
     if operator.index(num_classes) < 0:
         raise ValueError(f"one_hot: num_classes must not be negative, got {num_classes}")
     labels = checked_places("one_hot", "labels", arrays.asarray(labels), num_classes, False)

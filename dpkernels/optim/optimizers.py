@@ -33,18 +33,26 @@ Rate = Operand | Schedule
 
 
 class GradientTransformation(NamedTuple):
-    """`init(params)` gives a state, and `update(gradients, state, params)` updates and the next."""
+    """An optimizer, as a pair of functions.
+
+    `init(params)` returns the first state. `update(gradients, state, params)` returns the updates
+    and the next state.
+    """
 
     init: Callable[[Tree], Tree]
     update: Callable[..., tuple[Tree, Tree]]
 
 
 class SGDState(NamedTuple):
+    """The number of steps so far, and the momentum."""
+
     count: Array  # type: ignore[assignment]
     trace: Tree
 
 
 class AdamState(NamedTuple):
+    """The number of steps so far, and the running means of the gradients and of their squares."""
+
     count: Array  # type: ignore[assignment]
     mu: Tree
     nu: Tree
@@ -192,7 +200,11 @@ def adamw(
     weight_decay: Rate = 1e-4,
     mask: Tree | Callable[[Tree], Tree] = None,
 ) -> GradientTransformation:
-    """`mask` is a tree of flags that begins the parameters' tree, or a function that gives one."""
+    """Adam with decoupled weight decay, as in Optax.
+
+    `mask` says which parameters decay. It is a tree with a flag for each parameter or group of
+    them, or a function of the parameters that returns such a tree.
+    """
     plain = adam(learning_rate, b1, b2, eps, eps_root)
 
     def update(gradients: Tree, state: AdamState, params: Tree = None) -> tuple[Tree, AdamState]:
@@ -233,7 +245,7 @@ def clip_by_global_norm(max_norm: float) -> GradientTransformation:
 
 
 def chain(*transformations: GradientTransformation) -> GradientTransformation:
-    """Each takes the updates of the one before it."""
+    """Combine optimizers, so that each one transforms the updates of the one before it."""
 
     def update(gradients: Tree, state: tuple, params: Tree = None) -> tuple[Tree, tuple]:
         if type(state) not in (tuple, list) or len(state) != len(transformations):
@@ -248,7 +260,7 @@ def chain(*transformations: GradientTransformation) -> GradientTransformation:
 
 
 def apply_updates(params: Tree, updates: Tree) -> Tree:
-    """The sums, in the parameters' types. float16 ones are rounded at random, without bias."""
+    """Add the updates to the parameters. Sums in float16 are rounded at random, without bias."""
 
     def moved(value: Array, step: Array) -> tuple[Array]:
         if _is_half(value) and is_array(step):

@@ -72,7 +72,7 @@ def warmup_cosine_decay_schedule(
     end_value: float = 0.0,
     exponent: float = 1.0,
 ) -> Schedule:
-    """`decay_steps` includes the warm-up."""
+    """A linear warm-up, and then half a cosine. `decay_steps` includes the warm-up."""
 
     def rate(count: Symbol) -> Symbol:
         falling = _cosine(

@@ -46,10 +46,10 @@ def register_tree(
     flatten: Callable[[T], tuple[Iterable[object], A]],
     unflatten: Callable[[A, tuple], T],
 ) -> None:
-    """Make a class a branch of trees, as `jax.tree_util.register_pytree_node` does.
+    """Let trees hold instances of a class, as `jax.tree_util.register_pytree_node` does.
 
-    `flatten(x)` returns `(members, static)`, and `unflatten(static, members)` builds it again. The
-    members that it is given may be gradients, traced arrays or anything else.
+    `flatten(x)` returns `(members, static)`, and `unflatten(static, members)` builds the object
+    again. The members that `unflatten` gets may be gradients, traced arrays or anything else.
     """
     if not isinstance(cls, type) or not callable(flatten) or not callable(unflatten):
         raise TypeError("register_tree: expected a class and two functions")

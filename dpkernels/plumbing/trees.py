@@ -54,7 +54,7 @@ def leaves(tree: object, sorts_keys: bool = False) -> Iterator[Tree]:
 
 
 def tree_leaves(tree: object) -> list:
-    """The leaves as a list. A dict's go by their sorted keys, so equal trees give equal lists."""
+    """List a tree's leaves. A dict's come in the order of its sorted keys."""
     return list(leaves(tree, True))
 
 

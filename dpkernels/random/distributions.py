@@ -49,7 +49,7 @@ def _words(name: str, number: int | Array, device: Device) -> Array:
 
 
 def key(seed: int | Array, *, device: DeviceLike = None) -> Array:
-    """An array of two uint32: the seed's low word, and its high one."""
+    """Make a key from a seed. It is an array of the seed's low and high 32 bits."""
     beside = device is None and is_array(seed)
     return _words("key", seed, arrays.device_of(seed) if beside else devices.device(device))  # type: ignore[arg-type]
 
@@ -68,7 +68,7 @@ def _drawn(name: str, key: Array, stream: int, kind: str, shape: Axes, dtype: DT
 
 @placed("key")
 def split(key: Array, num: Axes = 2) -> Array:
-    """Independent keys, along the first axis."""
+    """Make `num` independent keys from one, stacked along the first axis."""
     return _drawn("split", key, _SPLITTING, "bits", (*arrays.checked_shape(num), 2), np.uint32)
 
 
@@ -82,7 +82,7 @@ def fold_in(key: Array, data: int | Array) -> Array:
 
 @placed("key")
 def bits(key: Array, shape: Axes = (), dtype: DTypeLike = np.uint32) -> Array:
-    """The generator's own words."""
+    """Random unsigned integers, as the generator makes them."""
     if np.dtype(dtype).kind != "u":
         raise TypeError(f"bits: dtype must be an unsigned type, got {np.dtype(dtype)}")
     word = np.uint64 if np.dtype(dtype).itemsize == 8 else np.uint32
@@ -111,7 +111,7 @@ def uniform(
     minval: Operand = 0.0,
     maxval: Operand = 1.0,
 ) -> Array:
-    """From `minval` up to, and without, `maxval`."""
+    """Uniform numbers that are at least `minval` and below `maxval`."""
     unit = _drawn("uniform", key, _NUMBERS, "uniform", shape, dtype)
     if type(minval) is type(maxval) is float and (minval, maxval) == (0, 1):
         return unit
@@ -188,7 +188,10 @@ def _span(low: int, high: int, dtype: np.dtype) -> np.uint64:
 def randint(
     key: Array, shape: Axes, minval: int | Array, maxval: int | Array, dtype: DTypeLike = np.int64
 ) -> Array:
-    """From `minval` up to, and without, `maxval`. Where arrays give no such range, `minval`."""
+    """Uniform integers that are at least `minval` and below `maxval`.
+
+    Where bounds that are arrays leave no such integer, the result is `minval`.
+    """
     dtype, words = arrays.checked_dtype(dtype), bits(key, shape, np.uint64)
     kinds = [dtype, *(promotion.strong(promotion.type_of(x)) for x in (minval, maxval))]
     if any(kind.kind not in "iu" for kind in kinds):
@@ -208,7 +211,7 @@ def randint(
 
 @placed("key")
 def permutation(key: Array, x: int | Array, axis: int = 0) -> Array:
-    """Of `range(x)`, or of an array along an axis."""
+    """Shuffle `range(x)`, or an array along an axis."""
     if not getattr(x, "ndim", 0):
         checked_axes("permutation", axis, 1)
         return argsort(bits(key, operator.index(x), np.uint64))  # type: ignore[arg-type]

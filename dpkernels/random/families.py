@@ -120,7 +120,7 @@ def choice(
     p: Array | None = None,
     axis: int = 0,
 ) -> Array:
-    """Among `range(a)`, or among an array's slices along an axis. `p` gives their weights."""
+    """Draw from `range(a)`, or from an array's slices along an axis, with the weights `p`."""
     is_count, shape = not getattr(a, "ndim", 0), arrays.checked_shape(shape)
     size = operator.index(a) if is_count else a.shape[checked_axes("choice", axis, a.ndim)[0]]  # type: ignore[arg-type, union-attr]
     if math.prod(shape) > (size * math.prod(shape) if replace else size):

@@ -51,7 +51,7 @@ def default_rng(seed: int | None = None) -> Generator:
 
 
 def seed(seed: int | None = None) -> None:
-    """Of NumPy's global generator, which `rand`, `randn` and `random` draw from."""
+    """Seed NumPy's global generator, which `rand`, `randn` and `random` draw from."""
     np.random.seed(seed)
 
 

@@ -135,7 +135,8 @@ def device_in_turn(place: int, like: Device | None = None) -> Device:
 
 
 def synchronize(device: DeviceLike = None) -> None:
-    """Wait until a device has done what was asked of it: by default, the default device."""
+    """Wait until a device has finished its work. Without an argument, that is the default
+    device."""
     _selected(device).synchronize()
 
 

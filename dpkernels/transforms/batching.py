@@ -220,10 +220,11 @@ def _gathered(
 
 
 def vmap(function: Callable[..., object], in_axes: object = 0, out_axes: object = 0) -> Callable:
-    """The function for many examples at once, which lie along an axis of its arguments.
+    """Turn a function of one example into a function of many, which lie along an axis.
 
-    `in_axes` and `out_axes` are each an axis, None for a value that all examples share, or a tree
-    of those that begins the values' tree. Keyword arguments are mapped along their first axis.
+    `in_axes` gives that axis for the arguments, and `out_axes` for the results. Each is an integer,
+    None for a value that all examples share, or a tree of those with an entry for each argument or
+    for its parts. Keyword arguments are mapped along their first axis.
     """
     if not callable(function):
         raise TypeError(f"vmap: expected a function, got {type(function).__name__}")

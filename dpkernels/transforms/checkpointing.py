@@ -14,7 +14,8 @@ T = TypeVar("T")
 
 
 def checkpoint(function: Callable[P, T]) -> Callable[P, T]:
-    """The same function, of which a gradient keeps only the inputs, and recomputes the rest."""
+    """Make a function whose gradient stores only its inputs, and computes the rest a second
+    time."""
     if not callable(function):
         raise TypeError(f"checkpoint: expected a function, got {type(function).__name__}")
 

@@ -257,9 +257,10 @@ def jvp(
     tangents: Sequence[object],
     has_aux: bool = False,
 ) -> tuple:
-    """Returns `(output, its derivative along the tangents)`, and the aux with `has_aux`.
+    """Call `function(*primals)`, and return its output and the derivative along `tangents`.
 
-    `primals` holds the function's arguments, and `tangents` is a tree like it. None means zero.
+    `tangents` is a tree like `primals`, in which None stands for zeros. With `has_aux`, the aux
+    comes third.
     """
     if not isinstance(primals, (tuple, list)) or not isinstance(tangents, (tuple, list)):
         raise TypeError(

@@ -91,10 +91,10 @@ def _jacobian(
 def jacfwd(
     function: Callable[..., object], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable:
-    """The Jacobian by forward mode, at a cost that follows the size of the arguments.
+    """Make a function that returns the Jacobian, by forward mode. It suits few inputs.
 
-    It is a tree like the result, of trees like the arguments, of arrays that have a result's axes
-    and then an argument's.
+    The Jacobian is a tree like the result, whose leaves are trees like the arguments. Each array in
+    it has a result's axes, and then an argument's.
     """
     return _jacobian(_by_columns, function, argnums, has_aux)
 
@@ -102,12 +102,13 @@ def jacfwd(
 def jacrev(
     function: Callable[..., object], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable:
-    """As `jacfwd`, by reverse mode, at a cost that follows the size of the result."""
+    """Make a function that returns the Jacobian of `jacfwd` by reverse mode. It suits few
+    outputs."""
     return _jacobian(_by_rows, function, argnums, has_aux)
 
 
 def hessian(
     function: Callable[..., object], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable:
-    """The second derivatives: `jacfwd` of `jacrev`."""
+    """Make a function that returns the second derivatives. It is `jacfwd(jacrev(function))`."""
     return jacfwd(jacrev(function, argnums, has_aux), argnums, has_aux)

@@ -121,9 +121,11 @@ def _bfloat16_bits(cotangent: Array) -> Array:
 
 
 def vjp(function: Callable[..., object], *primals: object, has_aux: bool = False) -> tuple:
-    """Returns `(output, pullback)`, and the aux with `has_aux`.
+    """Call `function(*primals)`, and return `(output, pullback)`. With `has_aux`, the aux comes
+    third.
 
-    `pullback(cotangent)` gives a tuple with one gradient per primal, and may be called again.
+    `pullback(cotangent)` takes a gradient of the output, and returns a tuple with the gradient of
+    each primal. It may be called more than once.
     """
     run = Pullback(function, primals, Boundary(primals), has_aux)
 
@@ -148,7 +150,8 @@ def _expect_scalar(output: Tree) -> None:
 def value_and_grad(
     function: Callable[..., object], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable:
-    """A function that returns `(value, gradient)`, or `((value, aux), gradient)`."""
+    """As `grad`, but the new function returns `(value, gradient)`, or with `has_aux` `((value,
+    aux), gradient)`."""
 
     @functools.wraps(function)
     def differentiated(*arguments: object, **keywords: object) -> Tree:
@@ -167,7 +170,12 @@ def value_and_grad(
 def grad(
     function: Callable[..., object], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable:
-    """A function that returns the gradient of a scalar function, or `(gradient, aux)`."""
+    """Make a function that returns the gradient of `function`, whose result must be a real scalar.
+
+    `argnums` names the argument, or the tuple of arguments, to differentiate by. Each may be a tree
+    of arrays. With `has_aux`, `function` returns `(value, aux)`, and the new function `(gradient,
+    aux)`.
+    """
     both = value_and_grad(function, argnums, has_aux)
 
     @functools.wraps(function)

@@ -12,7 +12,7 @@ from dpkernels.atomistic.data.labels import QUANTITIES
 
 
 class Example(NamedTuple):
-    """In eV and angstroms. A missing label is None."""
+    """A structure with its labels, in eV and angstroms. A missing label is None."""
 
     atoms: Atoms
     energy: float | None = None
@@ -25,13 +25,14 @@ class Example(NamedTuple):
 
     @property
     def weights(self) -> list[float]:
-        """Of its energy, forces and stress in a loss."""
+        """The weights of its energy, forces and stress in a loss."""
         pairs = zip(self[1:4], self.label_weights)
         return [0.0 if label is None else self.weight * own for label, own in pairs]
 
 
 class Dataset(Sequence[Example]):
-    """`isolated` maps atomic numbers to the energies of lone atoms, and slices keep it."""
+    """A sequence of examples. `isolated` maps atomic numbers to the energies of lone atoms, and
+    a slice keeps it."""
 
     def __init__(
         self,
@@ -67,7 +68,7 @@ class Dataset(Sequence[Example]):
 
     @property
     def elements(self) -> list[int]:
-        """The atomic numbers in the examples that count."""
+        """The atomic numbers in the examples whose weight is above 0."""
         return sorted({int(z) for x in self if any(x.weights) for z in np.unique(x.atoms.numbers)})
 
     def __repr__(self) -> str:

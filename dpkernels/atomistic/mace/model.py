@@ -39,7 +39,8 @@ def _read_out(interaction: Interaction, own: Params, head: int, x: Array) -> Arr
 
 
 class MACE(Pretrained):
-    """A model with several `heads` computes that of `head`, by default the one named Default."""
+    """The MACE potential. A model with several `heads` computes the one named by `head`, or else
+    the one called Default."""
 
     _FORMAT, _CHOICE = ("dpkernels.mace", 2), "head"
     _settings: Settings

@@ -38,7 +38,8 @@ def _polynomial_bessel(r: Symbol, frequencies: Symbol, cutoff: float, p: int) ->
 
 
 class SevenNet(Pretrained):
-    """A multi-fidelity model has several `modalities`, and computes that of `modal`."""
+    """The SevenNet potential. A multi-fidelity model has several `modalities`, and computes the
+    one named by `modal`."""
 
     _FORMAT, _CHOICE = ("dpkernels.sevennet", 2), "modal"
     _settings: Settings

@@ -144,10 +144,12 @@ def fit(
     progress: bool = True,
     comm: "Intracomm | None" = None,
 ) -> P:
-    """A new model, fitted to the examples by Adam. It has the moving average of the weights: with
-    `validation`, which is more examples or a share of these, where that did best on them.
+    """Fit a model to the examples with Adam, and return the result as a new model.
 
-    If the file `checkpoint` exists, the run goes on from it. Under `mpirun`, all ranks must make
+    The result has the moving average of the weights. `validation` is more examples, or the share of
+    these to hold out; with it, the result is the average that did best on them.
+
+    If the file `checkpoint` exists, the run resumes from it. Under `mpirun`, all ranks must make
     the same call, and they share each batch.
     """
     if not isinstance(model, Potential):

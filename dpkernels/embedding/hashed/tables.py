@@ -166,6 +166,7 @@ class HashedEmbedding:
 
     @property
     def device(self) -> Device:
+        """The device that holds this rank's rows."""
         return self._store.device
 
     @property

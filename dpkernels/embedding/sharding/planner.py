@@ -21,8 +21,7 @@ def _checked_ranks(ranks: int) -> int:
 
 @dataclass(frozen=True)
 class ShardingPlan:
-    """`placement` has, for each table, the rank that holds it, or "row" for a share on every
-    rank."""
+    """Where each table lies. `placement` has its rank, or "row" for a share on every rank."""
 
     tables: tuple[tuple[int, int], ...]
     ranks: int

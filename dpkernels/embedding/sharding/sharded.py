@@ -113,6 +113,7 @@ class ShardedEmbedding:
 
     @property
     def device(self) -> Device:
+        """The device that holds this rank's rows."""
         return self._storage.device
 
     @property

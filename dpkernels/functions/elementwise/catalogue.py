@@ -104,7 +104,7 @@ _whole_rounding = fixed(_to_whole_multiple, "round")
 
 
 def round(x: Array, /, decimals: int = 0) -> Array:
-    """To the nearest multiple of 10**-decimals, and of two such the even one."""
+    """Round to a number of decimals. A value halfway between two goes to the even one."""
     if not decimals:
         return BY_NAME["round"](x)
     if (dtype := promotion.strong(promotion.type_of(x))).kind == "c":

@@ -54,7 +54,7 @@ def checked_places(caller: str, name: str, indices: Array, length: int, wrap: bo
 
 @placed("x", "indices")
 def take_along_axis(x: Array, indices: Array, /, axis: int | None = -1) -> Array:
-    """From each row along an axis, the elements at that row's own indices."""
+    """Pick elements along an axis, with other indices for each row, as `np.take_along_axis`."""
     x, axis = flat_unless("take_along_axis", x, axis)
     if indices.ndim != x.ndim:
         raise ValueError(

@@ -211,7 +211,7 @@ _mean = fixed(lambda total, count: total / maximum(count, 1), "segment_mean")
 
 @placed("data", "segment_ids")
 def segment_mean(data: Array, segment_ids: Array, num_segments: int | None = None) -> Array:
-    """As `segment_sum`, for the mean. That of no rows is 0."""
+    """As `segment_sum`, for the mean. An empty segment gives 0."""
     rows, index = _segments("segment_mean", data, segment_ids, num_segments)
     dtype, device = reductions.inexact_type(rows), arrays.device_of(rows)
     counts = sum_rows(full((index.size, *[1] * (rows.ndim - 1)), 1, np.int64, device), index)
@@ -223,7 +223,7 @@ def segment_mean(data: Array, segment_ids: Array, num_segments: int | None = Non
 
 @placed("data", "segment_ids")
 def segment_max(data: Array, segment_ids: Array, num_segments: int | None = None) -> Array:
-    """As `segment_sum`, for the maximum. That of no rows is -inf, or the least integer."""
+    """As `segment_sum`, for the maximum. An empty segment gives -inf, or the least integer."""
     return max_rows(*_segments("segment_max", data, segment_ids, num_segments))
 
 

@@ -88,7 +88,7 @@ def _as_arrays(first: Operand, second: Operand) -> list[Array]:
 def searchsorted(
     x1: Array, x2: Operand, /, side: str = "left", sorter: Array | None = None
 ) -> Array:
-    """Where each of x2 would go in the sorted vector x1: on this `side` of its equals."""
+    """Where each element of x2 would go in the sorted vector x1, to the `side` of equal ones."""
     if x1.ndim != 1:
         raise ValueError(f"searchsorted: x1 must have one axis, got the shape {x1.shape}")
     if sorter is not None and sorter.shape != x1.shape:
@@ -187,7 +187,10 @@ def lexical_order(x: Array) -> Array:
 
 @placed("x")
 def unique_all(x: Array, /) -> UniqueAll:
-    """The values come sorted, and each NaN is a value of its own."""
+    """The sorted distinct values, their first indices, the inverse and the counts.
+
+    Each NaN counts as a value of its own.
+    """
     order = lexical_order(ravel(x))
     ordered = picked(ravel(x), order)
     changes = not_equal(along(ordered, 0, slice(1, None)), along(ordered, 0, slice(-1)))

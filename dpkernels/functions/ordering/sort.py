@@ -67,7 +67,7 @@ keeps_leading_axes(argsort_rows)
 def argsort(
     x: Array, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
 ) -> Array:
-    """It is always stable, which `stable=False` allows too."""
+    """The indices that sort an array along an axis. The sort is always stable."""
     x, axis = flat_unless("argsort", x, axis)
     return moveaxis(argsort_rows(compared("argsort", x, axis), descending), -1, axis)
 
@@ -76,7 +76,7 @@ def argsort(
 def sort(
     x: Array, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
 ) -> Array:
-    """It is always stable, which `stable=False` allows too."""
+    """A sorted copy along an axis. The sort is always stable, and NaN is the largest value."""
     x, axis = flat_unless("sort", x, axis)
     order = argsort_rows(compared("sort", x, axis), descending)
     return moveaxis(picked(moveaxis(x, axis, -1), order), -1, axis)

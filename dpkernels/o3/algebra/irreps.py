@@ -60,14 +60,17 @@ class Irrep(tuple):
 
     @property
     def l(self) -> int:  # noqa: E743
+        """The degree."""
         return self[0]
 
     @property
     def p(self) -> int:
+        """The parity, 1 or -1."""
         return self[1]
 
     @property
     def dim(self) -> int:
+        """The number of components, 2 l + 1."""
         return 2 * self[0] + 1
 
     def __repr__(self) -> str:
@@ -133,6 +136,7 @@ class Irreps(tuple):
 
     @staticmethod
     def spherical_harmonics(lmax: int, p: int = -1) -> Irreps:
+        """The irreps of the spherical harmonics, from degree 0 to `lmax`."""
         degrees = range(_within("an irrep's degree", lmax, MAX_IRREP_DEGREE) + 1)
         return Irreps([(1, (l, p**l)) for l in degrees])
 
@@ -142,21 +146,26 @@ class Irreps(tuple):
 
     @property
     def num_irreps(self) -> int:
+        """The sum of the multiplicities."""
         return sum(mul for mul, _ in self)
 
     @property
     def ls(self) -> list[int]:
+        """The degree of every channel."""
         return [ir.l for mul, ir in self for _ in range(mul)]
 
     @property
     def lmax(self) -> int:
+        """The highest degree."""
         return max((ir.l for mul, ir in self if mul), default=0)
 
     def slices(self) -> list[slice]:
+        """Where each segment lies along the last axis."""
         bounds = itertools.accumulate((segment.dim for segment in self), initial=0)
         return [slice(*pair) for pair in itertools.pairwise(bounds)]
 
     def count(self, ir: Irrep | str) -> int:
+        """How many channels have this irrep."""
         return sum(mul for mul, each in self if each == Irrep(ir))
 
     def sort(self) -> Sorted:

@@ -97,10 +97,11 @@ def scan(
     length: int | None = None,
     reverse: bool = False,
 ) -> tuple[C, Y]:
-    """`carry, y = f(carry, x)` for each x along the first axis of `xs`, from the carry `init`.
+    """Run `carry, y = f(carry, x)` for each x along the first axis of `xs`, starting from `init`.
 
-    It returns the last carry, and all the y, stacked in the order of `xs`. Each may be a tree.
-    With no `xs`, x is None, and `length` says how often. `f` is traced, not called at each step.
+    It returns the last carry, and all the y stacked in the order of `xs`. Each of these may be a
+    tree. Without `xs`, x is None and `length` gives the number of steps. `f` is traced once, so its
+    Python does not run at each step.
     """
     _expect_functions("scan", f=f)
     boundary = Boundary((init, xs))
@@ -140,9 +141,9 @@ def _while(caller: str, carry: Sequence[Array], body: Body, condition: Body) -> 
 
 
 def while_loop(condition: Callable[[C], object], body: Callable[[C], C], init: C) -> C:
-    """`value = body(value)`, from `init`, for as long as `condition(value)` is true.
+    """Run `value = body(value)` for as long as `condition(value)` is true, starting from `init`.
 
-    `dk.jvp` can differentiate it, and `dk.grad` cannot; `scan` serves for that.
+    `dk.jvp` can differentiate the loop, but `dk.grad` cannot. Use `scan` for a gradient.
     """
     _expect_functions("while_loop", condition=condition, body=body)
     boundary = Boundary(init)
@@ -159,9 +160,9 @@ def while_loop(condition: Callable[[C], object], body: Callable[[C], C], init: C
 
 
 def fori_loop(lower: int | Array, upper: int | Array, body: Callable[[Array, C], C], init: C) -> C:
-    """`value = body(i, value)`, from `init`, for each i in `range(lower, upper)`.
+    """Run `value = body(i, value)` for each i in `range(lower, upper)`, starting from `init`.
 
-    `dk.grad` can differentiate it unless a bound is a traced array.
+    `dk.grad` can differentiate the loop unless a bound is a traced array.
     """
     _expect_functions("fori_loop", body=body)
     boundary = Boundary((init, lower, upper))

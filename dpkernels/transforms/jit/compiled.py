@@ -282,10 +282,11 @@ def jit(
     static_argnums: Numbers = (),
     static_argnames: Names = (),
 ) -> Compiled[T] | Callable[[Callable[..., T]], Compiled[T]]:
-    """Trace a function once for each signature, and then replay its device work as one program.
+    """Compile a function, so that later calls run its device work without its Python.
 
-    Arrays and numbers may change from call to call. Static arguments are Python values, and each
-    new one traces again.
+    The function is traced once for each combination of shapes and types, and its ops are fused into
+    few kernels. Arrays and numbers may change from call to call. A static argument stays a Python
+    value, and each new value of it is traced again.
     """
     if function is None:
         return functools.partial(
