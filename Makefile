@@ -10,7 +10,7 @@ CONDA ?= $(firstword $(shell command -v micromamba mamba conda) micromamba)
 ROUNDS ?= 40
 SEED ?= 1
 
-.PHONY: demo test test-lammps fuzz platforms lint reference bench weights ratings packages gpu-bundle
+.PHONY: demo test test-lammps fuzz platforms lint site reference bench weights ratings packages gpu-bundle
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -42,8 +42,12 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+# The manual with its API reference, in build/site. A broken link fails it.
+site: $(VENV)/installed
+	$(BIN)/mkdocs build --strict
+
 reference: $(VENV)/installed
-	$(BIN)/python -W ignore docs/reference.py build/reference
+	$(BIN)/python -W ignore docs/site/reference.py build/reference
 
 bench: $(VENV)/installed .venv-peers/installed .venv-current/installed .venv-lammps/installed \
 		.venv-torchsim/installed $(WEIGHTS) $(MACE)
@@ -54,7 +58,7 @@ bench: $(VENV)/installed .venv-peers/installed .venv-current/installed .venv-lam
 	$(BIN)/python -m benchmarks.large_structure 20
 	$(BIN)/python -m benchmarks.fitting --peers .venv-peers/bin/python --seeds 2
 	$(BIN)/python -m benchmarks.run --peers .venv-peers/bin/python \
-		--current .venv-current/bin/python --chart docs/speed.png
+		--current .venv-current/bin/python --chart docs/pictures/cpu.png
 
 weights: $(WEIGHTS)
 

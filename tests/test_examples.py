@@ -15,7 +15,7 @@ EXAMPLES = ROOT / "examples"
 PAGES = [
     page
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if "```python" in page.read_text("utf-8")
+    if "```python" in page.read_text("utf-8") and page.name != "start.md"
 ]
 
 
@@ -47,6 +47,18 @@ def test_every_name_that_the_manual_calls_exists():
     manual = " ".join(page.read_text("utf-8") for page in ROOT.glob("docs/*.md"))
     for path in set(re.findall(r"`dk\.([\w.]*\w)", manual)) - {"ops.namespace.name"}:
         assert operator.attrgetter(path)(dk) is not None
+
+
+def test_the_gallery_has_every_example():
+    gallery = (ROOT / "docs" / "examples.md").read_text("utf-8")
+    assert [x.name for x in EXAMPLES.glob("*.py") if f"(../examples/{x.name})" not in gallery] == []
+
+
+def test_the_first_page_shows_its_real_output(tmp_path):
+    page = (ROOT / "docs" / "start.md").read_text("utf-8")
+    (tmp_path / "page.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)))
+    shown = "".join(re.findall(r"```output\n(.*?)```", page, re.S))
+    assert run_python("page.py", cwd=tmp_path).stdout == shown
 
 
 def test_the_conda_recipe_has_this_version():
@@ -91,7 +103,7 @@ def test_the_wave_speed_is_approached(tmp_path):
 
 
 def test_generating_from_a_cache_agrees_with_whole_passes():
-    from examples import gpt2
+    from helpers.networks import gpt2
 
     params = gpt2.initial_params(dk.random.key(0), 50, 12, 16, 2)
     params, tokens = dk.tree_map(lambda x: dk.multiply(x, 10 if x.ndim > 1 else 1), params), [3, 7]
@@ -232,7 +244,7 @@ SHOUTED = UNTYPED.replace("Na1", "NA1").replace("Cl1", "CL1")
 
 
 def test_structure_files_as_people_save_them(tmp_path):
-    from examples.structures import read_structures
+    from helpers.materials.structures import read_structures
 
     for name, text in [
         ("plain.cif", CIF),

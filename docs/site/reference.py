@@ -1,4 +1,4 @@
-"""Writes the API reference from the docstrings, with pdoc: `python docs/reference.py FOLDER`."""
+"""Writes the API reference from the docstrings: `python docs/site/reference.py FOLDER`."""
 
 import importlib
 import inspect
