@@ -56,9 +56,10 @@ bench: $(VENV)/installed .venv-peers/installed .venv-current/installed .venv-lam
 	.venv-lammps/bin/mpirun --allow-run-as-root --bind-to none -n 2 .venv-lammps/bin/python -m benchmarks.in_lammps
 	$(BIN)/python -m benchmarks.relaxing --torchsim .venv-torchsim/bin/python
 	$(BIN)/python -m benchmarks.large_structure 20
+	$(BIN)/python -m benchmarks.tables
 	$(BIN)/python -m benchmarks.fitting --peers .venv-peers/bin/python --seeds 2
 	$(BIN)/python -m benchmarks.run --peers .venv-peers/bin/python \
-		--current .venv-current/bin/python --chart docs/pictures/cpu.png
+		--current .venv-current/bin/python
 
 weights: $(WEIGHTS)
 

@@ -12,6 +12,7 @@ theme:
   features: [navigation.sections, navigation.footer, content.code.copy, search.highlight]
   palette:
     primary: blue grey
+extra_css: [style.css]
 
 plugins:
   - search

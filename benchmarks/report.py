@@ -1,7 +1,6 @@
-"""The benchmark's table and chart."""
+"""The benchmark's table."""
 
 import statistics
-from pathlib import Path
 from typing import Any
 
 HEADER = f"{'workload':36}{'ours, ms':>10}  {'beside':26}{'ms':>10}{'ratio':>8}{'target':>8}"
@@ -68,28 +67,3 @@ def summary(cases: list[dict[str, Any]]) -> str:
             f"{len(ratios)}, beside the faster peer"
         )
     return "\n".join(lines)
-
-
-def chart(results: dict[str, Any], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    bars = {
-        f"{case['name']} ({found[0]})": found[1]
-        for case in results["cases"]
-        if (found := _against_fastest_peer(case))
-    }
-    figure = Figure(figsize=(8, 1 + 0.24 * len(bars)), layout="constrained")
-    axes = figure.subplots()
-    drawn = axes.barh(list(bars), [ratio - 1 for ratio in bars.values()], left=1, color="#2a6f97")
-    axes.bar_label(drawn, [f"{ratio:.1f}x" for ratio in bars.values()], padding=3, fontsize=8)
-    axes.set(
-        xscale="log",
-        xlim=(min(bars.values()) / 3, 4 * max(bars.values())),
-        xlabel="speed-up over the fastest peer, in brackets",
-        title=results["device"],
-    )
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.tick_params(labelsize=8)
-    axes.margins(y=0.01)
-    axes.invert_yaxis()
-    figure.savefig(path, dpi=110)

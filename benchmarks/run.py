@@ -133,7 +133,6 @@ def main() -> int:
     parser.add_argument("--current", default="", help="a Python with dpkernels on the current dpnp")
     parser.add_argument("--only", default="", help="a regular expression for the cases' names")
     parser.add_argument("--json", type=Path, default=Path("build/benchmark.json"))
-    parser.add_argument("--chart", type=Path)
     parser.add_argument(
         "--once", action="store_true", help="only run our side once on small inputs, for a bundle"
     )
@@ -161,8 +160,6 @@ def main() -> int:
         options.json.write_text(json.dumps(results, indent=1))
     arena.close()
     print(report.summary(results["cases"]))
-    if options.chart:
-        report.chart(results, options.chart)
     return int(
         any(report.failed(record) for case in results["cases"] for record in case["contenders"])
     )

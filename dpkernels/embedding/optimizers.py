@@ -74,7 +74,8 @@ class SGD(_Settings):
 
 @dataclass
 class RowwiseAdagrad(_Settings):
-    """m += mean(H**2); a = lr / (sqrt(m) + eps); w = k * w - a * G, with one m per row.
+    """Adagrad with one moment m for a row, where G is the row's gradient over the whole batch:
+    `m += mean(H**2); a = lr / (sqrt(m) + eps); w = k * w - a * G`.
 
     By `weight_decay_mode`: "none" has H = G and k = 1; "l2" has H = G + weight_decay * w and
     k = 1 - a * weight_decay; "decoupled" has H = G and k = 1 - lr * weight_decay.
@@ -100,7 +101,7 @@ class RowwiseAdagrad(_Settings):
 
 @dataclass
 class Adagrad(_Settings):
-    """m += G**2; w -= lr * G / (sqrt(m) + eps), with one m per weight."""
+    """Adagrad with a moment m for each weight: `m += G**2; w -= lr * G / (sqrt(m) + eps)`."""
 
     _rule = "adagrad"
     lr: float = 0.01
@@ -112,8 +113,11 @@ class Adagrad(_Settings):
 
 @dataclass
 class Adam(_Settings):
-    """m = beta1 * m + (1 - beta1) * G, and v likewise of beta2 and G**2. At the tables' step t,
-    w -= lr * (M / (sqrt(V) + eps) + weight_decay * w), for M = m / (1 - beta1**t) and V likewise.
+    """Adam on the rows that a batch reads: `m = beta1 * m + (1 - beta1) * G`, and v likewise of
+    `beta2` and `G**2`.
+
+    At the tables' step t, `w -= lr * (M / (sqrt(V) + eps) + weight_decay * w)`, where
+    `M = m / (1 - beta1**t)`, and V follows from v in the same way.
     """
 
     _rule = "adam"
