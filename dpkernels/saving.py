@@ -202,7 +202,7 @@ def _stand_in(name: str, is_tuple: bool, members: tuple, static: tuple) -> type:
         return collections.namedtuple(name, members, rename=True)
     fixed = [(each, object, dataclasses.field(metadata={"static": True})) for each in static]
     if not all(each.isidentifier() for each in (name, *members, *static)):
-        raise ValueError(f"{name!r} or one of its fields is no name")
+        raise ValueError(f"{name!r} or one of its fields is not a valid Python name")
     return dataclasses.make_dataclass(name, [*members, *fixed])
 
 

@@ -119,7 +119,10 @@ class Programs:
         finally:  # a guard may let the first run pass, which must be this one
             self.capacity.put(self.cache, key, program)
         if result is STALE:
-            raise RuntimeError("a kernel's constant or a description changed while it was recorded")
+            raise RuntimeError(
+                "a kernel's constant, or an array that describes the call (such as a table's "
+                "sizes), changed during the call; did another thread change it?"
+            )
         return result
 
     def virtual(self, recording: Recording, signers: list[Signers], given: tuple) -> list:

@@ -93,7 +93,7 @@ def read_schema(op: str, function: Callable[..., object]) -> list[Parameter]:
             except NameError:
                 if "Array" in annotation:
                     raise TypeError(
-                        f"{op}: cannot resolve {given}; import dpkernels globally"
+                        f"{op}: cannot resolve {given}; import dpkernels at the top of the module"
                     ) from None
                 annotation = Any
         parameters.append(_parameter(given.name, annotation, given.default is None))
@@ -126,7 +126,7 @@ class Schema:
         self._typed_statics = [(n, p) for n, p in enumerate(parameters) if p.classes]
         writable = {parameters[n].name: n for n in self.array_positions}
         if unknown := set(mutates) - set(writable):
-            raise ValueError(f"{op}: mutates names {sorted(unknown)}, which it takes as no array")
+            raise ValueError(f"{op}: mutates names {sorted(unknown)}, which is no array argument")
         self.mutated = [writable[each] for each in mutates]
 
     def __str__(self) -> str:

@@ -116,7 +116,7 @@ def plain_value(value: object, where: str) -> object:
     if isinstance(value, Stored) and value.kind == "scalar":
         return np.frombuffer(value.arguments[1], value.arguments[0].arguments[0])[0]
     kind = getattr(value, "kind", type(value).__name__)
-    raise ValueError(f"{where} is a {kind}, and no tensor, number or string; save it as one")
+    raise ValueError(f"{where} is a {kind}; only tensors, numbers and strings can be loaded")
 
 
 def _typed(name: str) -> np.dtype:

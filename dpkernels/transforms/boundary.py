@@ -185,10 +185,11 @@ class HostCopies:
             if id(twin) in self.written or not arrays.describe(twin).overlaps(array):
                 continue
             if not host.flags.writeable:
-                raise ValueError("a NumPy argument that is written is read-only")
+                raise ValueError("the function writes to a NumPy argument that is read-only")
             if any(other is not host and np.shares_memory(host, other) for other, _ in pairs):
                 raise ValueError(
-                    "a NumPy argument that is written overlaps another; pass device arrays"
+                    "the function writes to a NumPy argument that overlaps another; "
+                    "pass device arrays"
                 )
             self.written[id(twin)] = host
 

@@ -115,7 +115,10 @@ class Relocation(NamedTuple):
     def applied(self, x: Array) -> Array:
         array = arrays.describe(innermost(x))
         if self.marker.level in levels_of(x) or array.dtype != self.original.dtype:
-            raise UntraceableError("vmap: an array that examples wrote to is read as another type")
+            raise UntraceableError(
+                "vmap: the function writes to an array, and then reads it through a view of "
+                "another type; use a copy"
+            )
         at = sum(batch.depth < self.marker.level.depth for batch in batches_of(x))
         shape, strides = (
             (*old[:at], new, *old[at:])

@@ -68,4 +68,6 @@ def is_raised(device: Device, flag: int) -> bool:
 
 
 def unexplained() -> RuntimeError:
-    return RuntimeError("a kernel met a bad index, which is gone: did another thread change it?")
+    return RuntimeError(
+        "a kernel met a bad index, but all are valid now; did another thread change them?"
+    )

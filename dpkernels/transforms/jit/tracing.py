@@ -52,7 +52,10 @@ def _rehearsed(array: Strided) -> Strided:
     """The values that an outer recording's array has by now."""
     outer = array.owner.recording
     if not isinstance(outer, Trace) or outer.speculates:
-        raise UntraceableError("an op in a loop needs real arrays, and the op around it has none")
+        raise UntraceableError(
+            "an op in a loop needs the values of its arrays, which are not known while dk.jit "
+            "traces the op that holds the loop"
+        )
     return outer.rehearsal().real(array, False)
 
 
