@@ -55,7 +55,7 @@ def find_buckets(
     unused, size = dl.uint64(64 - 8 * indices.itemsize), dl.uint64(ranks)
     block, blocks = dl.uint64(settings[feature, _BLOCK]), dl.uint64(settings[feature, _BLOCKS])
     own, bounds, keeps = blocks // size, settings[feature, _BOUND_COUNT], settings[feature, _KEEPS]
-    for at in range(offsets[bag], offsets[bag + 1]):
+    for at in range(offsets[bag], min(offsets[bag + 1], indices.size)):
         index = dl.uint64(dl.int64(dl.load(indices, at, 1))) << unused >> unused
         if bounds:
             end = dl.uint64(settings[feature, _BOUNDS + bounds - 1])
@@ -89,7 +89,7 @@ def count_buckets(
     item: Item, buckets: Memory, offsets: Memory, counts: Memory, alarm: Memory
 ) -> None:
     bag, (ranks, bags) = item.get_id(0), counts.shape
-    for at in range(offsets[bag], offsets[bag + 1]):
+    for at in range(offsets[bag], min(offsets[bag + 1], buckets.size)):
         rank = dl.int64(dl.load(buckets, at, 1))
         if dl.uint64(rank) < dl.uint64(ranks):
             dl.store(counts, rank * bags + bag, dl.load(counts, rank * bags + bag, 1) + 1)

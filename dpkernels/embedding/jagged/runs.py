@@ -49,7 +49,7 @@ def fill_runs(
     end, run = min(at + span, out.size), row_holding(offsets, 0, offsets.size, at // width)
     while at < end:
         stop = min(offsets[run + 1] * width, end) if run < starts.size else end
-        if lanes > 1 and numbers is None:
+        if lanes > 1 and numbers is None and run < starts.size:
             dl.prefetch(values, starts[min(run + _AHEAD, starts.size - 1)] * width, 2 * lanes, True)
         shift = (starts[run] - offsets[run]) * width if 0 <= run < starts.size else size
         if numbers is not None:
@@ -199,6 +199,8 @@ def _listed(
     offsets: Array, ids: Array, wanted: Array | None, rows: int, names: tuple[str, ...]
 ) -> tuple[Array, Array | None]:
     device, step = arrays.device_of(offsets), (offsets.size - 1) // max(rows, 1)
+    if not offsets.size:
+        raise ValueError(f"{names[0]}: the offsets need an entry per row, and one more")
     if wanted is not None and wanted.size != ids.size + 1:
         raise ValueError(
             f"{names[0]}: {names[2]} describes {wanted.size - 1} rows, and not {ids.size}"
