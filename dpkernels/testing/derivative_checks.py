@@ -131,7 +131,7 @@ def first_derivative(trial: Trial) -> None:
 
 
 def second_derivative(trial: Trial) -> None:
-    if not trial.differentiable:
+    if not trial.differentiable or trial.op.rules.updates:
         return
     cotangents, first = trial.random_like(trial.inexact_results), _directions(trial)
     backward, reals = _pullback(trial)

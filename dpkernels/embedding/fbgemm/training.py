@@ -24,6 +24,7 @@ from dpkernels.functions.elementwise.catalogue import astype, clip, contiguous
 from dpkernels.functions.views import broadcast_to, reshape
 from dpkernels.runtime import arrays
 from dpkernels.runtime.geometry import Array
+from dpkernels.transforms.tape import Taped
 
 _NAME = "split_embedding_codegen_lookup_rowwise_adagrad_function_pt2"
 # What FBGEMM packs into its lists. Earlier releases have no last entries.
@@ -49,6 +50,12 @@ class _Trained(NamedTuple):
     moments: Array
 
 
+class _Rate(NamedTuple):
+    """Like the tables, it has no gradient and is the same for all examples."""
+
+    value: Array
+
+
 class _Settings(NamedTuple):
     update: Update  # for a learning rate of 1
     clip: float | None
@@ -58,7 +65,7 @@ class _Settings(NamedTuple):
 
 @custom_op("dk::_pool_and_train", prepared=True)
 def _lookup(
-    placeholder: Array, factors: Array | None, rate: Array, bags: Bags, trained: _Trained,
+    placeholder: Array, factors: Array | None, rate: _Rate, bags: Bags, trained: _Trained,
     settings: _Settings, dtype: DTypeLike,
 ) -> Array:  # fmt: skip
     return pooling.pooled(trained.weights, factors, bags, dtype)
@@ -90,21 +97,26 @@ def _noise(moments: Array, bags: Bags) -> Array:
 
 @_lookup.register_vjp
 def _backward(
-    grad: Array, out: Array, placeholder: Array, factors: Array | None, rate: Array, bags: Bags,
+    grad: Array, out: Array, placeholder: Array, factors: Array | None, rate: _Rate, bags: Bags,
     trained: _Trained, settings: _Settings, dtype: DTypeLike, needs: Sequence[bool],
 ) -> tuple:  # fmt: skip
+    if needs[1] and isinstance(grad, Taped):
+        raise TypeError(
+            f"{_NAME}: the gradient of indice_weights has no gradient of its own, because taking "
+            "it updates the rows that it reads; dk.jvp gives its derivative"
+        )
     grad = grad if settings.clip is None else clip(grad, -settings.clip, settings.clip)
     for_factors = pooling.factor_gradient(grad, trained.weights, bags) if needs[1] else None
     for_factors = arguments.where_trained(settings.trained_factors, bags, for_factors, 0)
     counters = _noise(trained.moments, bags) if settings.rounds_at_random else None
-    batch = as_constant((grad, factors, bags, rate))
+    batch = as_constant((grad, factors, bags, rate.value))
     stepping.update_rows(*trained, counters, settings.rounds_at_random, *batch, *settings.update)
     return None, for_factors, None, None, None, None, None
 
 
 @_lookup.register_jvp
 def _tangent(
-    tangents: tuple, out: Array, placeholder: Array, factors: Array | None, rate: Array, bags: Bags,
+    tangents: tuple, out: Array, placeholder: Array, factors: Array | None, rate: _Rate, bags: Bags,
     trained: _Trained, settings: _Settings, dtype: DTypeLike, needs: Sequence[bool],
 ) -> Array | None:  # fmt: skip
     moved = arguments.where_trained(settings.trained_factors, bags, tangents[1], 0)
@@ -113,7 +125,7 @@ def _tangent(
 
 @_lookup.register_batch
 def _batch(
-    size: int, batched: tuple, placeholder: Array, factors: Array | None, rate: Array, bags: Bags,
+    size: int, batched: tuple, placeholder: Array, factors: Array | None, rate: _Rate, bags: Bags,
     trained: _Trained, settings: _Settings, dtype: DTypeLike,
 ) -> Array:  # fmt: skip
     """The examples are one batch, so that their gradient makes one update."""
@@ -251,9 +263,9 @@ def split_embedding_codegen_lookup_rowwise_adagrad_function_pt2(
     dtype = arguments.output_type(_NAME, output_dtype)
     settings = _settings(options, feature_requires_grad, table, dtype)
     factors = sample_weights(_NAME, "indice_weights", None if pooling_mode == 2 else factors, rows)
-    rate = reshape(astype(as_constant(rate), np.float32), (1,))
+    step = _Rate(reshape(astype(as_constant(rate), np.float32), (1,)))
     return call.result(
-        _lookup(placeholder, factors, rate, bags, _Trained(table, moments), settings, dtype)
+        _lookup(placeholder, factors, step, bags, _Trained(table, moments), settings, dtype)
     )
 
 
@@ -268,7 +280,7 @@ def _lookup_samples(rng: np.random.Generator) -> Iterator[Sequence[object]]:
     yield (
         np.zeros(1, "f4"),
         factors,
-        np.zeros(1, "f4"),
+        _Rate(arrays.zeros(1)),
         bags,
         _sample_tables(rng),
         settings,

@@ -140,6 +140,9 @@ def test_a_gradient_that_cannot_update_once_raises(device):
         dk.vmap(lambda grad: dk.grad(tables.loss)(ZERO, grad))(np.stack([GRAD] * 2))
     with pytest.raises(IndexError):
         dk.jit(dk.grad(tables.loss))(ZERO, GRAD, BATCH[0] + 9, *BATCH[1:])
+    slope = dk.grad(lambda factors: dk.sum(tables(ZERO, *BATCH[:2], factors) ** 2))
+    with pytest.raises(TypeError, match="no gradient of its own"):
+        dk.grad(lambda factors: dk.sum(slope(factors)))(BATCH[2])
     rest = tables.arguments["weights"][1:]
     with pytest.raises(TypeError, match="has no gradient"):
         dk.grad(lambda flat: tables.loss(ZERO, weights=[flat, *rest]))(tables.flat)
