@@ -19,6 +19,10 @@ def reals_of(value):
     return [value] if is_real(value) else []
 
 
+def bytes_of(results):
+    return [dk.asnumpy(each).tobytes() for each in results]
+
+
 def called_with(op, arguments, reals):
     def filled(value):
         if isinstance(value, list):
@@ -51,7 +55,7 @@ def test_values_under_vjp_and_derivatives(device, seed):
             if reals and not (op.mutates and not hasattr(op, "expression")):
                 plain = called_with(op, arguments, reals)
                 traced = dk.vjp(lambda *x, op=op, a=arguments: called_with(op, a, x), *reals)[0]
-                assert [each.tobytes() for each in traced] == [each.tobytes() for each in plain], op
+                assert bytes_of(traced) == bytes_of(plain), op
                 if op.rules.vjp and not op.rules.returns_bfloat16 and not hasattr(op, "expression"):
                     expect_same_gradient_when_compiled(
                         lambda *x, op=op, a=arguments: called_with(op, a, x), reals

@@ -222,10 +222,15 @@ def test_stop_gradient_keeps_the_batch(rng):
 
 
 def test_every_built_in_op_has_its_rules():
-    """The rest write to tables, take no array, or are never reached with a batch."""
+    """The rest write to tables, take no array, or only move indices. `vmap` loops over them."""
     exempt = {"_update_rows", "_fill_uniform", "_quantize_rows", "_full", "_even_offsets"}
     exempt |= {"_bucket_indices", "_move_partials", "_index_edges", "_link_edges", "_iota"}
-    exempt |= {"_tabulated_convolution", "_order_by_key"}
+    exempt |= {"_tabulated_convolution", "_noise_of_step", "invert_permute"}
+    exempt |= {"_warn_of_repairs", "_put_in_bounds", "_expect_in_bounds"}
+    exempt |= {"_starts_of_runs", "_number_runs", "_copy_runs_into", "_runs_of_requests"}
+    exempt |= {"_find_buckets", "_count_buckets", "_deal_out", "_sources_of_ads"}
+    exempt |= {"_rows_of_ids", "_revisit_ids", "_look_up_ids", "_pool_by_id"}
+    exempt |= {"_factor_gradient_by_id", "_factor_gradient_of_ids"}
     ops = [op for op in (*dk.ops.dk, *dk.ops.fbgemm) if not isinstance(op, CompositeOp)]
     assert {op.name.partition("::")[2] for op in ops if not op.rules.batch} == exempt
     assert [op for op in ops if op.rules.vjp and not op.rules.jvp] == []
