@@ -32,5 +32,8 @@ def load_potential(
         with open_tensors(path, "potential", newest, any_kind=True) as file:
             is_mace = file.kind == MACE._FORMAT[0]
             if file.kind == "dpkernels.tree":
-                raise ValueError(f"{path} is no MACE or SevenNet; a class of your own has `load`")
+                raise ValueError(
+                    f"{path} holds neither a MACE nor a SevenNet; open a potential of your own "
+                    "with its class's `load`"
+                )
     return (MACE if is_mace else SevenNet).load(path, device, dtype, output)

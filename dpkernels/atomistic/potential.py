@@ -176,8 +176,8 @@ class Potential(abc.ABC):
         saved = Saved.read(path, cls.__name__, dk.device(device))
         if like is None and saved.arguments is None:
             raise ValueError(
-                f"{path} lacks the arguments of {cls.__name__}, which were more than numbers, "
-                "strings and arrays; build such a model, and pass it as like="
+                f"{path} lacks the arguments of {cls.__name__}, as only numbers, strings and "
+                "arrays are saved; build such a model, and pass it as like="
             )
         model = copy.copy(like) if like else cls(*saved.arguments[0], **saved.arguments[1])  # type: ignore[index]
         model._doubles = {name: x for name, x in saved.params.items() if x.dtype == np.float64}

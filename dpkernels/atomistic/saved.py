@@ -59,6 +59,6 @@ class Saved(NamedTuple):
             raise ValueError(f"{path} has format version {tree['version']}; upgrade dpkernels")
         if tree["kind"] != kind:
             raise ValueError(
-                f"{path} holds a {tree['kind']}, so that class must load it, not {kind}"
+                f"{path} holds a {tree['kind']}, and not a {kind}; open it with that class's load"
             )
         return Saved(*(_stored(tree[name]) for name in Saved._fields))  # type: ignore[arg-type]

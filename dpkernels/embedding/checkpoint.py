@@ -65,7 +65,7 @@ def spec_of(file: TensorFile) -> Spec:
 
 def expect_shape(file: TensorFile, name: str, shape: tuple[int, ...]) -> None:
     if file.shape(name) != shape:
-        raise ValueError(f"{name} has shape {file.shape(name)}, and its description {shape}")
+        raise ValueError(f"{name} has shape {file.shape(name)}, but its header says {shape}")
 
 
 class Checkpoint(NamedTuple):
@@ -132,7 +132,7 @@ def read_rows(file: TensorFile, name: str, first: int, target: Array) -> None:
 
 def write_rows(name: str, block: np.ndarray, target: Array) -> None:
     if block.dtype != target.dtype:
-        raise ValueError(f"{name} holds {block.dtype}, and its description {target.dtype}")
+        raise ValueError(f"{name} holds {block.dtype}, but its header says {target.dtype}")
     arrays.write(arrays.describe(target), block)
 
 

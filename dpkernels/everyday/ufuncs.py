@@ -62,7 +62,8 @@ def _running(op: ElementwiseOp, x: Array) -> Array:
         return moveaxis(scans.by_doubling(op, moveaxis(x, 0, -1)), -1, 0)
     if len(x) > _MOST_IN_TURN:
         raise ValueError(
-            f"{op.__name__} is not associative, and {len(x):,} steps are many; use dk.scan"
+            f"{op.__name__} is not associative, so this would take {len(x):,} separate "
+            "launches; write the loop with dk.scan"
         )
     return stack(list(itertools.accumulate(arranging.unstack(x), op))) if len(x) else x
 
@@ -118,7 +119,7 @@ def accumulate(op: ElementwiseOp, x: Array, /, axis: int = 0, dtype: DTypeLike =
 def update_at(op: ElementwiseOp, x: Array, index: object, values: Operand, /) -> None:
     """In place, once for each time that the index names an element."""
     if (name := _name_of(op, "at")) not in _UPDATES:
-        raise TypeError(f"{name}.at is not available; there are those of {', '.join(_UPDATES)}")
+        raise TypeError(f"{name}.at is not available; `at` works for {', '.join(_UPDATES)}")
     catalogue.copy(getattr(at(x)[index], _UPDATES[name])(values), x)
 
 

@@ -89,7 +89,8 @@ class _Reading:
         if not self._found:
             raise ValueError(
                 f"{source}: no frame has an energy, forces or a stress under a usual key; the "
-                f"frames have {others}. Name the labels with energy_key= and its like"
+                f"frames have {others}. Name the labels with energy_key=, forces_key= "
+                "or stress_key="
             )
         if self._alike:
             keys = sorted(self._alike)

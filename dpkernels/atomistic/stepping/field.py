@@ -209,7 +209,10 @@ class ForceField:
                 self._steps_see_marks = self.renews_tables(plan)
         elif flag:
             self.tallies(plan, sites, pairs)
-            raise RuntimeError(f"{type(self.model).__name__} met a bad index, which is gone")
+            raise RuntimeError(
+                f"{type(self.model).__name__} used an index out of range, but repeating the step "
+                "did not show where"
+            )
         return bool(flag)
 
     def bundle(self, sites: Sites, pairs: Pairs) -> None:

@@ -66,7 +66,7 @@ def load_state(
 ) -> tuple[State, np.ndarray]:
     saved = dk.load(path, model.device)
     if not isinstance(saved, dict) or saved.get("format") != _FORMAT:
-        raise ValueError(f"{path} is no checkpoint of this release's fit; name another file")
+        raise ValueError(f"{path} is not a checkpoint that fit can resume; name another file")
     if changed := differences(plan, json.loads(saved["plan"])):
         raise ValueError(
             f"{path} is of a run with another choice of {changed}; repeat that choice to resume "

@@ -47,8 +47,8 @@ def _expect_permutation(permute: Array) -> None:
     for value in np.flatnonzero(np.bincount(host) > 1)[:1]:
         first, second = np.flatnonzero(host == value)[:2]
         raise ValueError(
-            f"invert_permute: permute is no permutation, as entries {first} and {second} are both "
-            f"{value}"
+            f"invert_permute: permute is not a permutation, as entries {first} and {second} are "
+            f"both {value}"
         )
 
 

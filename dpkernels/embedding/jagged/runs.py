@@ -111,8 +111,8 @@ def _origins(starts: Array, offsets: Array, count: int, end: int) -> RowIndex:
     """The same choice row by row, in ops that have every rule."""
     if count > POSITION_MASK or end >= MAX_KEYS:
         raise ValueError(
-            f"a gradient or vmap of {count:,} of {end:,} jagged values is past the limit of "
-            "2**31 - 1 of 2**32 - 1"
+            f"a gradient or dk.vmap that chooses {count:,} jagged values from {end:,} is past the "
+            "limit of 2**31 - 1 chosen values and 2**32 - 1 given ones"
         )
     rows, places = located(offsets, count)
     numbers = iota(count, arrays.device_of(offsets))

@@ -81,8 +81,8 @@ class Exchange:
         mpi, spec, stepping = self._mpi, self._spec, optimizer is not None
         if modes.current().recording or not all(x.differentiates for x in open_levels.get()):
             raise TypeError(
-                f"{self._caller}: ranks trade a different number of indices at each call, which "
-                "dk.jit cannot replay, nor dk.vmap join; call the tables outside that function"
+                f"{self._caller}: the ranks exchange a different number of indices at each call, "
+                "so neither dk.jit nor dk.vmap can take them; call the tables outside that function"
             )
 
         def bucket(bags: Bags) -> routing.Outgoing:

@@ -59,7 +59,7 @@ class ShardingPlan:
         lookups = [1.0] * len(tables) if lookups is None else list(lookups)
         if len(lookups) != len(tables) or min(lookups) < 0:
             raise ValueError(
-                f"lookups needs a number, not negative, for each of {len(tables)} tables"
+                f"lookups needs a number of at least 0 for each of {len(tables)} tables"
             )
         memory = [rows * width for rows, width in tables]
         reads = [count * width for count, (_, width) in zip(lookups, tables)]

@@ -30,7 +30,10 @@ def _index_into(shape: Shape, places: Array) -> RowIndex:
     device, rows = arrays.device_of(places), (*shape[:-1], 1)
     result = broadcast_shape("take_along_axis", [rows, places.shape])
     if math.prod(shape) >= MAX_KEYS or math.prod(result) > POSITION_MASK:
-        raise ValueError(f"cannot index the shape {shape} at {math.prod(result):,} places")
+        raise ValueError(
+            f"{math.prod(result):,} indices into an array of shape {shape} are past the limit "
+            "of 2**31 - 1 indices and 2**32 - 1 rows"
+        )
     row, position = (reshape(iota(math.prod(each), device), each) for each in (rows, result))
     return RowIndex(ravel(_record(row, shape[-1], places, position)), math.prod(shape))
 

@@ -143,7 +143,10 @@ def sort_records(records: Array, keys: int) -> Array:
     """Sort records with keys below `keys`; ties keep their order. The input is reused."""
     device, bits = arrays.device_of(records), max((keys - 1).bit_length(), 1)
     if keys > MAX_KEYS or records.size > POSITION_MASK:
-        raise ValueError(f"cannot group {records.size:,} positions by {keys:,} keys")
+        raise ValueError(
+            f"{records.size:,} indices into {keys:,} rows are past the limit of "
+            "2**31 - 1 indices and 2**32 - 1 rows"
+        )
     if device.tuning == "gpu":
         return _sort_together(records, bits)
     width = -(-bits // -(-bits // _DIGIT_BITS))

@@ -113,7 +113,7 @@ keeps_leading_axes(_arg_extreme)
 def _place_of(name: str, x: Array, axis: int | None, keepdims: bool) -> Array:
     rows = compared(name, *flat_unless(name, x, axis))
     if not rows.shape[-1]:
-        raise ValueError(f"{name}: an empty axis has no such place; the shape is {x.shape}")
+        raise ValueError(f"{name}: an empty axis has no element to choose; the shape is {x.shape}")
     found = _arg_extreme(rows, name == "argmin")
     return (
         reshape(found, reduced_shape(x.shape, reduced_axes(name, x, axis), True))
