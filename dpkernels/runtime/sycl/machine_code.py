@@ -55,8 +55,12 @@ def built(driver: Driver, code: bytes, cache: BuildCache) -> Handle:
     if binary := cache.get(key):
         with contextlib.suppress(CompileError):
             return _program(driver, driver.context, binary, False)
-    cache.put(key, _extracted(program := _program(driver, driver.context, code, True)))
-    return program
+    program = _program(driver, driver.context, code, True)
+    if not (binary := _extracted(program)):
+        return program
+    cache.put(key, binary)
+    library().clReleaseProgram(program)  # built from SPIR-V, it holds 2 MB of the driver's compiler
+    return _program(driver, driver.context, binary, False)
 
 
 def for_sycl(

@@ -85,6 +85,30 @@ def test_the_driver_builds_a_kernel_once_for_each_processor(tmp_path, monkeypatc
     assert builds_so_far() == 3
 
 
+_BUILD_OFTEN = """
+import resource, types
+import dpkernels as dk
+from dpkernels.kernels.store import cache
+from dpkernels.runtime.sycl import machine_code
+
+code = cache.read({key!r}).code
+nothing = types.SimpleNamespace(get=lambda key: None, put=lambda key, built: None)
+for count in (5, 20):
+    for _ in range(count):
+        machine_code.built(dk.device()._driver, code, nothing)
+    print(int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize())
+"""
+
+
+@not_on_windows("kept machine code")
+def test_a_new_kernel_holds_less_than_a_megabyte(tmp_path, monkeypatch):
+    monkeypatch.setenv("DPKERNELS_CACHE", str(tmp_path))
+    run_fresh_kernel()
+    (path,) = tmp_path.glob("*.kernel")
+    before, after = map(int, run_python("-c", _BUILD_OFTEN.format(key=path.stem)).stdout.split())
+    assert after - before < 20e6
+
+
 def test_damaged_or_unwritable_caches_cost_a_recompile(tmp_path, monkeypatch):
     monkeypatch.setenv("DPKERNELS_CACHE", str(tmp_path))
     run_fresh_kernel()
