@@ -43,8 +43,12 @@ def _started() -> Compiler:
     _dpkernels_loader.prepare()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
+        from numba.core import compiler_machinery, ssa
+
         from dpkernels.compiler import build
         from dpkernels.compiler.lowering import emitter
+    # numba formats its tables for a log that is off, in a twentieth of the time of a compile.
+    compiler_machinery.pformat = ssa.pformat = lambda _: ""
     # numba-dpex adds all its implementations again for each function, and every look-up scans them
     # all: after a thousand kernels, compiling would take ten times as long.
     context = build.dpex_kernel_target.target_context
