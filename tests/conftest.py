@@ -1,3 +1,4 @@
+import gc
 import os
 from dataclasses import replace
 
@@ -5,6 +6,9 @@ import numpy as np
 import pytest
 
 import dpkernels as dk
+
+# Tracing and compiling make many short-lived objects, and a worker's heap grows large.
+gc.set_threshold(50_000, 10, 100)
 
 
 def _hide_float64():
