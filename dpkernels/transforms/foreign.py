@@ -140,11 +140,19 @@ def _before_use(array: object, what: str) -> None:
     writes.expect_plain(what, arrays.describe(array))
 
 
-def _cupy_hook(array: object) -> None:
-    """CuPy asks each operand of a ufunc or a reduction whether it has this attribute."""
+def _before_cupy(array: object) -> None:
     _before_use(array, "CuPy")
     if modes.current().recording is not None:
         raise ForeignWorkError("CuPy's function")
+
+
+def _cupy_hook(array: object) -> Callable[..., None]:
+    """CuPy asks each operand of a ufunc or a reduction for this attribute, and calls what it finds.
+    CuPy 13 swallows any error of the asking, so the call must raise it."""
+    try:
+        _before_cupy(array)
+    except UntraceableError:
+        return lambda *given, **keywords: _before_cupy(array)
     raise AttributeError
 
 

@@ -31,10 +31,21 @@ def test_a_selection_has_no_length(device):
         dk.jit(lambda x: x[x > 0])(dk.zeros(2))
 
 
-@pytest.mark.parametrize("name", ["exp", "sum", "asarray", "sort", "cumsum", "mean"])
+@pytest.mark.parametrize("name", ["exp", "sum", "asarray", "cumsum", "mean"])
 def test_the_array_library_cannot_take_a_traced_array(device, name):
     with pytest.raises(TypeError, match="dk's function"):
         dk.jit(getattr(library_of(device), name))(dk.zeros(2))
+
+
+def test_the_librarys_sort_is_refused_or_follows_its_argument(device):
+    """CuPy 13's sort only calls the array's own methods."""
+    compiled = dk.jit(library_of(device).sort)
+    try:
+        compiled(dk.zeros(2))
+    except TypeError as error:
+        assert "dk's function" in str(error)
+    else:
+        assert_equal(compiled(dk.asarray([2, 1], "f4")), [1, 2])
 
 
 def test_a_closed_over_array_is_not_read_once_and_frozen(device):
