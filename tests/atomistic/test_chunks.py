@@ -47,6 +47,7 @@ def test_chunks_read_splines(device, jit):
 
 
 def test_a_large_structure_goes_by_chunks_and_repeats_each_layer_at_most_once(monkeypatch):
+    monkeypatch.setattr(field, "is_bundling", lambda: False)  # which would add other plans' steps
     monkeypatch.setattr(field, "WHOLE_BYTES", 10**6)
     monkeypatch.setitem(field._CHUNK_BYTES, dk.default_device().tuning, 3 * 10**6)
     calculator, atoms = atomistic.MACECalculator(mace("mp", dk.default_device())), crystal(5)

@@ -95,7 +95,7 @@ def test_a_users_potential_saves_and_loads(tmp_path):
         PowerSpectrum.load(path, like=PowerSpectrum([1, 8, 14], cutoff=3.9))
     with pytest.raises(ValueError, match="holds a PowerSpectrum"):
         ThreeHops.load(path)
-    with pytest.raises(ValueError, match="a class of your own has `load`"):
+    with pytest.raises(ValueError, match="with its class's `load`"):
         atomistic.load_potential(path)
 
     class Scaled(ThreeHops):

@@ -71,7 +71,7 @@ def test_a_changing_edge_count_meets_few_programs(model):
         moved.rattle(0.1, seed=seed)
         counts.add(model.prepare(moved).graph.num_edges)
         assert_close(compiled.get_forces(moved), eager.get_forces(moved), 1e-4)
-    ways = 2 if bundle.recording() else 1  # a bundle gets the networks too
+    ways = 6 if bundle.recording() else 1  # a bundle gets the networks and the chunks too
     assert len(compiled._memory.field._step._traces.cache) / ways <= 2 < len(counts)
 
 
