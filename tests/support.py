@@ -31,6 +31,15 @@ host_only = pytest.mark.skipif(
 )
 
 
+def has_eig():
+    """CuPy 13, Intel's GPUs and Windows lack it."""
+    try:
+        dk.linalg.eig(dk.eye(2))
+    except NotImplementedError:
+        return False
+    return True
+
+
 def assert_close(got, wanted, tolerance=1e-5):
     """An error is measured against its own element, or ten times the median one, as sums cancel.
     So a few large elements hide nothing."""

@@ -7,7 +7,7 @@ import pytest
 
 import dpkernels as dk
 from dpkernels import linalg
-from tests.support import assert_close, assert_equal
+from tests.support import assert_close, assert_equal, has_eig
 
 SHAPES = [(5, 3), (3, 5), (2, 4, 4), (2, 1, 6, 2), (1, 1), (0, 3), (3, 0), (0, 2, 2)]
 
@@ -100,13 +100,19 @@ def test_triangular_systems(normal, monkeypatch, count, direct):
             call(a, b[0, 0])
 
 
-def test_eigenvalues_of_general_and_hermitian_matrices(normal):
+def test_eigenvalues_of_general_matrices(normal):
+    if not has_eig():
+        pytest.skip("the device has no eig")
     x = normal(2, 6, 6)
     values, vectors = linalg.eig(x)
     assert_near(x @ vectors, vectors * values[:, None])
     assert_close(np.linalg.norm(vectors, axis=1), np.ones((2, 6)))
     assert_close(np.sort(abs(linalg.eigvals(x))), np.sort(abs(np.linalg.eigvals(x))), 1e-4)
     assert linalg.eig(x[:, :0, :0]).eigenvalues.shape == (2, 0)
+
+
+def test_eigenvalues_of_hermitian_matrices(normal):
+    x = normal(2, 6, 6)
     for side in "LU":
         values, vectors = linalg.eigh(x, side)
         assert_near(values, np.linalg.eigvalsh(x, side))
