@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parents[1] / "docs"
 DEVICES = {
-    "cpu": ("Two CPU cores", ("EPYC", "Xeon")),
+    "cpu": ("Two CPU cores", ("EPYC",)),
     "gpu": ("An NVIDIA H100 or H200", ("H100", "H200")),
 }
 _PEER = re.compile(
