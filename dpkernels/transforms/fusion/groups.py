@@ -135,9 +135,7 @@ class Group:
         plan = Plan(work, indices, bound, inner, conditions=source.conditions)
         if estimate.is_cheap and not work.has_loop:
             return plan
-        is_masked = bool(source.conditions) or any(
-            x.bounds[0] < 0 or x.bounds[1] >= size for x, size in zip(source.indices, shape)
-        )
+        is_masked = bool(source.conditions) or not views.is_inside(source.indices, shape)
         if not is_masked and math.prod(axis.size for axis in free) > math.prod(shape):
             return None
         missing = context.scope - free

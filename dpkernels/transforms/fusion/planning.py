@@ -36,14 +36,16 @@ class _Use(NamedTuple):
     plan: Plan | None  # None if the task writes elsewhere in the buffer
 
 
-def _covers(address: Index, size: int) -> bool:
-    """Whether it names each of `size` elements once."""
+def _covers(load: Load, whole: Strided) -> bool:
+    """Whether it names each element once. A load for a part of another array also runs on beyond
+    that part, where its value is not used."""
     step = 1
-    for term, factor in sorted(address.terms, key=lambda pair: abs(pair[1])):
+    for term, factor in sorted(load.address.terms, key=lambda pair: abs(pair[1])):
         if type(term) is not Axis or abs(factor) != step:
             return False
         step *= term.size
-    return step == size
+    is_inside = views.is_inside(load.place or (), whole.shape)
+    return is_inside and step == math.prod(whole.shape)
 
 
 def _scope(source: Source) -> Context:
@@ -137,10 +139,10 @@ class _Planner:
 
     def _as_host(self, work: Work, group: Group, loads: list[tuple[Load, Strided]]) -> Plan | None:
         """For a group that needs each element of the task's results once."""
-        (load, target), size = loads[0], math.prod(work.task.targets[0].shape)
+        load, target = loads[0]
         if any(other.place != load.place for other, _ in loads):
             return None
-        if load.place is None or not _covers(load.address, size):
+        if load.place is None or not _covers(load, target.owner.whole):
             return None
         source, context = views.written_at(target, load.place), load.context
         for other, _ in loads:

@@ -21,6 +21,10 @@ def address_in(view: Strided, indices: Indices) -> Index:
     return combined(offset_of(view), zip(indices, view.strides))
 
 
+def is_inside(indices: Indices, shape: Shape) -> bool:
+    return all(x.bounds[0] >= 0 and x.bounds[1] < size for x, size in zip(indices, shape))
+
+
 class _Run(NamedTuple):
     """How a view's axis moves along one of its buffer's."""
 

@@ -53,6 +53,19 @@ def test_one_launch(normal, name):
     assert len(events(ONE_LAUNCH[name], normal(19, 37))) == 1
 
 
+@pytest.mark.parametrize(
+    "part", [np.s_[1:], np.s_[:, 1:], np.s_[:2, :2], np.s_[:0:-1]], ids=lambda part: str(part)
+)
+def test_a_result_is_stored_whole_where_a_part_of_it_is_moved(normal, part):
+    def function(x):
+        y, new = x * 0.5 + x[0], dk.zeros(x.shape)
+        rows, columns = y[part].shape
+        new[:rows, :columns] = y[part]
+        return y, new * new
+
+    events(function, normal(19, 37))
+
+
 def test_what_is_taken_is_not_stored(normal):
     x, ids = normal(19, 37), dk.asarray(np.array([3, -1, 3, 0, 7]))
     for axis in (0, 1):
