@@ -25,7 +25,7 @@ _LONGEST_SHORT = 8
 Version = tuple[Buffer, int]  # and the position of the step that wrote it last, or -1
 
 
-def _as_task(step: Step) -> Task | None:
+def as_task(step: Step) -> Task | None:
     if type(step) is Deferred:
         return None if isinstance(step.form, Multiplication) else step.task
     if step.key == ("fill", 0):
@@ -159,7 +159,7 @@ def analysed(schedule: Schedule, memories: Memories) -> dict[int, Work]:
     works, opaque = {}, -1
     written: dict[Buffer, int] = collections.defaultdict(lambda: -1)
     for position, step in enumerate(schedule.steps):
-        task = _as_task(step)
+        task = as_task(step)
         if task and all(_is_plain(x) and x.owner not in schedule.flags for x in step.arrays):
             before = {
                 buffer: max(written[memories.of(buffer)], opaque if buffer.role.is_outside else -1)
