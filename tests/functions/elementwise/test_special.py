@@ -19,6 +19,13 @@ def test_beside_scipy(device, rng, name, dtype):
     np.testing.assert_allclose(getattr(dk, name)(x), wanted, 256 * eps, floor)
 
 
+def test_digamma_of_every_float16_is_right_near_its_roots_too(device):
+    x = np.arange(2**16, dtype="u2").view("f2")
+    with np.errstate(all="ignore"):
+        wanted = special.digamma(x.astype("f8")).astype("f2")
+    np.testing.assert_allclose(dk.asnumpy(dk.digamma(x)), wanted, 2**-10, 2**-22)
+
+
 def test_scipys_other_names():
     x, y = np.meshgrid(*[np.array([*EDGES, 1e-9, 0.4999, 0.9, -7], "f4")] * 2)
     for name, given in (("ndtr", [x]), ("logit", [x]), ("entr", [x]), ("xlogy", [x, y])):
