@@ -35,6 +35,12 @@ def test_a_loop_runs_in_one_kernel(device, rng, monkeypatch, step, size, reverse
     dk.tree_map(lambda a, b: assert_close(a, dk.asnumpy(b), 1e-4), function(x, v, xs), wanted)
 
 
+def test_a_gpu_does_not_leave_long_arrays_to_one_work_group(device, rng):
+    x, v, xs = (dk.asarray(rng.standard_normal(n, "f4")) for n in (16_000, 16_000, 37))
+    names = events(lambda x, v, xs: dk.scan(spread, (x, v), xs), x, v, xs)
+    assert ("scan_in_one" in names) == (device.tuning == "cpu")
+
+
 def test_a_recurrence_with_small_products_and_its_gradient(device, rng):
     def loss(scan, w, xs, h):
         last, sums = scan(lambda h, x: (dk.tanh(h @ w + x), dk.sum(h, 1)), h, xs)

@@ -24,6 +24,8 @@ from dpkernels.transforms.jit.schedule import Deferred, Schedule, has_effects
 FEWEST_STEPS = 32  # a shorter loop does not repay compiling
 _MOST_PARTS, _MOST_PRODUCT = 10, 1 << 17
 _SMALL_BODY = 700_000  # accesses and operations
+# A GPU's work-group stores this many elements in the time of a launch, or of reading a flag.
+_PER_LAUNCH, _PER_READ = 4096, 32768
 
 
 def _with_products_inside(lowering: Lowering) -> tuple[Schedule, Schedule]:
@@ -56,6 +58,17 @@ def _keeps_to_itself(step: Fused, carries: dict[Buffer, Buffer]) -> bool:
     )
 
 
+def _is_small(steps: Sequence[Fused], tilings: Sequence[Tiling], course: Course) -> bool:
+    """Whether one core or work-group is done with a step sooner than its launches would be."""
+    room = _PER_LAUNCH * len(steps) + _PER_READ * course.is_conditional
+    stored = sum(max(math.prod(store.view.shape) for store in step.stores) for step in steps)
+    return (
+        sum(each.effort for each in tilings) <= _SMALL_BODY
+        and all(each.is_accurate for each in tilings)
+        and (steps[0].device.tuning == "cpu" or stored <= room)
+    )
+
+
 def as_one_kernel(
     name: str, lowering: Lowering, scanned: Sequence[Strided], course: Course
 ) -> tuple[Run, list[Number]] | None:
@@ -73,8 +86,7 @@ def as_one_kernel(
     carries = {old: new.owner for old, new in zip(olds, body.results)}
     is_apart = len(steps) == 1 and not course.is_conditional and _keeps_to_itself(steps[0], carries)
     tilings = [Tiling(step.body, may_split=False, repeats=is_apart) for step in steps]
-    is_small = sum(each.effort for each in tilings) <= _SMALL_BODY
-    if not is_apart and not (is_small and all(each.is_accurate for each in tilings)):
+    if not is_apart and not _is_small(steps, tilings, course):
         return None
     way = "apart" if is_apart else "group" if steps[0].device.tuning == "gpu" else "alone"
     instances = [Instance(step.body, tiling, False) for step, tiling in zip(steps, tilings)]
