@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from dpkernels.core.registry import custom_op
+from dpkernels.core.rules import declare_reads
 from dpkernels.core.tracer import as_constant, is_differentiated
 from dpkernels.embedding.fbgemm.arguments import (
     VariableBatch,
@@ -89,6 +90,9 @@ def dense_embedding_codegen_lookup_function(
 _op = dense_embedding_codegen_lookup_function
 _op.rules.returns_bfloat16 = True
 _WEIGHTS, _INDICES, _OFFSETS, _FACTORS, _MASK = 0, 7, 8, 10, 11
+_ARGUMENTS = len(_op.schema.parameters)
+# Only the gradient for the sample weights reads the tables.
+declare_reads(_op, lambda moving: range(_WEIGHTS if _FACTORS in moving else 1, _ARGUMENTS))
 
 
 @_op.register_vjp

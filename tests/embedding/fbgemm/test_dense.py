@@ -132,3 +132,15 @@ def test_address_past_two_to_the_31_with_int32_indices(device):
     assert_equal(
         lookup(**small(**changes, **batch, hash_size_cumsum=[0, rows])), [np.arange(width)]
     )
+
+
+def test_the_tables_are_guarded_only_if_the_gradient_reads_them(device):
+    weights, *middle, factors, mask = lookup.samples()[0]
+    weights, factors = dk.asarray(weights), dk.asarray(factors)
+    out, of_tables = dk.vjp(lambda w: lookup(w, *middle, factors, mask), weights)
+    _, of_factors = dk.vjp(lambda f: lookup(weights, *middle, f, mask), factors)
+    wanted = dk.asnumpy(of_tables(out)[0])
+    weights[:] = 0
+    assert_equal(of_tables(out)[0], wanted)
+    with pytest.raises(RuntimeError, match="overwritten"):
+        of_factors(out)
