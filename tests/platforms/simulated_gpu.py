@@ -49,7 +49,7 @@ def total(*terms):
 
 
 def hoarding(count):
-    @dk.kernel
+    @dk.kernel(checked=False)  # a simulated GPU writes no report
     def hoard(item, out):
         shared = dl.local_array(count, dl.float32)
         shared[item.get_local_id(0)] = out[0]

@@ -104,7 +104,7 @@ def test_every_op_runs_on_its_samples(op):
     for arguments in op.samples():
         if SIMULATED:
             results = dk.tree_leaves(op(*arguments))
-            assert all(each.dtype != np.float64 for each in results)
+            assert np.float64 not in [each.dtype for each in results if type(each) is not int]
         else:
             dk.opcheck(op, *arguments, checks=["reference"])
 
@@ -123,11 +123,15 @@ def test_a_tensor_product():
 
 
 @pytest.mark.parametrize("jit", [False, True])
-def test_a_potential(jit):
+def test_a_potential(jit, monkeypatch):
     from ase.build import molecule
 
     from dpkernels.atomistic import SevenNetCalculator
+    from dpkernels.atomistic.neighbours.selection import Facts
 
+    if SIMULATED:  # what a real device finds out about water
+        facts = Facts(*(np.array([each]) for each in (0.97, 6, 2, False)))
+        monkeypatch.setattr(Facts, "of", lambda survey: facts)
     atoms = molecule("H2O")
     atoms.calc = SevenNetCalculator(sevennet_checkpoint("sevennet-0"), jit=jit)
     assert atoms.get_forces().shape == (3, 3)
