@@ -10,10 +10,10 @@ from matplotlib.figure import Figure
 DOCS = Path(__file__).parents[1] / "docs"
 DEVICES = {
     "cpu": ("Two CPU cores", ("EPYC",)),
-    "gpu": ("An NVIDIA H100 or H200", ("H100", "H200")),
+    "gpu": ("An NVIDIA H200", ("H200",)),
 }
 _PEER = re.compile(
-    "torch|jax|dpnp|numpy|cupy|cublas|call_kernel|fbgemm|e3nn|sevenn|mace|symmetrix|transformers",
+    "torch|jax|dpnp|numpy|cupy|cublas|call_kernel|fbgemm|e3nn|oeq|sevenn|mace|symmetrix|transformers",
     re.IGNORECASE,
 )
 

@@ -20,7 +20,7 @@ def rows(case: dict[str, Any]) -> str:
             lines.append(f"{other['label']:26}failed: {other['error'][:200]}")
             continue
         ratio, target = other["seconds"] / ours["seconds"], other["target"]
-        verdict = "" if target is None else f"{target:8g}" + "  missed" * (ratio < target)
+        verdict = "" if target is None else f"{target:8.3g}" + "  missed" * (ratio < target)
         lines.append(
             f"{other['label']:26}{1e3 * other['seconds']:10.3f}{ratio:8.2f}{verdict}"
             + "  RESULTS DIFFER" * failed(other)
