@@ -222,7 +222,8 @@ def test_stop_gradient_keeps_the_batch(rng):
 
 
 def test_every_built_in_op_has_its_rules():
-    """The rest write to tables, take no array, or only move indices. `vmap` loops over them."""
+    """The rest write to tables, take no array, move indices, or find hashed ids' rows. `vmap` loops
+    over them."""
     exempt = {"_update_rows", "_fill_uniform", "_quantize_rows", "_full", "_even_offsets"}
     exempt |= {"_bucket_indices", "_move_partials", "_index_edges", "_link_edges", "_iota"}
     exempt |= {"_tabulated_convolution", "_noise_of_step", "invert_permute"}

@@ -13,7 +13,12 @@ from dpkernels.functions.elementwise.evaluation import broadcast_shape
 from dpkernels.functions.elementwise.op import fixed
 from dpkernels.functions.indexing.grouping import RowIndex, checked_records
 from dpkernels.functions.indexing.segments import sum_rows, take_rows
-from dpkernels.functions.indexing.sorting import MAX_KEYS, POSITION_BITS, POSITION_MASK
+from dpkernels.functions.indexing.sorting import (
+    MAX_KEYS,
+    PAST_THE_LIMIT,
+    POSITION_BITS,
+    POSITION_MASK,
+)
 from dpkernels.functions.views import broadcast_to, checked_axes, reshape
 from dpkernels.language import promotion
 from dpkernels.runtime import arrays
@@ -31,8 +36,7 @@ def _index_into(shape: Shape, places: Array) -> RowIndex:
     result = broadcast_shape("take_along_axis", [rows, places.shape])
     if math.prod(shape) >= MAX_KEYS or math.prod(result) > POSITION_MASK:
         raise ValueError(
-            f"{math.prod(result):,} indices into an array of shape {shape} are past the limit "
-            "of 2**31 - 1 indices and 2**32 - 1 rows"
+            f"{math.prod(result):,} indices into an array of shape {shape} are {PAST_THE_LIMIT}"
         )
     row, position = (reshape(iota(math.prod(each), device), each) for each in (rows, result))
     return RowIndex(ravel(_record(row, shape[-1], places, position)), math.prod(shape))

@@ -16,6 +16,7 @@ from dpkernels.functions.elementwise.op import fixed
 from dpkernels.functions.indexing.alarm import Alarm, expect_in_range, expect_integers
 from dpkernels.functions.indexing.sorting import (
     MAX_KEYS,
+    PAST_THE_LIMIT,
     POSITION_BITS,
     POSITION_MASK,
     sort_records,
@@ -69,8 +70,8 @@ def _joined_records(records: Array, rows: int, apart: bool) -> Array:
     *outer, size, length = records.shape
     if size * length > POSITION_MASK or size * rows * apart >= MAX_KEYS:
         raise ValueError(
-            f"vmap: {size:,} examples of {length:,} indices into {rows:,} rows are past the limit "
-            "of 2**31 - 1 indices and 2**32 - 1 rows in all"
+            f"vmap: {size:,} examples of {length:,} indices into {rows:,} rows are "
+            f"{PAST_THE_LIMIT} in all"
         )
     out = arrays.allocate((*outer, size * length), records.dtype, arrays.device_of(records))
     source, target = (arrays.describe(x).flat(0, x.size) for x in (contiguous(records), out))

@@ -12,6 +12,7 @@ from dpkernels.runtime.geometry import Array
 POSITION_BITS = 31
 POSITION_MASK = (1 << POSITION_BITS) - 1
 MAX_KEYS = 1 << (63 - POSITION_BITS)
+PAST_THE_LIMIT = "past the limit of 2**31 - 1 indices and 2**32 - 1 rows"
 _DIGIT_BITS = 14
 _DIGITS = 1 << _DIGIT_BITS
 _MAX_BLOCKS = 32
@@ -143,10 +144,7 @@ def sort_records(records: Array, keys: int) -> Array:
     """Sort records with keys below `keys`; ties keep their order. The input is reused."""
     device, bits = arrays.device_of(records), max((keys - 1).bit_length(), 1)
     if keys > MAX_KEYS or records.size > POSITION_MASK:
-        raise ValueError(
-            f"{records.size:,} indices into {keys:,} rows are past the limit of "
-            "2**31 - 1 indices and 2**32 - 1 rows"
-        )
+        raise ValueError(f"{records.size:,} indices into {keys:,} rows are {PAST_THE_LIMIT}")
     if device.tuning == "gpu":
         return _sort_together(records, bits)
     width = -(-bits // -(-bits // _DIGIT_BITS))

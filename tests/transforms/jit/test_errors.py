@@ -45,6 +45,7 @@ def test_the_librarys_sort_is_refused_or_follows_its_argument(device):
     except TypeError as error:
         assert "dk's function" in str(error)
     else:
+        assert library_of(device).__name__ == "cupy"
         assert_equal(compiled(dk.asarray([2, 1], "f4")), [1, 2])
 
 
