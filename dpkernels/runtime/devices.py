@@ -1,5 +1,6 @@
 """Finding devices by filter string."""
 
+import contextlib
 import functools
 import importlib
 import re
@@ -10,6 +11,7 @@ from typing import Protocol
 from dpkernels import settings
 from dpkernels.errors import DeviceNotFoundError
 from dpkernels.plumbing.interrupts import uninterrupted
+from dpkernels.runtime import driver_room
 from dpkernels.runtime.backend import Device
 from dpkernels.runtime.cuda import installation
 
@@ -29,11 +31,13 @@ DeviceLike = Device | str | Foreign | None
 def discover(backend: str) -> list[Device] | Exception:
     """The devices of "sycl" or "cuda", or the reason why that backend does not load."""
     try:
-        with uninterrupted():  # a half-loaded stack cannot be loaded again
+        # A half-loaded stack cannot be loaded again.
+        with uninterrupted(), contextlib.ExitStack() as stack:
             if backend == "sycl":
                 import _dpkernels_loader
 
                 _dpkernels_loader.prepare()
+                stack.enter_context(driver_room.held())
             return importlib.import_module(f"dpkernels.runtime.{backend}.backend").discover()
     except Exception as error:  # CuPy reports a missing driver with classes of its own
         return error

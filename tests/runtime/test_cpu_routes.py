@@ -1,9 +1,11 @@
 """The ways to a CPU: in the calling thread, on all cores, and through SYCL's queue."""
 
 import gc
+import mmap
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -165,3 +167,10 @@ with pytest.raises(RuntimeError, match="did not finish"):
     wanted = np.cumsum(np.cumsum(np.cumsum(np.arange(5.0)) + 1) + 1) + 1
     assert str(wanted.tolist()) in printed
     assert "go through SYCL" in printed and "this test took it away" in printed
+
+
+@on_linux
+def test_later_mappings_lie_above_the_driver_which_then_need_not_read_them():
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    driver = int(next(line for line in lines if "libintelocl" in line).partition("-")[0], 16)
+    assert np.frombuffer(mmap.mmap(-1, 1 << 30), "u1").ctypes.data > driver
