@@ -4,6 +4,7 @@ input."""
 import ast
 import cmath
 import enum
+import functools
 import math
 import textwrap
 import types
@@ -49,6 +50,23 @@ def is_own(function: types.FunctionType) -> bool:
     return str(function.__globals__.get("__name__")).startswith("dpkernels.")
 
 
+@functools.lru_cache(maxsize=1024)
+def _outline(source: str) -> tuple[tuple[tuple[str, int], ...], bool]:
+    """The dotted names that a function reads, each with its first line; and whether it loops."""
+    pending: list[ast.AST] = list(reversed(definition(source, 1).body))
+    reads: dict[str, int] = {}
+    has_loops = False
+    while pending:
+        node = pending.pop()
+        has_loops |= isinstance(node, (ast.For, ast.While))
+        if name := dotted_name(node):
+            reads.setdefault(name, node.lineno)  # type: ignore[attr-defined]
+        else:
+            annotation = getattr(node, "annotation", None)
+            pending += reversed([x for x in ast.iter_child_nodes(node) if x is not annotation])
+    return tuple(reads.items()), has_loops
+
+
 class Capture:
     """`program` holds one record per function, the kernel first; `places` says where each
     stands."""
@@ -89,19 +107,10 @@ class Capture:
         self.program.append(record)
         self.places.append(SourceLine(function.__code__.co_filename, first_line))
         self._open.append(function)
-        body = definition(source, first_line).body
-        pending: list[ast.AST] = list(reversed(body))
-        while pending:
-            node = pending.pop()
-            self.has_users_loops |= isinstance(node, (ast.For, ast.While)) and not is_own(function)
-            if name := dotted_name(node):
-                self._bind(function, name.split("."), record.names, node.lineno)  # type: ignore[attr-defined]
-            else:
-                annotation = getattr(node, "annotation", None)
-                children = [
-                    child for child in ast.iter_child_nodes(node) if child is not annotation
-                ]
-                pending += reversed(children)
+        reads, has_loops = _outline(source)
+        self.has_users_loops |= has_loops and not is_own(function)
+        for name, line in reads:
+            self._bind(function, name.split("."), record.names, first_line + line - 1)
         for name, value in defaults_of(function).items() if function is not self._kernel else ():
             record.defaults[name] = self._encoded(f"the default of {name}", value, first_line)
         self._open.pop()

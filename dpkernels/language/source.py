@@ -10,7 +10,7 @@ def definition(source: str, first_line: int) -> ast.FunctionDef:
         first_line -= 1
     else:
         node = ast.parse(source).body[0]
-    return ast.increment_lineno(node, first_line - 1)
+    return ast.increment_lineno(node, first_line - 1) if first_line != 1 else node
 
 
 def parameters_of(node: ast.FunctionDef) -> list[str]:
