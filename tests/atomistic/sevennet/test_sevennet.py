@@ -41,8 +41,10 @@ def atoms_of(case, model):
 
 @pytest.mark.parametrize("file", MODELS)
 def test_agreement_with_the_authors_calculator(device, file):
+    model, calculator = load(MODELS[file], device), None
     for case in cases(file).values():
-        atoms = atoms_of(case, load(MODELS[file], device))
+        atoms = atoms_of(case, model)
+        atoms.calc = calculator = calculator or atoms.calc  # which keeps its splines
         assert atoms.get_potential_energy() == pytest.approx(case["energy"], abs=2e-5 * len(atoms))
         np.testing.assert_allclose(atoms.get_forces(), case["forces"], rtol=0, atol=1e-4)
         if "stress" in case:
