@@ -6,7 +6,11 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import psutil
 
 from platforms import debian
 
@@ -22,13 +26,17 @@ _WINE = {
     "PYTHONIOENCODING": "utf-8",
 }
 _VENDORS = r"HKLM\SOFTWARE\Khronos\OpenCL\Vendors"
+_PEAK_BYTES = 10 << 30  # of one file of tests
+_ALL_SKIPPED = 5  # pytest's status for a module that skips itself
 
 
 def wine(*command: str | Path) -> tuple[int, str]:
     line = debian.inside("env", "-C", _CHECKOUT, "wine", *command, variables=_WINE)
-    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    done = subprocess.run(line, **streams, text=True, errors="replace", check=False)
-    return done.returncode, done.stdout
+    # Wine's server outlives the program that starts it, and would hold a pipe open.
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
+        status = subprocess.call(line, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+        output.seek(0)
+        return status, output.read()
 
 
 def _install() -> None:
@@ -76,13 +84,17 @@ def _doctor_names_a_cure_that_works() -> bool:
     return not status
 
 
+def _passes(file: Path) -> bool:
+    status, printed = wine(_PYTHON / "python.exe", "-m", "pytest", "-q", "-rfEs", file)
+    print(f"{file}\n{printed}", flush=True)
+    return status in (0, _ALL_SKIPPED)
+
+
 def test() -> bool:
     prepare()
-    if not (passed := _doctor_names_a_cure_that_works()):
+    if not _doctor_names_a_cure_that_works():
         return False
     # A process for each file, since the driver never frees a kernel.
-    for file in sorted(Path("tests").rglob("test_*.py")):
-        status, printed = wine(_PYTHON / "python.exe", "-m", "pytest", "-q", "-rfEs", file)
-        print(file, printed, sep="\n", flush=True)
-        passed &= not status
-    return passed
+    at_once = max(min(os.cpu_count() or 1, psutil.virtual_memory().total // _PEAK_BYTES), 1)
+    with ThreadPoolExecutor(at_once) as pool:
+        return all(list(pool.map(_passes, sorted(Path("tests").rglob("test_*.py")))))
