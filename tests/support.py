@@ -40,6 +40,10 @@ def has_eig():
     return True
 
 
+def runs_here(op):
+    return op.name != "dk::_eig" or has_eig()
+
+
 def assert_close(got, wanted, tolerance=1e-5):
     """An error is measured against its own element, or ten times the median one, as sums cancel.
     So a few large elements hide nothing."""

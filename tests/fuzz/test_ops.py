@@ -4,7 +4,7 @@ import numpy as np
 
 import dpkernels as dk
 from tests.fuzz.budget import seeds
-from tests.support import has_eig
+from tests.support import runs_here
 from tests.transforms.plainly import assert_trees_close
 
 OPS = [*dk.ops.dk, *dk.ops.fbgemm]
@@ -49,7 +49,7 @@ def test_values_under_vjp_and_derivatives(device, seed):
     for op in OPS[seed % 4 :: 4]:
         if device.tuning == "gpu" and hasattr(op, "expression") and op is not dk.muladd:
             continue  # they differ only in their formula, which the CPU's tuning checks
-        if op.name == "dk::_eig" and not has_eig():
+        if not runs_here(op):
             continue
         cases = op.samples(seed=seed + 1)
         assert cases, f"{op.name} has no samples"

@@ -6,14 +6,14 @@ import pytest
 import dpkernels as dk
 from dpkernels.runtime import arrays
 from tests.samples import unique
-from tests.support import has_eig
+from tests.support import runs_here
 
 BUILT_IN = [*dk.ops.dk, *dk.ops.fbgemm]
 
 
 @pytest.mark.parametrize("op", BUILT_IN, ids=lambda op: op.name)
 def test_built_in_op(device, op):
-    if op.name == "dk::_eig" and not has_eig():
+    if not runs_here(op):
         pytest.skip("the device has no eig")
     # Elementwise ops differ only in their formula, which the CPU's tuning checks in full.
     formula_only = device.tuning == "gpu" and hasattr(op, "expression") and op is not dk.muladd
