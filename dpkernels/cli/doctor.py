@@ -58,7 +58,7 @@ def _cure_for_the_cpu() -> str:
             r"ordinary shell, or run once `reg add HKLM\SOFTWARE\Khronos\OpenCL\Vendors /v "
             f'"{driver}" /t REG_DWORD /d 0 /f`'
         )
-    return f"`{_stack_command()}` brings intel-opencl-rt. Check ONEAPI_DEVICE_SELECTOR too"
+    return f"`{_stack_command()}` brings intel-opencl-rt"
 
 
 def _sycl() -> bool:
@@ -87,7 +87,8 @@ def _sycl() -> bool:
     _say("ok", f"SYCL: {_version('dpctl')}, {_version('dpnp')}")
     names = [each.filter_string for each in found]
     if not any(":cpu:" in name for name in names):
-        _say("missing", f"no OpenCL CPU driver: {_cure_for_the_cpu()}")
+        cure = _cure_for_the_cpu()
+        _say("missing", f"no OpenCL CPU driver: {cure}. Check ONEAPI_DEVICE_SELECTOR too")
     for each in (each for each in found if each.slow_launches):
         route = f"launches on {each.filter_string} go through SYCL, at 20 microseconds or more"
         _say("slow", f"{route}: {each.slow_launches}")

@@ -51,6 +51,7 @@ def test_doctor_mends_a_stack_from_conda_with_conda(tmp_path, monkeypatch, capsy
     (tmp_path / "conda-meta" / "dpctl-0.22.1-py314_0.json").touch()
     monkeypatch.setattr(sys, "prefix", str(tmp_path))
     monkeypatch.setattr(doctor.devices, "discover", lambda family: [])
+    monkeypatch.setattr(doctor, "_is_administrator", lambda: False)
     doctor._sycl()
     assert "conda install -c conda-forge dpnp intel-opencl-rt" in capsys.readouterr().out
 
