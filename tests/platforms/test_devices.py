@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -11,13 +12,14 @@ import dpkernels as dk
 from dpkernels.cli import doctor, main
 from dpkernels.runtime import devices
 from dpkernels.runtime.cuda import installation
-from tests.support import ROOT, host_only, run_python
+from tests.support import ROOT, has_eig, host_only, run_python
 
 
 @host_only
 def test_everything_runs_without_float64():
     tests = ("-m", "pytest", "-q", "tests/platforms/without_float64.py")
-    assert "skipped" not in run_python(*tests, cwd=ROOT, TESTS_HIDE_FLOAT64=1).stdout
+    printed = run_python(*tests, cwd=ROOT, TESTS_HIDE_FLOAT64=1).stdout
+    assert re.findall(r"(\d+) skipped", printed) == ["1"] * (not has_eig())
 
 
 def test_gpus_rank_cuda_then_level_zero_then_opencl(monkeypatch):

@@ -94,7 +94,7 @@ def test_a_file_that_is_cut_anywhere_gives_whole_frames_or_an_error(tmp_path, na
             refused += 1
             assert re.search(rf"{name}(, frame \d|:| holds)", str(error))
         else:
-            assert name == "cut.xyz" and b"\n" in whole[end - 1 : end + 1]
+            assert name == "cut.xyz" and re.search(b"[\r\n]", whole[end - 1 : end + 1])
             np.testing.assert_allclose(data[-1].forces, labels(len(data) - 1)[1], atol=1e-7)
     assert refused > 30
 

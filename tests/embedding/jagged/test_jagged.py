@@ -153,7 +153,7 @@ def test_runs_of_any_length_cross_work_items(device, rng, dtype):
 
 def test_preallocated_results_land_in_the_callers_arrays(device):
     def into(*outs):
-        batch = (np.array([1, 0]), np.array([[1], [2]]), np.array([5, 6, 7]), None, 3)
+        batch = (np.array([1, 0]), np.array([[1], [2]], "i8"), np.array([5, 6, 7]), None, 3)
         return FBGEMM.permute_2D_sparse_preallocated_out(*batch, *outs)
 
     for call, place in itertools.product((into, dk.jit(into)), (np.array, dk.asarray)):
