@@ -2,7 +2,7 @@
 
 
 def basics(np):
-    a = np.arange(15).reshape(3, 5)
+    a = np.arange(15, dtype="int64").reshape(3, 5)
     yield a.shape, a.ndim, a.size, a.itemsize, isinstance(a, np.ndarray), a.dtype.name, len(a)
     yield np.array([(1.5, 2, 3), (4, 5, 6)]), np.array([[1, 2], [3, 4]], dtype=complex)
     yield np.ones((2, 3), dtype=np.int16), np.arange(0, 2, 0.3), np.linspace(0, 2 * np.pi, 9)

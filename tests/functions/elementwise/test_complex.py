@@ -42,6 +42,8 @@ def test_values_over_the_whole_range(dtype, rng):
         with np.errstate(all="ignore"):
             wide = z.astype("c16")
             wanted = getattr(np, name)(wide)
+            if name == "sqrt":  # on Windows, NumPy halves the roots of the largest numbers
+                wanted = np.vectorize(cmath.sqrt)(wide)
             if name in ("log1p", "expm1"):
                 series = wide + wide * wide / (2 if name == "expm1" else -2)
                 wanted = np.where(abs(wide) < 1e-8, series, wanted)

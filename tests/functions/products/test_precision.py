@@ -5,7 +5,7 @@ import pytest
 
 import dpkernels as dk
 from dpkernels import o3
-from tests.support import assert_close, assert_equal
+from tests.support import assert_close, assert_equal, not_on_windows
 
 
 def test_float16_is_summed_in_float32_and_rounded_once(device, rng):
@@ -58,6 +58,7 @@ WRAPPERS = {
 }
 
 
+@not_on_windows("direct route to BLAS")
 @pytest.mark.parametrize("name", WRAPPERS)
 def test_a_gradient_keeps_the_precision_of_its_product(device, used, name):
     size = (
@@ -73,6 +74,7 @@ def test_a_gradient_keeps_the_precision_of_its_product(device, used, name):
     assert len(used) >= 3 and set(used) == {"float32"}
 
 
+@not_on_windows("direct route to BLAS")
 def test_the_precision_is_part_of_every_key(device, used):
     x = dk.ones((67, 67 + (device.tuning == "gpu")), "float32")
     both = dk.jit(lambda x: x @ x.T + rounded(x, x.T))

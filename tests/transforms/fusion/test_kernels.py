@@ -5,7 +5,7 @@ import pytest
 
 import dpkernels as dk
 from dpkernels.functions.elementwise import catalogue
-from tests.support import assert_close, assert_equal
+from tests.support import assert_close, assert_equal, not_on_windows
 from tests.transforms.plainly import events
 
 
@@ -173,6 +173,7 @@ def test_arguments_that_overlap_are_updated_in_order(device):
         assert_equal(x, wanted)
 
 
+@not_on_windows("direct route to BLAS")
 def test_blas_scales_adds_and_works_on_heads_where_they_lie(normal):
     def heads(x):
         return x.reshape(2, 20, 3, 18).swapaxes(1, 2)
