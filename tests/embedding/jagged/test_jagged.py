@@ -153,11 +153,11 @@ def test_runs_of_any_length_cross_work_items(device, rng, dtype):
 
 def test_preallocated_results_land_in_the_callers_arrays(device):
     def into(*outs):
-        batch = (np.array([1, 0]), np.array([[1], [2]], "i8"), np.array([5, 6, 7]), None, 3)
-        return FBGEMM.permute_2D_sparse_preallocated_out(*batch, *outs)
+        batch = (np.array(each, "i8") for each in ([1, 0], [[1], [2]], [5, 6, 7]))
+        return FBGEMM.permute_2D_sparse_preallocated_out(*batch, None, 3, *outs)
 
     for call, place in itertools.product((into, dk.jit(into)), (np.array, dk.asarray)):
-        lengths, values = place(np.zeros(3, "i8")), place(np.full(4, 9))
+        lengths, values = place(np.zeros(3, "i8")), place(np.full(4, 9, "i8"))
         call(lengths, values)
         assert_equal(lengths, [2, 1, 0])
         assert_equal(values, [6, 7, 5, 9])
