@@ -27,7 +27,6 @@ _WINE = {
 }
 _VENDORS = r"HKLM\SOFTWARE\Khronos\OpenCL\Vendors"
 _PEAK_BYTES = 10 << 30  # of one file of tests
-_ALL_SKIPPED = 5  # pytest's status for a module that skips itself
 
 
 def wine(*command: str | Path) -> tuple[int, str]:
@@ -87,7 +86,7 @@ def _doctor_names_a_cure_that_works() -> bool:
 def _passes(file: Path) -> bool:
     status, printed = wine(_PYTHON / "python.exe", "-m", "pytest", "-q", "-rfEs", file)
     print(f"{file}\n{printed}", flush=True)
-    return status in (0, _ALL_SKIPPED)
+    return not status
 
 
 def test() -> bool:
