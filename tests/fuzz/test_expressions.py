@@ -29,6 +29,12 @@ def through_float64(function):
     return lambda x: function(x.astype("f8")).astype(inexact(x).dtype)
 
 
+def gammaln(x):
+    """SciPy's loggamma keeps its digits near the roots at 1 and 2, and its gammaln does not."""
+    found = special.gammaln(np.where(np.isinf(x), np.inf, x))
+    return np.where((x > 0.5) & (x < 2.5), special.loggamma(x + 0j).real, found)
+
+
 def gelu(x):
     wide = x.astype("f8")
     return (0.5 * wide * by_math("erfc", -wide / 2**0.5)).astype(
@@ -54,7 +60,7 @@ def whole(name):
 MODELS = {
     "erf": through_float64(lambda x: by_math("erf", x)),
     **{name: through_float64(getattr(special, name)) for name in FROM_SCIPY},
-    "gammaln": through_float64(lambda x: special.gammaln(np.where(np.isinf(x), np.inf, x))),
+    "gammaln": through_float64(gammaln),
     "sigmoid": through_float64(lambda x: 1 / (1 + np.exp(-x))),
     "silu": through_float64(lambda x: x / (1 + np.exp(-x))),
     "softplus": through_float64(lambda x: np.logaddexp(x, 0)),
