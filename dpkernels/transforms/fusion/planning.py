@@ -12,6 +12,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from dpkernels.runtime.geometry import Shape
 from dpkernels.runtime.programs.steps import Step, StepKind
 from dpkernels.runtime.programs.virtual import Buffer, Role
 from dpkernels.runtime.strided import Strided
@@ -36,16 +37,17 @@ class _Use(NamedTuple):
     plan: Plan | None  # None if the task writes elsewhere in the buffer
 
 
-def _covers(load: Load, whole: Strided) -> bool:
-    """Whether it names each element once. A load for a part of another array also runs on beyond
+def _covers(address: Index, place: views.Indices, shape: Shape) -> bool:
+    """Whether a load names each element once. One for a part of another array also runs on beyond
     that part, where its value is not used."""
+    if not views.is_inside(place, shape):
+        return False
     step = 1
-    for term, factor in sorted(load.address.terms, key=lambda pair: abs(pair[1])):
+    for term, factor in sorted(address.terms, key=lambda pair: abs(pair[1])):
         if type(term) is not Axis or abs(factor) != step:
             return False
         step *= term.size
-    is_inside = views.is_inside(load.place or (), whole.shape)
-    return is_inside and step == math.prod(whole.shape)
+    return step == math.prod(shape)
 
 
 def _scope(source: Source) -> Context:
@@ -142,7 +144,7 @@ class _Planner:
         load, target = loads[0]
         if any(other.place != load.place for other, _ in loads):
             return None
-        if load.place is None or not _covers(load, target.owner.whole):
+        if load.place is None or not _covers(load.address, load.place, target.owner.whole.shape):
             return None
         source, context = views.written_at(target, load.place), load.context
         for other, _ in loads:
