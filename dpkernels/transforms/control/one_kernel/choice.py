@@ -24,7 +24,7 @@ from dpkernels.transforms.jit.schedule import Deferred, Schedule, has_effects
 FEWEST_STEPS = 32  # a shorter loop does not repay compiling
 _MOST_PARTS, _MOST_PRODUCT = 10, 1 << 17
 _SMALL_BODY = 700_000  # accesses and operations
-# A GPU's work-group stores this many elements in the time of a launch, or of reading a flag.
+# Estimates of the elements that a GPU's work-group stores in the time of a launch, and of a read.
 _PER_LAUNCH, _PER_READ = 4096, 32768
 
 
