@@ -34,6 +34,8 @@ class Rules:
     reads_result: bool = True
     # The arguments that the gradient rule writes. It must get those very arrays, and never copies.
     updates: tuple[int, ...] = ()
+    # The arguments whose arrays no user can reach, so that a tape need not digest them.
+    private: tuple[int, ...] = ()
     jvp_takes_needs: bool = False
     takes_absent_cotangents: bool = False
     returns_bfloat16: bool = False  # a uint16 result then holds bits, and has a gradient

@@ -101,12 +101,12 @@ class Pullback:
         cotangent = writes.current(cotangent)
         with writes.followed_by(None):
             tree_map(seed, self.output, cotangent)
-            expect_intact(
-                tape, list(walk_back(tape.entries if consume else [*tape.entries], pending))
-            )
+            sealed = list(walk_back(tape.entries if consume else [*tape.entries], pending))
             found = {each.slot: pending.take(each.slot) for each in leaves(self._inputs)}
         siblings = list({each.level for each in found.values() if isinstance(each, Tracer)})
         gradients = tree_map(collect, self._inputs, self._primals)
+        with writes.followed_by(None):
+            expect_intact(tape, sealed)  # last, since it waits for the device
         if (follower := writes.follower.get()) is not None:
             follower.note_allocation(gradients)
         return gradients

@@ -190,7 +190,9 @@ class Tape(Level):
                 entry := Entry(op.name, op, [*arguments, result], sources, slots, recalls)
             )
             if self._seals_all:
-                saved = leaves([entry.values[n] for n in entry.saved()])
+                saved = leaves(
+                    [entry.values[n] for n in entry.saved() if n not in op.rules.private]
+                )
                 self._seal(entry, [each for each in saved if id(each) not in hidden])
         if members is result:
             return rebuilt(result, [self.trace(member) for member in members])

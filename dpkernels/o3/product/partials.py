@@ -29,6 +29,7 @@ from dpkernels.runtime.backend import Device
 from dpkernels.runtime.geometry import Array, Shape
 
 _SHARED_ROWS = {"cpu": 32, "gpu": 1024}  # partial sums of a shared weight's gradient
+_EDGES = 5  # the position of that argument
 
 
 @builtin_kernel
@@ -186,6 +187,7 @@ def partials(
 
 
 partials.rules.takes_absent_cotangents = True
+partials.rules.private = (_EDGES,)
 
 
 @partials.register_vjp
@@ -228,7 +230,7 @@ def _batch(size: int, batched: tuple, *arguments: Any) -> tuple[Array, ...]:
         w = broadcast_to(aligned(w, 2) if batched[W] else w, (size, count, form.dims[W]))
     if edges is not None:
         rows[X], rows[Z] = edges.senders.rows, edges.receivers.rows
-        edges = edges.joined(size, batched[5])
+        edges = edges.joined(size, batched[_EDGES])
     x, y, z = (folded(size, batched[n], each) for n, each in ((X, x), (Y, y), (Z, z)))
     w = w if form.shared else folded(size, batched[W] or spreads, w)
     found = zip(wanted, partials(x, y, w, z, form, edges, wanted))

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -6,6 +8,7 @@ from dpkernels import o3
 from dpkernels.kernels.store import lookup
 from dpkernels.o3.product.form import Z
 from dpkernels.o3.product.partials import partials_reference
+from dpkernels.transforms.seals import Seals
 from tests.support import DATA, assert_close, assert_equal
 
 
@@ -85,6 +88,24 @@ def test_a_channelwise_convolution_with_shared_weights(device, rng):
         rng.integers(4, size=99),
         4,
     )
+
+
+def test_a_convolutions_gradient_digests_only_what_the_caller_can_overwrite(device, rng):
+    conv = o3.TensorProductConv(
+        o3.ChannelwiseTensorProduct("2x1o", "1o", "1e", shared_weights=False)
+    )
+    inputs = list(map(dk.asarray, normal(rng, (4, 6), (5, 3), (5, 2))))
+    rows, cols = map(dk.asarray, rng.integers(4, size=(2, 5)))
+    graph = o3.Graph(rows, cols, 4)
+    out, pullback = dk.vjp(lambda *traced: conv(*traced, graph), *inputs)
+    wanted = dk.asnumpy(pullback(out)[0])
+    rows[:] = cols[:] = 0
+    with mock.patch.object(Seals, "of", autospec=True, side_effect=Seals.of) as digested:
+        assert_equal(pullback(out)[0], wanted)
+    assert digested.call_count == len(inputs)
+    inputs[2][0] = 7
+    with pytest.raises(RuntimeError, match="overwritten"):
+        pullback(out)
 
 
 def test_leading_axes_broadcast_and_may_be_empty(device, rng):
