@@ -79,6 +79,7 @@ OPERATIONS = [
     lambda rng, x, y: x * dk.tanh(like(x, y)),
     lambda rng, x, y: dk.add(x, dk.tanh(like(x, y)), out=x),
     lambda rng, x, y: x + like(x, y)[:1],
+    lambda rng, x, y: x + window(rng, dk.arange(x.shape[-1] + 3, dtype=x.dtype), x.shape[-1:]),
     lambda rng, x, y: x - summed(rng, like(x, y), y),
     summed,
     lambda rng, x, y: dk.add(*windows(rng, x, y)),
