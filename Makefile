@@ -9,6 +9,8 @@ EXTRAS = examples,atomistic,mpi,test,lint,docs
 CONDA ?= $(firstword $(shell command -v micromamba mamba conda) micromamba)
 ROUNDS ?= 40
 SEED ?= 1
+# After each product, the idle threads of NumPy's BLAS would spin on the other workers' cores.
+PYTEST = OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist worksteal
 
 .PHONY: demo test test-lammps fuzz platforms lint site reference bench weights ratings packages gpu-bundle
 
@@ -17,7 +19,7 @@ demo: $(VENV)/installed
 
 test: $(VENV)/installed $(WEIGHTS) $(RATINGS)
 	$(BIN)/python -m compileall -q dpkernels
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+	$(PYTEST) --maxprocesses 8
 
 # The potentials inside conda-forge's LAMMPS, which CONDA installs in an environment of its own.
 test-lammps: .venv-lammps/installed
@@ -29,7 +31,7 @@ fuzz: $(VENV)/installed
 	status=0; for round in $$(seq $(SEED) $$(($(SEED) + $(ROUNDS) - 1))); do \
 		echo "SEED=$$round"; \
 		DPKERNELS_CACHE=build/fuzz-cache FUZZ_SEED=$$round \
-			$(BIN)/python -m pytest -q -n auto --dist worksteal tests/fuzz || status=1; \
+			$(PYTEST) tests/fuzz || status=1; \
 	done; exit $$status
 
 # Intel's GPU drivers and Wine, on Debian, as root. It reads the kernels that the tests cached.
