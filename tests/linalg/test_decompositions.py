@@ -33,6 +33,16 @@ def assert_near(got, wanted, tolerance=1e-4):
     np.testing.assert_allclose(got, wanted, tolerance, tolerance)
 
 
+def test_qr_in_blocks_and_beside_a_bad_matrix(normal):
+    x = normal(2, 300, 140)
+    x[0, 5, 5] = np.nan
+    for mode in ("reduced", "complete"):
+        q, r = linalg.qr(x, mode)
+        assert np.isnan(r[0]).any()
+        assert_near(q[1] @ r[1], x[1])
+        assert_near(adjoint(q[1]) @ q[1], np.eye(q.shape[-1], dtype=x.dtype))
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 def test_qr_svd_and_pinv(normal, shape):
     x, count = normal(*shape), min(shape[-2:])

@@ -11,9 +11,9 @@ import operator
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import dpctl
 import dpctl.memory
@@ -169,6 +169,9 @@ class SyclDevice(Device):
                     f"{name}: on {self.filter_string} this is dpnp's work, whose kernels may wrap "
                     f"around in an array of over {self._largest_allocation:,} bytes; work on parts"
                 )
+        if name == "linalg.qr" and self._has_mkl():
+            factorise = functools.partial(lapack.qr, is_complete=keywords["mode"] == "complete")
+            return cast(Array, self._on_the_host(factorise, cast(Array, arguments[0])))
         with uninterrupted():
             if name.startswith("linalg."):
                 return lapack.call(name.partition(".")[2], self.queue, *arguments, **keywords)
@@ -313,9 +316,14 @@ class SyclDevice(Device):
                 f"eig: dpnp has no solver for general matrices on {self.filter_string}; use eigh "
                 "for a symmetric one, or np.linalg.eig(dk.asnumpy(x))"
             )
+        return self._on_the_host(lapack.eig, matrix)
+
+    def _on_the_host(
+        self, factorise: Callable[[np.ndarray], Sequence[np.ndarray]], matrix: Array
+    ) -> tuple[Array, Array]:
         self.read(self.pointer_of(matrix), host := np.empty(matrix.shape, matrix.dtype))
         results = []
-        for found in lapack.eig(host):
+        for found in factorise(host):
             results.append(self.allocator(found.shape, found.dtype)())
             self.write(self.pointer_of(results[-1]), found)
         return results[0], results[1]

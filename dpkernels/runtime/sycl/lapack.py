@@ -21,6 +21,7 @@ _IN_NUMPYS_WORDS = {
     **dict.fromkeys(("solve", "inv"), "Singular matrix"),
     "cholesky": "Matrix is not positive definite",
 }
+_QR_BLOCK = 256  # elements of workspace for each column
 _create = c_function("DPCTLQueue_Create", c_void_p, c_void_p, c_void_p, c_void_p, c_int)
 _hand_over_errors = c_function("DPCTLEvent_WaitAndThrow", None, c_void_p)
 _CAPSULE_NAME = b"SyclQueueRef"
@@ -68,6 +69,33 @@ def eig(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     joined[:, first] += 1j * vectors[:, first + 1]
     joined[:, first + 1] = joined[:, first].conj()
     return parts[0] + 1j * parts[1], joined
+
+
+def qr(matrices: np.ndarray, is_complete: bool) -> tuple[np.ndarray, np.ndarray]:
+    """On the CPU, by oneMKL itself, of matrices that are no wider than tall."""
+    (*stack, rows, columns), dtype = matrices.shape, matrices.dtype
+    width, prefix = rows if is_complete else columns, mkl.PREFIXES[dtype.char]
+    by_columns = np.zeros((*stack, width, rows), dtype)
+    by_columns[..., :columns, :] = matrices.swapaxes(-1, -2)
+    scales, work = np.empty((*stack, columns), dtype), np.empty(_QR_BLOCK * width, dtype)
+
+    def of_each(name: str, *sizes: int) -> None:
+        routine = mkl.routine(
+            f"LAPACKE_{prefix}{name}_work",
+            c_int, *[c_int64] * len(sizes), c_void_p, c_int64, c_void_p, c_void_p, c_int64,
+        )  # fmt: skip
+        room = work.ctypes.data, work.size
+        for matrix, own in zip(_addresses(by_columns, rows * width), _addresses(scales, columns)):
+            routine(mkl.COLUMN_MAJOR, *sizes, matrix, rows, own, *room)
+
+    of_each("geqrf", rows, columns)
+    r = np.triu(by_columns[..., :columns, :width].swapaxes(-1, -2))
+    of_each("ungqr" if dtype.kind == "c" else "orgqr", rows, width, columns)
+    return np.ascontiguousarray(by_columns.swapaxes(-1, -2)), np.ascontiguousarray(r)
+
+
+def _addresses(array: np.ndarray, step: int) -> range:
+    return range(first := array.ctypes.data, first + array.nbytes, step * array.itemsize)
 
 
 def call(
