@@ -9,6 +9,7 @@ import copy
 import ctypes
 import json
 import math
+import operator
 import os
 import re
 import sys
@@ -46,6 +47,12 @@ def _checksum(block: np.ndarray) -> int:
 
 def _header_checksum(metadata: Mapping[str, str]) -> str:
     return str(zlib.crc32("\n".join(metadata.get(name, "") for name in _CHECKED_FIELDS).encode()))
+
+
+def _has_header_checksum(metadata: Mapping[str, str]) -> bool:
+    """Even under a damaged name, or such damage would turn the checks off."""
+    name = "header_checksum"
+    return any(len(key) == len(name) and sum(map(operator.ne, key, name)) <= 2 for key in metadata)
 
 
 def _block_checksums(tensor: np.ndarray) -> list[int]:
@@ -185,7 +192,7 @@ def open_tensors(
     try:
         with refusing_damage(path), safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
-            if any_kind and "header_checksum" not in metadata and metadata.get("format") != kind:
+            if any_kind and not _has_header_checksum(metadata) and metadata.get("format") != kind:
                 yield TensorFile(path, file, {})
                 return
             if metadata.get("format") != kind and not any_kind:
@@ -197,7 +204,7 @@ def open_tensors(
                     f"{path} has format version {version}, and this release reads up to {newest}; "
                     "upgrade dpkernels"
                 )
-            checked = "checksums" in metadata or "header_checksum" in metadata
+            checked = "checksums" in metadata or _has_header_checksum(metadata)
             if checked and metadata.get("header_checksum") != _header_checksum(metadata):
                 raise ValueError("its header does not match its checksum")
             yield TensorFile(path, file, metadata)

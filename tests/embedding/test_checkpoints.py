@@ -140,6 +140,17 @@ def test_a_flipped_bit_in_any_block_is_refused(device, tmp_path, monkeypatch):
             TableBatchedEmbedding.load(path)
 
 
+@pytest.mark.parametrize("other", [b'"checksums"', b'"format"'])
+@pytest.mark.parametrize("load", [TableBatchedEmbedding.load, dk.load])
+def test_damaged_names_do_not_turn_the_checksums_off(tmp_path, load, other):
+    TableBatchedEmbedding([(30, 8)]).save(path := tmp_path / "tables")
+    content = path.read_bytes().replace(b"header_checksum", b"header_chdcksum")
+    content = content.replace(other, other[:1] + b"g" + other[2:])
+    path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    with pytest.raises(ValueError, match=re.escape(str(path))):
+        load(path)
+
+
 def test_a_manifest_that_names_one_part_twice_is_refused(device, tmp_path):
     manifest = shutil.copytree(FIXTURES / "sharded-v1", tmp_path / "tables") / "manifest.json"
     manifest.write_text(manifest.read_text().replace("-0.safetensors", "-1.safetensors"))
