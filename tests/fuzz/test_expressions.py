@@ -52,6 +52,17 @@ def muladd(a, b, c):
     return weakly("add", product, c).astype(total.dtype)
 
 
+def sign(x):
+    """z / |z|, as in NumPy 2. The standard makes it NaN if either part is."""
+    if x.dtype.kind != "c":
+        return np.sign(x)
+    wide = x.astype(np.clongdouble)
+    found = np.where(x == 0, 0, wide / abs(wide))
+    found = np.where(np.isinf(x.real) & ~np.isinf(x.imag), np.sign(x.real), found)
+    found = np.where(np.isinf(x.imag) & ~np.isinf(x.real), 1j * np.sign(x.imag), found)
+    return np.where(np.isnan(x), np.nan, found).astype(x.dtype)
+
+
 def whole(name):
     return lambda x: getattr(np, name)(x) if x.dtype.kind == "f" else x
 
@@ -73,6 +84,7 @@ MODELS = {
     "positive": np.copy,
     "reciprocal": lambda x: weakly("divide", 1, x),
     "round": np.round,
+    "sign": sign,
     "signbit": lambda x: np.signbit(inexact(x)),
     **{name: whole(name) for name in ("floor", "ceil", "trunc")},
 }
