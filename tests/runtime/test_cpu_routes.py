@@ -174,3 +174,19 @@ def test_later_mappings_lie_above_the_driver_which_then_need_not_read_them():
     lines = Path("/proc/self/maps").read_text().splitlines()
     driver = int(next(line for line in lines if "libintelocl" in line).partition("-")[0], 16)
     assert np.frombuffer(mmap.mmap(-1, 1 << 30), "u1").ctypes.data > driver
+
+
+@on_linux
+@pytest.mark.parametrize("dtype", ["f4", "c16"])
+def test_dpnps_factorisations_agree_with_the_hosts(dtype, rng, monkeypatch):
+    """Intel's GPUs and Windows use dpnp's."""
+    parts = rng.standard_normal((2, 3, 5, 4))
+    x = (parts[0] + 1j * parts[1] if dtype == "c16" else parts[0]).astype(dtype)
+
+    def factors():
+        return *dk.linalg.qr(x, "complete"), *dk.linalg.svd(x, False), *dk.linalg.eigh(x[:, :4])
+
+    direct = factors()
+    monkeypatch.setattr("dpkernels.runtime.sycl.host_lapack.OF_STACKS", {})
+    for got, wanted in zip(factors(), direct, strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-4)

@@ -43,6 +43,7 @@ from dpkernels.runtime.sycl import (
     commands,
     direct,
     fourier,
+    host_lapack,
     intel_gpu,
     lapack,
     machine_code,
@@ -169,8 +170,8 @@ class SyclDevice(Device):
                     f"{name}: on {self.filter_string} this is dpnp's work, whose kernels may wrap "
                     f"around in an array of over {self._largest_allocation:,} bytes; work on parts"
                 )
-        if name == "linalg.qr" and self._has_mkl():
-            factorise = functools.partial(lapack.qr, is_complete=keywords["mode"] == "complete")
+        if name in host_lapack.OF_STACKS and self._has_mkl():
+            factorise = functools.partial(host_lapack.OF_STACKS[name], **keywords)
             return cast(Array, self._on_the_host(factorise, cast(Array, arguments[0])))
         with uninterrupted():
             if name.startswith("linalg."):
@@ -305,7 +306,7 @@ class SyclDevice(Device):
 
     def cholesky(self, dtype: np.dtype, stack: int, size: int) -> Run | None:
         wait = self._catch_up_with_all
-        return lapack.cholesky(dtype, stack, size, wait) if self._has_mkl() else None
+        return host_lapack.cholesky(dtype, stack, size, wait) if self._has_mkl() else None
 
     def transformer(self, transform: Fourier) -> Transformer | None:
         return fourier.transformer(transform, self._catch_up_with_all) if self._has_mkl() else None
@@ -316,17 +317,18 @@ class SyclDevice(Device):
                 f"eig: dpnp has no solver for general matrices on {self.filter_string}; use eigh "
                 "for a symmetric one, or np.linalg.eig(dk.asnumpy(x))"
             )
-        return self._on_the_host(lapack.eig, matrix)
+        values, vectors = self._on_the_host(host_lapack.eig, matrix)
+        return values, vectors
 
     def _on_the_host(
         self, factorise: Callable[[np.ndarray], Sequence[np.ndarray]], matrix: Array
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Array, ...]:
         self.read(self.pointer_of(matrix), host := np.empty(matrix.shape, matrix.dtype))
         results = []
         for found in factorise(host):
             results.append(self.allocator(found.shape, found.dtype)())
             self.write(self.pointer_of(results[-1]), found)
-        return results[0], results[1]
+        return tuple(results)
 
     def replayer(self) -> Replayer | None:
         return (
