@@ -166,7 +166,7 @@ def direction(x: Real, y: Real) -> Pair:
     one, length = x.constant(1), x.hypot(y)
     near = x / where(length == 0, 1, length), y / where(length == 0, 1, length)
     far = where(x.isinf(), one.copysign(x), 0 * x), where(y.isinf(), one.copysign(y), 0 * y)
-    return _chosen(x.isinf() ^ y.isinf(), far, near)
+    return _chosen((x.isinf() ^ y.isinf()) & (x == x) & (y == y), far, near)
 
 
 def power(x: Real, y: Real, p: Real, q: Real) -> Pair:

@@ -72,6 +72,13 @@ def test_infinities_nans_and_signed_zeros(dtype):
             assert_equal(np.signbit(ours[counts]), np.signbit(theirs[counts]))
 
 
+def test_the_sign_of_an_infinity_is_its_direction_unless_a_part_is_nan(dtype):
+    z = grid([2, np.inf, -np.inf, np.nan], dtype)
+    found = dk.asnumpy(dk.sign(z))
+    assert_equal(found[[1, 2, 4, 8]], [1, -1, 1j, -1j])
+    assert np.isnan(found[np.isnan(z)].view(z.real.dtype)).all()
+
+
 def test_powers_signs_and_tests(dtype):
     z = grid([0.0, 1, -1, 0.5, -3], dtype)
     for exponent in (0, 1, 7, -2, 0.5, 1 + 2j):
