@@ -17,6 +17,7 @@ from dpkernels.functions.elementwise.catalogue import (
 from dpkernels.functions.elementwise.op import fixed
 from dpkernels.functions.softmax import log_softmax, logsumexp, softmax
 from dpkernels.language.expression import Symbol, apply
+from dpkernels.language.special import normal_distribution
 
 __all__ = [
     "erf", "erfc", "erfinv", "gammaln", "digamma", "psi", "ndtr", "expit", "logit",
@@ -29,7 +30,7 @@ psi, expit = digamma, sigmoid
 @fixed
 def ndtr(x: Symbol) -> Symbol:
     """The normal distribution function."""
-    return erfc(apply("_promoted", x, exp(x)) * -math.sqrt(0.5)) / 2
+    return normal_distribution(apply, apply("_promoted", x, exp(x)))
 
 
 @fixed

@@ -12,7 +12,7 @@ _SHIFT = 8
 _ASYMPTOTIC = (1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12)
 _SLOPE = 2 / math.sqrt(math.pi)  # of erf at 0
 _WINITZKI = 0.147
-_HALF_PRECISION_PI = 3.140625
+_HALF_PRECISION_BITS = 11
 
 
 def integer_power(base: int, exponent: int) -> Lanes:
@@ -49,9 +49,16 @@ def log_gamma_on_host(x: float) -> float:
     return math.inf if (x <= 0 and not x % 1) or x > 2.5e305 else math.lgamma(x)
 
 
-def _times_pi(x: Lanes) -> Lanes:
-    """A number beside float16 is rounded to that, so pi comes in two parts."""
-    return _HALF_PRECISION_PI * x + (math.pi - _HALF_PRECISION_PI) * x
+def _times(constant: float, x: Lanes) -> Lanes:
+    """A number beside float16 is rounded to that, so the constant comes in two parts. They have
+    one sign, as x may be infinite."""
+    step = 2.0 ** (math.frexp(constant)[1] - _HALF_PRECISION_BITS)
+    leading = math.trunc(constant / step) * step
+    return leading * x + (constant - leading) * x
+
+
+def normal_distribution(f: Callable[..., Lanes], x: Lanes) -> Lanes:
+    return 0.5 * f("erfc", _times(-math.sqrt(0.5), x))
 
 
 def digamma(f: Callable[..., Lanes], x: Lanes) -> Lanes:
@@ -63,6 +70,6 @@ def digamma(f: Callable[..., Lanes], x: Lanes) -> Lanes:
     for coefficient in _ASYMPTOTIC:
         series = (series + coefficient) * (far * far)
     offset = f("where", x < 0, x - f("rint", x), 0.25)
-    angle = _times_pi(offset)
-    mirrored = f("where", offset == 0, math.nan, _times_pi(1 / f("tan", angle)))
+    angle = _times(math.pi, offset)
+    mirrored = f("where", offset == 0, math.nan, _times(math.pi, 1 / f("tan", angle)))
     return f("log", z + _SHIFT) - far / 2 - series - steps - 1 / z - f("where", x < 0, mirrored, 0)

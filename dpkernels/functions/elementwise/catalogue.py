@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -195,7 +194,7 @@ def silu(x: Symbol) -> Symbol:
 @builtin
 def gelu(x: Symbol) -> Symbol:
     """x times the normal distribution function of x, without approximation."""
-    return 0.5 * x * apply("erfc", x * -math.sqrt(0.5))
+    return x * special.normal_distribution(apply, x)
 
 
 @builtin

@@ -26,6 +26,14 @@ def test_digamma_of_every_float16_is_right_near_its_roots_too(device):
     np.testing.assert_allclose(dk.asnumpy(dk.digamma(x)), wanted, 2**-10, 2**-22)
 
 
+def test_the_normal_distribution_of_every_float16_is_right_in_its_tail(device):
+    x = np.arange(2**16, dtype="u2").view("f2")
+    x = x[np.isfinite(x)]
+    wanted = special.ndtr(x.astype("f8"))
+    np.testing.assert_allclose(dk.asnumpy(dk.special.ndtr(x)), wanted, 2**-10, 2**-24)
+    np.testing.assert_allclose(dk.asnumpy(dk.gelu(x)), x * wanted, 2**-10, 2**-24)
+
+
 def test_scipys_other_names():
     x, y = np.meshgrid(*[np.array([*EDGES, 1e-9, 0.4999, 0.9, -7], "f4")] * 2)
     for name, given in (("ndtr", [x]), ("logit", [x]), ("entr", [x]), ("xlogy", [x, y])):
