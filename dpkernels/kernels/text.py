@@ -5,6 +5,7 @@ import __future__
 import ast
 import dis
 import inspect
+import itertools
 import linecache
 import sys
 import types
@@ -22,6 +23,10 @@ _remembered: weakref.WeakKeyDictionary[types.CodeType, str] = weakref.WeakKeyDic
 _checked: weakref.WeakSet[types.CodeType] = weakref.WeakSet()
 
 
+def _is_generated(function: types.FunctionType) -> bool:
+    return function.__globals__.get("__name__") == "dpkernels.generated"
+
+
 def _read(function: types.FunctionType) -> str:
     code = function.__code__
     lines = linecache.getlines(code.co_filename, function.__globals__)
@@ -33,7 +38,12 @@ def _read(function: types.FunctionType) -> str:
             f"cannot read the source of {function.__qualname__}: kernels and their helpers are "
             "compiled from text, so write each with `def` in a file or a notebook cell"
         )
-    return "".join(inspect.getblock(lines[code.co_firstlineno - 1 :] or ["\n"])).rstrip() + "\n"
+    header, *rest = lines[code.co_firstlineno - 1 :] or ["\n"]
+    if _is_generated(function):  # these are long, and their indentation alone shows their end
+        block = [header, *itertools.takewhile(lambda line: line[0].isspace(), rest)]
+    else:
+        block = inspect.getblock([header, *rest])
+    return "".join(block).rstrip() + "\n"
 
 
 def remember(function: types.FunctionType) -> None:
@@ -83,7 +93,6 @@ def _compiles_to(text: str, code: types.CodeType) -> bool:
 
 def source_of(function: types.FunctionType) -> str:
     code = function.__code__
-    generated = function.__globals__.get("__name__") == "dpkernels.generated"
     for fresh in (False, True):
         if code in _checked:
             break
@@ -91,7 +100,7 @@ def source_of(function: types.FunctionType) -> str:
             linecache.checkcache(code.co_filename)
         if fresh or code not in _remembered:
             _remembered[code] = _read(function)
-        if generated or _compiles_to(_remembered[code], code):
+        if _is_generated(function) or _compiles_to(_remembered[code], code):
             _checked.add(code)
     if code not in _checked:
         raise CompileError(
