@@ -20,10 +20,11 @@ def test_beside_scipy(device, rng, name, dtype):
 
 
 def test_digamma_of_every_float16_is_right_near_its_roots_too(device):
+    """There terms between 4 and 8 cancel, so two steps of float32 at that size remain."""
     x = np.arange(2**16, dtype="u2").view("f2")
     with np.errstate(all="ignore"):
         wanted = special.digamma(x.astype("f8")).astype("f2")
-    np.testing.assert_allclose(dk.asnumpy(dk.digamma(x)), wanted, 2**-10, 2**-22)
+    np.testing.assert_allclose(dk.asnumpy(dk.digamma(x)), wanted, 2**-10, 2**-20)
 
 
 def test_the_normal_distribution_of_every_float16_is_right_in_its_tail(device):
